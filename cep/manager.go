@@ -1,0 +1,190 @@
+// Package cep is the connection endpoint state machine of one network
+// namespace, with its tables. It is a pure value: MADs, calls and the time go
+// in; MADs to send, events to deliver and records to store come out of Ready.
+// It has no socket, goroutine, lock or clock. table.go shows what each state
+// does with each input.
+package cep
+
+import (
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// Time is nanoseconds on any monotonic clock.
+type Time int64
+
+// Never is the deadline of a manager that waits for nothing.
+const Never Time = math.MaxInt64
+
+func (t Time) add(d time.Duration) Time { return t + Time(d) }
+
+// Owner tells the caller whose an endpoint is. Zero is nobody's: the consumer
+// has gone and the protocol is finishing by itself.
+type Owner uint32
+
+// Config holds a manager's settings.
+type Config struct {
+	// ResponseTimeout is how long we give a peer, and promise it, to answer.
+	ResponseTimeout mad.Timeout
+	// REQRetries counts for REQ, DREQ and LAP. The wire has four bits for it.
+	REQRetries, REPRetries uint8
+	// RetryFloor is the earliest that a message is sent again, however short
+	// the measured round trip. Zero retries only at the spec's interval.
+	RetryFloor time.Duration
+	// Window bounds the unanswered REQs and DREQs towards one peer; zero is no bound.
+	Window      int
+	SIDRTimeout time.Duration
+
+	TurnaroundInitial, TurnaroundMin, TurnaroundMax time.Duration
+
+	MaxEndpoints, MaxListeners, MaxBacklog int
+	// ReuseQP lets a QP connect while it is in a connection or in time-wait.
+	ReuseQP bool
+
+	// Node, if set, is a budget shared with other managers.
+	Node *Budget
+	// Admit, if set, judges every request in either direction.
+	Admit func(Admission) error
+}
+
+// DefaultConfig has the agent's defaults.
+func DefaultConfig() Config {
+	return Config{
+		ResponseTimeout: 20, REQRetries: 15, REPRetries: 15,
+		RetryFloor: 200 * time.Millisecond, Window: 64, SIDRTimeout: 10 * time.Second,
+		TurnaroundInitial: 500 * time.Millisecond, TurnaroundMin: 250 * time.Millisecond, TurnaroundMax: 8 * time.Second,
+		MaxEndpoints: 1 << 18, MaxListeners: 1024, MaxBacklog: 1024,
+	}
+}
+
+// Budget counts endpoints across managers.
+type Budget struct{ Used, Max int }
+
+// Admission is a request as policy sees it.
+type Admission struct {
+	Inbound   bool
+	Port      PortID
+	ServiceID mad.ServiceID
+	PeerGID   mad.GID
+	// PeerIP is valid if the request has an IP addressing header.
+	PeerIP netip.Addr
+	// PKey is the partition that the request is made in. Foreign means that an
+	// outbound request wants one that is not its port's.
+	PKey    mad.PKey
+	Foreign bool
+}
+
+// Rand supplies IDs and PSNs. Off the test bench it must be unpredictable.
+type Rand interface{ Uint64() uint64 }
+
+// Delivery is an event and who gets it.
+type Delivery struct {
+	Owner Owner
+	cm.Event
+}
+
+// Ready is the work that the inputs so far have left for the caller, who must
+// store what Changed lists before any datagram or event leaves.
+type Ready struct {
+	Send   []Datagram
+	Events []Delivery
+	// Ended lists connections and attempts that are over, refused ones too.
+	Ended []Snapshot
+	// Setups has the set-up time of each connection just established.
+	Setups []time.Duration
+}
+
+// Manager is the CM of one network namespace. Each of its ports is a scope.
+type Manager struct {
+	// Ready is the caller's to consume; Advance empties it.
+	Ready Ready
+
+	cfg   Config
+	rand  Rand
+	now   Time
+	ports []*port
+
+	slots     slab[endpoint]
+	serial    uint32
+	changed   []Slot
+	owned     map[Owner]int
+	census    [cm.NumStates]int
+	messages  slab[mad.MAD]
+	timers    timers
+	peers     peers
+	listeners map[Slot]*listener
+	services  map[mad.ServiceID][]*listener
+	detours   map[Slot]*detour
+
+	byID       map[mad.CommID]Slot
+	byRemoteID map[peerKey]Slot
+	byRemoteQP map[peerKey]Slot
+	byLocalQP  map[localQP]Slot
+	crossing   map[crossKey]Slot
+	adapters   []mad.GUID
+
+	turnaround time.Duration
+	in         stimulus
+}
+
+// New makes a manager without ports.
+func New(cfg Config, rand Rand) *Manager {
+	m := &Manager{cfg: cfg, rand: rand, turnaround: cfg.TurnaroundInitial, serial: uint32(rand.Uint64())}
+	if cfg.Node == nil {
+		m.cfg.Node = &Budget{Max: math.MaxInt}
+	}
+	m.resetTables(0)
+	return m
+}
+
+func (m *Manager) resetTables(size int) {
+	m.slots, m.messages, m.timers = slab[endpoint]{}, slab[mad.MAD]{}, nil
+	m.peers = peers{byAddress: map[peerAddress]peerID{}}
+	m.owned, m.detours = map[Owner]int{}, map[Slot]*detour{}
+	m.listeners, m.services = map[Slot]*listener{}, map[mad.ServiceID][]*listener{}
+	m.byID, m.byLocalQP = make(map[mad.CommID]Slot, size), make(map[localQP]Slot, size)
+	m.byRemoteID, m.byRemoteQP = make(map[peerKey]Slot, size), make(map[peerKey]Slot, size)
+	m.crossing = map[crossKey]Slot{}
+}
+
+// SetTime moves the clock that later inputs see. It fires no timer.
+func (m *Manager) SetTime(now Time) { m.now = max(m.now, now) }
+
+// Advance says that Ready has been dealt with and that Changed is stored.
+func (m *Manager) Advance() {
+	for _, slot := range m.changed {
+		m.slots.at(slot).changed = false
+	}
+	r := &m.Ready
+	r.Send, r.Events, r.Ended, r.Setups = emptied(r.Send), emptied(r.Events), emptied(r.Ended), emptied(r.Setups)
+	m.changed = emptied(m.changed)
+	// Maps never shrink by themselves, so a pod that has gone quiet starts afresh.
+	if m.slots.used == 0 && m.slots.size() > 4096 {
+		m.resetTables(0)
+	}
+}
+
+// emptied keeps a buffer for the next turn, unless a burst made it large.
+func emptied[T any](s []T) []T {
+	if cap(s) > 2048 {
+		return nil
+	}
+	return s[:0]
+}
+
+// Usage counts what a manager holds. All of it is zero when nothing is open.
+type Usage struct{ Endpoints, Listeners, Timers, Datagrams, Peers, IndexEntries int }
+
+// Usage reports the current counts.
+func (m *Manager) Usage() Usage {
+	return Usage{m.slots.used, len(m.listeners), len(m.timers), m.messages.used, len(m.peers.byAddress),
+		len(m.byID) + len(m.byRemoteID) + len(m.byRemoteQP) + len(m.byLocalQP) +
+			len(m.crossing) + len(m.detours) + len(m.services) + len(m.owned)}
+}
+
+// Census counts the endpoints in each state.
+func (m *Manager) Census() [cm.NumStates]int { return m.census }

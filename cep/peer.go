@@ -1,0 +1,113 @@
+package cep
+
+import (
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+type peerID = Slot
+
+// peerAddress is where a peer's MADs come from. On RoCE that is its GID. On
+// InfiniBand it is its LID, since MADs there need not carry a GID.
+type peerAddress struct {
+	port PortID
+	gid  mad.GID
+	lid  mad.LID
+}
+
+// peer is what the connections to one remote port share.
+type peer struct {
+	address     peerAddress
+	endpoints   int
+	connections int
+	heard       Time
+	roundTrip   time.Duration
+	// route reaches the peer, under version.
+	route   cm.Path
+	version mad.Version
+
+	inWindow int
+	queue    []cm.Handle
+}
+
+func (p *peer) countConnection(up bool, now Time) {
+	if up {
+		p.connections++
+		p.heard = now
+	} else {
+		p.connections--
+	}
+}
+
+type peers struct {
+	slab[peer]
+	byAddress map[peerAddress]peerID
+}
+
+func (ps *peers) acquire(a peerAddress) peerID {
+	id := ps.byAddress[a]
+	if id == 0 {
+		id = ps.take()
+		*ps.at(id) = peer{address: a}
+		ps.byAddress[a] = id
+	}
+	ps.at(id).endpoints++
+	return id
+}
+
+func (ps *peers) release(id peerID) {
+	p := ps.at(id)
+	if p.endpoints--; p.endpoints == 0 {
+		delete(ps.byAddress, p.address)
+		p.queue = nil
+		ps.put(id)
+	}
+}
+
+// meet ties an endpoint to the peer at the far end of its primary path.
+func (m *Manager) meet(e *endpoint, a peerAddress) {
+	e.peer = m.peers.acquire(a)
+	p := m.peers.at(e.peer)
+	p.route, p.version = e.Primary.Path, e.version
+}
+
+// Watch looks after idle connections. Each peer that has one and has been
+// silent for probeAfter gets one probe: a DREQ that names no connection, which
+// every CM answers. After deadAfter its connections are broken.
+func (m *Manager) Watch(probeAfter, deadAfter time.Duration) {
+	dead := map[peerID]bool{}
+	for id := peerID(1); id <= m.peers.size(); id++ {
+		p := m.peers.at(id)
+		switch silence := time.Duration(m.now - p.heard); {
+		case p.connections == 0 || silence < probeAfter:
+		case silence >= deadAfter:
+			dead[id] = true
+		default:
+			m.Probe(p.address.port, p.route, p.version)
+		}
+	}
+	if len(dead) == 0 {
+		return
+	}
+	m.each(func(e *endpoint) bool {
+		if dead[e.peer] && e.state.Connected() {
+			m.in.outcome = PeerDead
+			m.force(e, callBreak)
+		}
+		return true
+	})
+}
+
+// Probe sends a DREQ that names no connection, and returns the ID that the
+// DREP will carry back.
+func (m *Manager) Probe(port PortID, path cm.Path, v mad.Version) mad.CommID {
+	// No endpoint has ID zero, so the DREQ can never match one.
+	dreq := mad.DREQ{IDPair: mad.IDPair{LocalID: mad.CommID(m.rand.Uint64()) | 1}}
+	d := m.datagram(port, &path)
+	dreq.Encode(&d.MAD)
+	d.MAD.Stamp(v, mad.TID(m.rand.Uint64()), 0)
+	m.countSent(d)
+	return dreq.LocalID
+}

@@ -1,0 +1,180 @@
+package cep
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// PortID is the caller's name for a port. It is stored, so it must be the same
+// after a restart. Zero is none.
+type PortID uint32
+
+// MaxPorts bounds the ports of one manager.
+const MaxPorts = 64
+
+// Address is one of a port's GIDs, and the IP address that stands for it, if any.
+type Address struct {
+	GID   mad.GID
+	Index uint8
+	IP    netip.Addr
+}
+
+// Port is one scope: an adapter's port in one partition.
+type Port struct {
+	ID        PortID
+	Adapter   mad.GUID
+	Num       uint8
+	PKey      mad.PKey
+	PKeyIndex uint16
+	// LID is zero on RoCE.
+	LID       mad.LID
+	Ethernet  bool
+	Addresses []Address
+	MTU       mad.MTU
+	AckDelay  mad.Timeout
+
+	MaxResponderResources, MaxInitiatorDepth uint8
+	// Version is the class version that requests go out under by default.
+	Version mad.Version
+}
+
+type port struct {
+	Port
+	counters Counters
+	// closed ports only finish their disconnects.
+	closed bool
+}
+
+func (p *port) address(gid mad.GID) (Address, bool) {
+	for _, a := range p.Addresses {
+		if a.GID == gid {
+			return a, true
+		}
+	}
+	return Address{}, false
+}
+
+func (p *port) peerAddress(gid mad.GID, lid mad.LID) peerAddress {
+	if p.Ethernet {
+		return peerAddress{port: p.ID, gid: gid}
+	}
+	return peerAddress{port: p.ID, lid: lid}
+}
+
+// route completes a path that starts at this port.
+func (p *port) route(path cm.Path, ackTimeout mad.Timeout) cm.Route {
+	a, _ := p.address(path.LocalGID)
+	return cm.Route{Path: path, PKeyIndex: p.PKeyIndex, GIDIndex: a.Index, PortNum: p.Num,
+		AckTimeout: ackTimeout, Global: p.Ethernet || path.HopLimit > 1}
+}
+
+func (m *Manager) port(id PortID) *port {
+	for _, p := range m.ports {
+		if p.ID == id {
+			return p
+		}
+	}
+	return nil
+}
+
+// portFor finds the open port that has a GID, in the given partition if it can.
+func (m *Manager) portFor(gid mad.GID, pkey mad.PKey) *port {
+	var found *port
+	for _, p := range m.ports {
+		if _, ok := p.address(gid); ok && !p.closed && (found == nil || p.PKey.Partition() == pkey.Partition()) {
+			found = p
+		}
+	}
+	return found
+}
+
+// SetPort adds a port, or updates it. Endpoints on an address that it has lost
+// are told that their port is gone.
+func (m *Manager) SetPort(update Port) error {
+	p := m.port(update.ID)
+	if p == nil {
+		if len(m.ports) >= MaxPorts {
+			return cm.ErrLimit.With("a pod has at most %d ports", MaxPorts)
+		}
+		m.ports = append(m.ports, &port{Port: update})
+		return nil
+	}
+	moved := p.LID != update.LID || p.Adapter != update.Adapter
+	p.Port, p.closed = update, false
+	m.review(p, moved, callPortGone)
+	return nil
+}
+
+// ClosePort starts to take a port away: consumers get EventPortGone, and
+// connections are disconnected, with retries, until RemovePort.
+func (m *Manager) ClosePort(id PortID) {
+	if p := m.port(id); p != nil {
+		p.closed = true
+		m.review(p, true, callPortClosing)
+	}
+}
+
+// Draining reports whether any DREQ on the port is still unanswered.
+func (m *Manager) Draining(id PortID) (draining bool) {
+	if m.census[cm.DREQSent] > 0 {
+		m.each(func(e *endpoint) bool {
+			draining = e.port == id && e.state == cm.DREQSent
+			return !draining
+		})
+	}
+	return draining
+}
+
+// RemovePort takes a port away at once.
+func (m *Manager) RemovePort(id PortID) {
+	if p := m.port(id); p != nil {
+		p.closed = true
+		m.review(p, true, callPortGone)
+		m.ports = slices.DeleteFunc(m.ports, func(q *port) bool { return q == p })
+	}
+}
+
+// review brings every endpoint into line with a port that has changed.
+func (m *Manager) review(p *port, lostAll bool, loss input) {
+	follow := func(r *cm.Route) bool {
+		a, ok := p.address(r.LocalGID)
+		r.GIDIndex, r.PKeyIndex = a.Index, p.PKeyIndex
+		return ok && !lostAll
+	}
+	m.each(func(e *endpoint) bool {
+		if e.altPort == p.ID && !follow(&e.Alternate) {
+			e.Alternate, e.altPort = cm.Route{}, 0
+			m.touch(e)
+		}
+		if e.port == p.ID && !follow(&e.Primary) {
+			m.force(e, loss)
+		}
+		return true
+	})
+	// Listeners come last, so that their pending requests have heard "port gone" too.
+	for _, slot := range slices.Sorted(maps.Keys(m.listeners)) {
+		if !m.reachable(&m.listeners[slot].Filter) {
+			m.force(m.slots.at(slot), loss)
+		}
+	}
+}
+
+func portGone(m *Manager, e *endpoint, _ *stimulus) error {
+	m.end(e, PortLost, nil)
+	m.emit(e, cm.EventPortGone, nil)
+	e.set(told, true)
+	return nil
+}
+
+// release frees a connection without a time-wait: its port has no QPs any more.
+func release(m *Manager, e *endpoint, _ *stimulus) error {
+	if e.state == cm.TimeWait {
+		return timeWaitOver(m, e, nil)
+	}
+	m.reset(e)
+	return nil
+}

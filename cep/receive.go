@@ -1,0 +1,179 @@
+package cep
+
+import (
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// Receive takes a CM message that arrived on a port.
+func (m *Manager) Receive(d *Datagram) {
+	p := m.port(d.Port)
+	if p == nil {
+		return
+	}
+	in := &m.in
+	in.datagram, in.port = *d, p
+	in.from = p.peerAddress(d.Path.RemoteGID, d.Path.RemoteLID)
+	in.peer = m.peers.byAddress[in.from]
+	kind, ok := messageInput(&d.MAD)
+	if !ok {
+		p.counters.Drops[DropMalformed]++
+		return
+	}
+	p.counters.Received[KindOf(&d.MAD)]++
+	if in.peer != 0 {
+		m.peers.at(in.peer).heard = m.now
+	}
+
+	e, why := m.addressee(in, kind)
+	switch {
+	case e != nil:
+		e.ladder.add(m.now, d.MAD.Attr(), false)
+		m.force(e, kind)
+	case kind == msgREQ || kind == msgSIDRReq:
+		m.newRequest(in, kind)
+	case kind == msgDREQ:
+		// The peer's last DREP may have been lost, or this is a probe. The answer
+		// is the same for a connection that is someone else's, which reveals nothing.
+		sender, receiver := d.MAD.IDs()
+		var msg mad.MAD
+		(&mad.DREP{IDPair: mad.IDPair{LocalID: receiver, RemoteID: sender}}).Encode(&msg)
+		m.reflect(d, &msg)
+		if receiver != 0 {
+			p.counters.Drops[why]++
+		}
+	default:
+		// A DREP from nobody answers a probe.
+		if sender, _ := d.MAD.IDs(); kind != msgDREP || sender != 0 {
+			p.counters.Drops[why]++
+		}
+	}
+}
+
+// addressee finds the endpoint that a message may act on: the one whose port,
+// peer and both IDs it has.
+func (m *Manager) addressee(in *stimulus, kind input) (*endpoint, DropReason) {
+	msg := &in.datagram.MAD
+	sender, receiver := msg.IDs()
+	slot := m.byID[receiver]
+	// A request, and the REJ that withdraws it, do not know our ID yet.
+	if receiver == 0 && (kind == msgREQ || kind == msgSIDRReq || kind == msgREJ) {
+		slot = m.byRemoteID[peerKey{in.peer, uint32(sender)}]
+	}
+	if slot == 0 {
+		return nil, DropUnknownID
+	}
+	e := m.slots.at(slot)
+	switch {
+	case !m.comesFromPeer(e, in):
+		return nil, DropWrongSource
+	case e.RemoteID != 0 && e.RemoteID != sender, e.version != msg.Version():
+		return nil, DropUnknownID
+	case kind == msgDREQ:
+		var dreq mad.DREQ
+		if dreq.Decode(msg); dreq.RemoteQPN != e.LocalQPN {
+			return nil, DropWrongQP
+		}
+	}
+	return e, 0
+}
+
+// comesFromPeer allows any of the connection's paths, since the two ends do not
+// migrate at the same instant.
+func (m *Manager) comesFromPeer(e *endpoint, in *stimulus) bool {
+	over := func(port PortID, r *cm.Route) bool {
+		return port == in.port.ID && r.LocalGID == in.datagram.Path.LocalGID &&
+			in.port.peerAddress(r.RemoteGID, r.RemoteLID) == in.from
+	}
+	if over(e.port, &e.Primary) || over(e.altPort, &e.Alternate) {
+		return true
+	}
+	d := m.detours[e.slot]
+	return d != nil && (over(d.formerPort, &d.former) || over(d.offeredPort, &d.offered))
+}
+
+func messageInput(msg *mad.MAD) (input, bool) {
+	switch KindOf(msg) {
+	case KindREQ:
+		return msgREQ, true
+	case KindREP:
+		return msgREP, true
+	case KindRTU:
+		return msgRTU, true
+	case KindMRAOfREQ:
+		return msgMRAREQ, true
+	case KindMRAOfREP:
+		return msgMRAREP, true
+	case KindMRAOfLAP:
+		return msgMRALAP, true
+	case KindREJOfREQ, KindREJOfREP, KindREJOther:
+		return msgREJ, true
+	case KindDREQ:
+		return msgDREQ, true
+	case KindDREP:
+		return msgDREP, true
+	case KindLAP:
+		return msgLAP, true
+	case KindAPRAccepted, KindAPRRejected:
+		return msgAPR, true
+	case KindSIDRReq:
+		return msgSIDRReq, true
+	case KindSIDRRep:
+		return msgSIDRRep, true
+	default:
+		return 0, false
+	}
+}
+
+// duplicate ignores a message that has been dealt with.
+func duplicate(_ *Manager, _ *endpoint, in *stimulus) error {
+	in.port.counters.Duplicates++
+	return nil
+}
+
+// answerAgain repeats the last answer, if it was to this message.
+func answerAgain(m *Manager, e *endpoint, in *stimulus) error {
+	in.port.counters.Duplicates++
+	if e.answer != 0 && answers(m.messages.at(e.answer).Attr(), in.datagram.MAD.Attr()) {
+		m.send(e, m.messages.at(e.answer))
+	}
+	return nil
+}
+
+func answers(answer, question mad.Attr) bool {
+	switch answer {
+	case mad.AttrREJ:
+		return question == mad.AttrREQ || question == mad.AttrREP
+	case mad.AttrSIDRRep:
+		return question == mad.AttrSIDRReq
+	case mad.AttrMRA:
+		return true
+	default:
+		return answer == mad.AttrAPR && question == mad.AttrLAP
+	}
+}
+
+// Awaits reports whether a REJ or SIDR_REP would end a request of ours.
+func (m *Manager) Awaits(d *Datagram) bool {
+	p := m.port(d.Port)
+	if p == nil {
+		return false
+	}
+	in := stimulus{datagram: *d, port: p, from: p.peerAddress(d.Path.RemoteGID, d.Path.RemoteLID)}
+	e, _ := m.addressee(&in, msgREP)
+	return e != nil && (e.state == cm.REQSent || e.state == cm.SIDRReqSent)
+}
+
+// Reissue sends the request that d refuses again, under another class version.
+func (m *Manager) Reissue(d *Datagram, v mad.Version) {
+	if !m.Awaits(d) {
+		return
+	}
+	_, id := d.MAD.IDs()
+	e := m.slots.at(m.byID[id])
+	question := m.messages.at(e.question)
+	e.version, e.tries, m.peers.at(e.peer).version = v, 0, v
+	question.Stamp(v, e.tid, question.Header().AttrMod)
+	m.touch(e)
+	m.transmit(e)
+}

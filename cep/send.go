@@ -1,0 +1,135 @@
+package cep
+
+import (
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// Datagram is a MAD and its way, in either direction.
+type Datagram struct {
+	Port PortID
+	// Path needs, on arrival, LocalGID and the sender's RemoteGID or RemoteLID.
+	Path cm.Path
+	MAD  mad.MAD
+}
+
+func (m *Manager) datagram(port PortID, path *cm.Path) *Datagram {
+	m.Ready.Send = append(m.Ready.Send, Datagram{Port: port, Path: *path})
+	return &m.Ready.Send[len(m.Ready.Send)-1]
+}
+
+// stamp gives a message the header of the endpoint's current exchange.
+func (e *endpoint) stamp(msg *mad.MAD) *mad.MAD {
+	msg.Stamp(e.version, e.tid, 0)
+	return msg
+}
+
+func (e *endpoint) ids() mad.IDPair { return mad.IDPair{LocalID: e.LocalID, RemoteID: e.RemoteID} }
+
+func (m *Manager) send(e *endpoint, msg *mad.MAD) {
+	d := m.datagram(e.port, &e.Primary.Path)
+	d.MAD = *msg
+	e.ladder.add(m.now, msg.Attr(), true)
+	m.countSent(d)
+}
+
+// respond sends a message that a duplicate of the peer's will get again.
+func (m *Manager) respond(e *endpoint, msg *mad.MAD) {
+	m.keep(&e.answer, msg)
+	m.send(e, msg)
+}
+
+// reflect answers a message without the help of an endpoint.
+func (m *Manager) reflect(to *Datagram, msg *mad.MAD) {
+	d := m.datagram(to.Port, &to.Path)
+	d.MAD = *msg
+	d.MAD.Stamp(to.MAD.Version(), to.MAD.Header().TID, 0)
+	m.countSent(d)
+}
+
+// ask sends a message that needs an answer, and retries it until the spec's
+// deadline: retries + 1 times the endpoint's patience.
+func (m *Manager) ask(e *endpoint, msg *mad.MAD, retries uint8) {
+	m.keep(&e.question, msg)
+	e.tries, e.service = 0, 0
+	e.giveUp = m.now.add(e.patience * time.Duration(retries+1))
+	if attr := msg.Attr(); attr != mad.AttrREQ && attr != mad.AttrDREQ || m.enterWindow(e) {
+		m.transmit(e)
+	}
+}
+
+// transmit sends the question and sets the timer for its next try.
+func (m *Manager) transmit(e *endpoint) {
+	if e.tries == 0 {
+		e.since = m.now
+	}
+	gap := e.patience
+	if floor := m.cfg.RetryFloor; floor > 0 && e.service == 0 && e.tries < 16 {
+		gap = min(gap, max(floor, 4*m.peers.at(e.peer).roundTrip)<<e.tries)
+	}
+	e.tries = min(e.tries, 254) + 1
+	m.send(e, m.messages.at(e.question))
+	m.arm(e, min(m.now.add(gap), e.giveUp))
+}
+
+func retry(m *Manager, e *endpoint, _ *stimulus) error {
+	// A slow peer must not hold up the others' turn for more than one try.
+	m.leaveWindow(e)
+	m.Counters(e.port).Retries++
+	m.transmit(e)
+	return nil
+}
+
+// answered notes the first word from the peer about our question.
+func (m *Manager) answered(e *endpoint) {
+	// After a retry we cannot tell which send was answered.
+	if e.tries == 1 && e.has(inWindow) {
+		p, sample := m.peers.at(e.peer), time.Duration(m.now-e.since)
+		p.roundTrip += (sample - p.roundTrip) / 8
+	}
+	m.leaveWindow(e)
+}
+
+// enterWindow reports whether the question may go now. If not, it is queued,
+// so that a storm of requests cannot overflow the peer's QP1.
+func (m *Manager) enterWindow(e *endpoint) bool {
+	p := m.peers.at(e.peer)
+	if m.cfg.Window > 0 && p.inWindow >= m.cfg.Window {
+		e.set(queued, true)
+		p.queue = append(p.queue, e.handle())
+		m.arm(e, e.giveUp)
+		return false
+	}
+	p.inWindow++
+	e.set(inWindow, true)
+	return true
+}
+
+func (m *Manager) leaveWindow(e *endpoint) {
+	e.set(queued, false)
+	if !e.has(inWindow) {
+		return
+	}
+	e.set(inWindow, false)
+	p := m.peers.at(e.peer)
+	p.inWindow--
+	for len(p.queue) > 0 && p.inWindow < m.cfg.Window {
+		h := p.queue[0]
+		p.queue = p.queue[1:]
+		if next := m.slots.at(Slot(h)); next.handle() == h && next.has(queued) && next.peer == e.peer {
+			next.set(queued, false)
+			m.touch(next)
+			m.enterWindow(next)
+			m.transmit(next)
+		}
+	}
+}
+
+func checkPrivate(attr mad.Attr, data []byte) error {
+	if room := attr.PrivateDataSize(); len(data) > room {
+		return cm.ErrPrivateData.With("%d bytes given, and a %v holds %d", len(data), attr, room)
+	}
+	return nil
+}

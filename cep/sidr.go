@@ -1,0 +1,93 @@
+package cep
+
+import (
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// A query is sent at least this often before its time is up.
+const sidrTries = 4
+
+func sendQuery(m *Manager, e *endpoint, in *stimulus) error {
+	r := &in.request
+	p, err := m.checkPath(&r.Path)
+	if err != nil {
+		return err
+	}
+	if err := checkPrivate(mad.AttrSIDRReq, r.PrivateData); err != nil {
+		return err
+	}
+	r.Transport = mad.UD
+	if err := m.depart(e, p, r, in.terms); err != nil {
+		return err
+	}
+	q := mad.SIDRReq{RequestID: e.LocalID, PKey: e.Primary.PKey, ServiceID: e.ServiceID}
+	copy(q.PrivateData[:], r.PrivateData)
+	var msg mad.MAD
+	q.Encode(&msg)
+	e.patience = (m.cfg.SIDRTimeout + 2*r.Path.PacketLife.Duration()) / sidrTries
+	m.enter(e, cm.SIDRReqSent)
+	m.ask(e, e.stamp(&msg), sidrTries-1)
+	return nil
+}
+
+func takeResolution(m *Manager, e *endpoint, in *stimulus) error {
+	var rep mad.SIDRRep
+	if rep.Decode(&in.datagram.MAD); rep.Status == mad.SIDRSuccess {
+		e.RemoteQPN = rep.QPN
+		m.end(e, Closed, nil)
+	}
+	m.end(e, Rejected, &in.datagram.MAD)
+	m.emit(e, cm.EventSIDRReply, &in.datagram.MAD)
+	e.RemoteQPN = 0
+	m.forget(e)
+	return nil
+}
+
+func takeQuery(m *Manager, e *endpoint, in *stimulus) error {
+	a := &in.arrival
+	e.Connection = cm.Connection{ServiceID: a.req.ServiceID, LocalGUID: in.port.Adapter, RemoteID: a.req.LocalID,
+		Transport: mad.UD, Primary: in.port.route(a.path, 0)}
+	// A SIDR_REQ does not say when it will be retried, so assume a peer like us.
+	e.patience = patience(m.cfg.ResponseTimeout, 0)
+	m.arrive(e, in, cm.SIDRReqRcvd)
+	return nil
+}
+
+func (e *endpoint) sidrRep(r cm.Resolution) (msg mad.MAD) {
+	rep := mad.SIDRRep{RequestID: e.RemoteID, Status: r.Status, ServiceID: e.ServiceID,
+		QPN: r.QPN, QKey: r.QKey, VendorID: r.ECE.VendorID}
+	if r.Status != mad.SIDRSuccess {
+		copy(rep.Info[mad.InfoSize-len(agentMark):], agentMark)
+	}
+	copy(rep.PrivateData[:], r.PrivateData)
+	rep.Encode(&msg)
+	msg.Stamp(e.version, e.tid, r.ECE.Options)
+	return msg
+}
+
+func (m *Manager) answerQuery(e *endpoint, r cm.Resolution) {
+	msg := e.sidrRep(r)
+	m.respond(e, &msg)
+	if r.Status == mad.SIDRSuccess {
+		m.end(e, Closed, nil)
+	}
+	m.end(e, Refused, &msg)
+	m.forget(e)
+}
+
+func resolve(m *Manager, e *endpoint, in *stimulus) error {
+	if err := checkPrivate(mad.AttrSIDRRep, in.resolution.PrivateData); err != nil {
+		return err
+	}
+	if in.resolution.QPN > mad.MaxQPN {
+		return cm.ErrInvalid.With("a QP number has 24 bits")
+	}
+	m.answerQuery(e, in.resolution)
+	return nil
+}
+
+func refuseQuery(m *Manager, e *endpoint, _ *stimulus) error {
+	m.answerQuery(e, cm.Resolution{Status: mad.SIDRRejected})
+	return nil
+}

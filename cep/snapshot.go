@@ -1,0 +1,170 @@
+package cep
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// ladderSize is how many distinct steps an endpoint remembers. When it is full,
+// the handshake stays and the latest steps replace each other.
+const ladderSize = 8
+
+// ladder is kept small, since every endpoint has one.
+type ladder struct {
+	born Time
+	// seconds after born, the attribute's low bits with rungSent, and repeats.
+	at    [ladderSize]float32
+	what  [ladderSize]uint8
+	count [ladderSize]uint8
+	n     uint8
+}
+
+const rungSent = 0x80
+
+func (l *ladder) add(now Time, attr mad.Attr, sent bool) {
+	what := uint8(attr)
+	if sent {
+		what |= rungSent
+	}
+	if l.n > 0 && l.what[l.n-1] == what {
+		l.count[l.n-1] = min(l.count[l.n-1], 254) + 1
+		return
+	}
+	if l.n == ladderSize {
+		const handshake = 4
+		copy(l.at[handshake:], l.at[handshake+1:])
+		copy(l.what[handshake:], l.what[handshake+1:])
+		copy(l.count[handshake:], l.count[handshake+1:])
+		l.n--
+	}
+	l.at[l.n], l.what[l.n], l.count[l.n] = float32(now-l.born)/1e9, what, 1
+	l.n++
+}
+
+// Rung is one step of a connection's message ladder.
+type Rung struct {
+	// After is the time of the first of Count like messages, from the start.
+	After   time.Duration
+	Message mad.Attr
+	Sent    bool
+	Count   int
+}
+
+// Outcome is how a connection or an attempt ended.
+type Outcome uint8
+
+// The outcomes. Open is none yet.
+const (
+	Open Outcome = iota
+	Closed
+	// Abandoned attempts were cancelled or destroyed by their consumer.
+	Abandoned
+	// Rejected is the peer's refusal, Refused our consumer's, and TurnedAway the
+	// agent's, before any consumer heard of the request.
+	Rejected
+	Refused
+	TurnedAway
+	Unanswered
+	PortLost
+	Stale
+	PeerDead
+	ByOperator
+	ByPolicy
+)
+
+// Snapshot is an endpoint as inspection sees it.
+type Snapshot struct {
+	Handle  cm.Handle
+	Owner   Owner
+	Port    PortID
+	Info    cm.Info
+	Version mad.Version
+	Born    Time
+
+	// The rest of the story, in Ready.Ended.
+	Outcome Outcome
+	At      Time
+	// Waited is how long Tries sends of the last message went unanswered.
+	Tries  int
+	Waited time.Duration
+	Reason mad.RejectReason
+	Status mad.SIDRStatus
+	// Denied means that the peer's REJ blamed its policy.
+	Denied bool
+	Drop   DropReason
+	Err    error
+
+	ladder ladder
+}
+
+// Ladder lists the messages sent and received.
+func (s *Snapshot) Ladder() []Rung {
+	rungs := make([]Rung, s.ladder.n)
+	for i := range rungs {
+		what := s.ladder.what[i]
+		rungs[i] = Rung{time.Duration(s.ladder.at[i] * 1e9), mad.Attr(what &^ rungSent), what&rungSent != 0, int(s.ladder.count[i])}
+	}
+	return rungs
+}
+
+func (e *endpoint) snapshot() Snapshot {
+	return Snapshot{Handle: e.handle(), Owner: e.owner, Port: e.port, Info: e.info(), Version: e.version,
+		Born: e.ladder.born, ladder: e.ladder}
+}
+
+// end records the outcome. The first one recorded stands.
+func (m *Manager) end(e *endpoint, outcome Outcome, refusal *mad.MAD) *Snapshot {
+	if e.has(ended) || e.port == 0 {
+		return nil
+	}
+	e.set(ended, true)
+	m.Ready.Ended = append(m.Ready.Ended, e.snapshot())
+	s := &m.Ready.Ended[len(m.Ready.Ended)-1]
+	s.Outcome, s.At, s.Tries, s.Waited = outcome, m.now, int(e.tries), time.Duration(m.now-e.since)
+	switch {
+	case refusal == nil:
+	case refusal.Attr() == mad.AttrREJ:
+		var rej mad.REJ
+		rej.Decode(refusal)
+		s.Reason, s.Denied = rej.Reason, string(rej.Info[:min(rej.InfoLength, mad.InfoSize)]) == DeniedInfo
+	default:
+		var rep mad.SIDRRep
+		rep.Decode(refusal)
+		s.Status = rep.Status
+	}
+	return s
+}
+
+// Slots is the highest slot in use.
+func (m *Manager) Slots() Slot { return m.slots.size() }
+
+// Inspect reads the endpoint in a slot, if there is one.
+func (m *Manager) Inspect(slot Slot) (Snapshot, bool) {
+	if slot == 0 || slot > m.slots.size() || !m.slots.at(slot).live() {
+		return Snapshot{}, false
+	}
+	return m.slots.at(slot).snapshot(), true
+}
+
+// Lookup finds the endpoint that has a communication ID.
+func (m *Manager) Lookup(id mad.CommID) (Snapshot, bool) { return m.Inspect(m.byID[id]) }
+
+// Listener is a listener as inspection sees it.
+type Listener struct {
+	cm.Listening
+	Owner   Owner
+	Pending int
+}
+
+// Listeners lists the listeners and registrations.
+func (m *Manager) Listeners() []Listener {
+	var all []Listener
+	for _, slot := range slices.Sorted(maps.Keys(m.listeners)) {
+		all = append(all, Listener{m.listeners[slot].Listening, m.slots.at(slot).owner, m.listeners[slot].pending})
+	}
+	return all
+}

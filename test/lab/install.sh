@@ -1,0 +1,89 @@
+#!/usr/bin/env bash
+# Installs what the lab needs on Debian 12 or 13: QEMU, the RDMA programs that
+# serve as peers, and a guest kernel with an initramfs. Safe to run again.
+set -euo pipefail
+
+cache=${RDMA_CM_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rdma-cm-plugin/lab}
+export DEBIAN_FRONTEND=noninteractive
+sudo=()
+[ "$(id -u)" = 0 ] || sudo=(sudo -E)
+
+packages=(
+	busybox-static cpio kmod xz-utils zstd iproute2 nftables tshark tcpdump ethtool
+	rdmacm-utils ibverbs-utils ibverbs-providers libibverbs-dev librdmacm-dev
+	perftest qperf libfabric-bin ucx-utils libucx-dev
+	opensm ibsim-utils infiniband-diags libibumad-dev containernetworking-plugins
+	musl-tools shellcheck gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+)
+
+apt_install() { "${sudo[@]}" apt-get install -y -qq --no-install-recommends "$@" >/dev/null; }
+
+if ! command -v apt-get >/dev/null; then
+	echo "the lab installs itself on Debian only; see docs/testing.md for what it needs" >&2
+	exit 1
+fi
+
+missing=()
+for p in "${packages[@]}"; do
+	dpkg -s "$p" >/dev/null 2>&1 || missing+=("$p")
+done
+
+has_igb() { qemu-system-x86_64 -device help 2>/dev/null | grep '"igb"' >/dev/null; }
+
+if [ ${#missing[@]} = 0 ] && has_igb && [ -f "$cache/initrd" ]; then
+	exit 0
+fi
+
+# A third-party source that is out of reach must not stop the install.
+"${sudo[@]}" apt-get update -qq 2>/dev/null || true
+[ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+
+# shellcheck disable=SC2016 # apt expands $(REPO_URI)
+mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p)
+keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+
+# QEMU emulates an SR-IOV NIC (igb) from version 8 on.
+if ! has_igb; then
+	if grep -q bookworm /etc/os-release; then
+		echo "deb [signed-by=$keyring] $mirror bookworm-backports main" |
+			"${sudo[@]}" tee /etc/apt/sources.list.d/bookworm-backports.list >/dev/null
+		"${sudo[@]}" apt-get update -qq 2>/dev/null || true
+		apt_install -t bookworm-backports qemu-system-x86
+	else
+		apt_install qemu-system-x86
+	fi
+fi
+
+[ ! -f "$cache/initrd" ] || exit 0
+
+# Soft-RoCE works outside the initial network namespace only on recent kernels.
+# A private apt list keeps that suite away from the machine's own packages.
+apt_install debian-archive-keyring
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$work"/{lists/partial,cache,debs,initrd/{bin,mod}} "$cache"
+echo "deb [signed-by=$keyring] $mirror trixie-backports main" >"$work/sources.list"
+private=(-o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=/dev/null
+	-o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o APT::Sandbox::User=root)
+apt-get "${private[@]}" update -qq
+version=$(apt-cache "${private[@]}" pkgnames linux-binary- |
+	sed -n 's/^linux-binary-\([0-9][^-]*-amd64\)$/\1/p' | sort -V | tail -n 1)
+(cd "$work/debs" && apt-get "${private[@]}" download -qq "linux-binary-$version" "linux-modules-$version")
+
+rm -rf "$cache/kernel"
+for deb in "$work"/debs/*.deb; do dpkg -x "$deb" "$cache/kernel"; done
+ln -s usr/lib "$cache/kernel/lib"
+# Unpacking modules once here saves the emulated guest seconds at every boot.
+find "$cache/kernel" \( -path '*/infiniband/*' -o -path '*/intel/igb*' \) -name '*.ko.xz' -exec xz -d {} +
+depmod -b "$cache/kernel" "$version" 2>/dev/null
+cp "$(find "$cache/kernel" -name 'vmlinuz*' -type f | sed -n 1p)" "$cache/vmlinuz"
+
+cp /bin/busybox "$work/initrd/bin/"
+cp "$(dirname "$0")/init" "$work/initrd/init"
+n=10
+modprobe -d "$cache/kernel" -S "$version" -a --show-depends 9pnet_virtio 9p |
+	awk '$1 == "insmod" && !seen[$2]++ { print $2 }' | while read -r module; do
+	xz -dcf "$module" >"$work/initrd/mod/$((n++)).ko"
+done
+(cd "$work/initrd" && find . | cpio -o -H newc --quiet) >"$cache/initrd.new"
+mv "$cache/initrd.new" "$cache/initrd"
