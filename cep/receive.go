@@ -32,7 +32,7 @@ func (m *Manager) Receive(d *Datagram) {
 		m.force(e, kind)
 	case kind == msgREQ || kind == msgSIDRReq:
 		m.newRequest(in, kind)
-	case kind == msgDREQ:
+	case kind == msgDREQ && why != DropWrongQP:
 		// The peer's last DREP may have been lost, or this is a probe. The answer
 		// is the same for a connection that is someone else's, which reveals nothing.
 		sender, receiver := d.MAD.IDs()

@@ -79,3 +79,6 @@ func (m *Manager) Expire(limit int) {
 		}
 	}
 }
+
+// MaxPacketLife is the longest packet lifetime that a path may have.
+const MaxPacketLife = maxPeerTimeout

@@ -95,6 +95,14 @@ func (m *Manager) DestroyAll(owner Owner) {
 	})
 }
 
+// Transfer gives an endpoint to another owner.
+func (m *Manager) Transfer(h cm.Handle, to Owner) {
+	if e, err := m.find(h); err == nil {
+		m.own(e, to)
+		m.touch(e)
+	}
+}
+
 // Owners lists everyone who holds an endpoint.
 func (m *Manager) Owners() []Owner { return slices.Sorted(maps.Keys(m.owned)) }
 
@@ -182,4 +190,12 @@ func (m *Manager) Query(h cm.Handle, q cm.Query, t Terms) error {
 func (m *Manager) Respond(h cm.Handle, r cm.Resolution) error {
 	m.in.resolution = r
 	return m.call(h, callRespond)
+}
+
+// PortOf returns zero for an endpoint that is on no port.
+func (m *Manager) PortOf(h cm.Handle) PortID {
+	if e, err := m.find(h); err == nil {
+		return e.port
+	}
+	return 0
 }

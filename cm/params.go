@@ -119,3 +119,9 @@ type Resolution struct {
 	ECE         ECE
 	PrivateData []byte
 }
+
+// PathFromRecord takes a path as the subnet administrator describes it.
+func PathFromRecord(r *mad.PathRecord) Path {
+	return Path{LocalGID: r.SGID, RemoteGID: r.DGID, LocalLID: r.SLID, RemoteLID: r.DLID, PKey: r.PKey, MTU: r.MTU,
+		Rate: r.Rate, SL: r.SL, FlowLabel: r.FlowLabel, TrafficClass: r.TrafficClass, HopLimit: r.HopLimit, PacketLife: r.PacketLife}
+}

@@ -1,0 +1,68 @@
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || cat VERSION 2>/dev/null || echo devel)
+GO_BUILD = CGO_ENABLED=0 go build -trimpath -tags nri_no_wasm,grpcnotrace -ldflags '-s -w -X main.version=$(VERSION)'
+PRELOAD = librdma-cm-preload.so
+GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+FUZZTIME ?= 10m
+
+.PHONY: help build binary demo test lint soak fuzz lab hardware-test e2e bench image dist clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
+
+build: binary bin/$(PRELOAD) ## Build the program and the preload library into bin/
+
+binary:
+	$(GO_BUILD) -o bin/rdma-cm-plugin ./cmd/rdma-cm-plugin
+
+bin/$(PRELOAD): $(wildcard preload/*.[ch]) preload/build.sh
+	preload/build.sh $@
+
+demo: binary ## Connect pods across two nodes made of namespaces; needs only Go
+	@bin/rdma-cm-plugin demo
+
+test: ## Run the tests with the race detector; needs Go and a C compiler
+	go test -race -timeout 20m ./...
+
+lint: ## Run golangci-lint, go vet and shellcheck; needs what test/lab/install.sh installs
+	$(GOLANGCI_LINT) run
+	go vet -tags verbs,lab,kubernetes,bench,hardware ./...
+	shellcheck .ci/run preload/*.sh test/*/*.sh test/lab/init
+
+soak: ## Run a million simulated histories, and the long chaos test
+	go test -timeout 0 ./cep -run Simulation -histories 1000000
+	go test -timeout 0 -count 1 -v ./test/system -run Chaos -long
+
+fuzz: ## Run every fuzz target for FUZZTIME
+	@for package in $$(go list ./...); do for target in $$(go test -list '^Fuzz' $$package | grep ^Fuzz); do \
+		echo $$target; go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) || exit; done; done
+
+lab: ## Test against the kernel's CM and real VFs in an emulated guest; installs QEMU
+	test/lab/install.sh
+	go test -tags lab,verbs -count 1 -timeout 90m -v ./test/lab $(ARGS)
+
+hardware-test: ## Test on this machine's own adapter, as root: make hardware-test PF=ib0
+	go test -tags hardware,verbs -count 1 -v ./test/hardware -pf '$(PF)' $(ARGS)
+
+e2e: image ## Install the chart on a real cluster whose node is a lab guest
+	test/lab/install.sh
+	test/kubernetes/install.sh
+	go test -tags kubernetes -count 1 -timeout 60m -v ./test/kubernetes $(ARGS)
+
+bench: ## Run every comparison of docs/performance.md
+	test/lab/install.sh
+	go test -run '^$$' -bench . -benchmem ./cep
+	go test -tags bench -count 1 -timeout 60m -v ./test/bench $(ARGS)
+	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare
+
+image: ## Build the amd64 and arm64 image as an OCI archive, without Docker
+	for arch in amd64 arm64; do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/rdma-cm-plugin ./cmd/rdma-cm-plugin || exit; done
+	CC=x86_64-linux-gnu-gcc preload/build.sh dist/amd64/$(PRELOAD)
+	CC=aarch64-linux-gnu-gcc preload/build.sh dist/arm64/$(PRELOAD)
+	go run ./deploy/image -o dist/rdma-cm-plugin-image.tar dist/amd64 dist/arm64
+
+dist: ## Make a source archive of HEAD in dist/
+	mkdir -p dist
+	git archive --prefix rdma-cm-plugin/ --add-virtual-file rdma-cm-plugin/VERSION:$(VERSION) -o dist/rdma-cm-plugin-$(VERSION).tar.gz HEAD
+
+clean: ## Remove bin/ and dist/
+	rm -rf bin dist

@@ -1,0 +1,194 @@
+//go:build verbs
+
+package verbs
+
+/*
+#include <stdlib.h>
+#include <infiniband/verbs.h>
+
+static struct ibv_mr *register_memory(struct ibv_pd *pd, void *at, size_t size) {
+	return ibv_reg_mr(pd, at, size, IBV_ACCESS_LOCAL_WRITE);
+}
+static int post_receive(struct ibv_qp *qp, struct ibv_mr *mr, size_t offset, uint32_t size) {
+	struct ibv_sge sge = {(uintptr_t)mr->addr + offset, size, mr->lkey};
+	struct ibv_recv_wr wr = {.wr_id = offset, .sg_list = &sge, .num_sge = 1}, *bad;
+	return ibv_post_recv(qp, &wr, &bad);
+}
+static int post_send(struct ibv_qp *qp, struct ibv_mr *mr, uint32_t size) {
+	struct ibv_sge sge = {(uintptr_t)mr->addr, size, mr->lkey};
+	struct ibv_send_wr wr = {.sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED}, *bad;
+	return ibv_post_send(qp, &wr, &bad);
+}
+*/
+import "C"
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"sync"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// resources are what a QP from New is made of. The first message's room in
+// memory is for sending, and the rest for receiving.
+type resources struct {
+	context     *C.struct_ibv_context
+	pd          *C.struct_ibv_pd
+	sent, heard *C.struct_ibv_cq
+	memory      []byte
+	mr          *C.struct_ibv_mr
+	sending     sync.Mutex
+}
+
+func (q *QP) create(adapter mad.GUID) (err error) {
+	const maxMemory = 1 << 30
+	depth, size := q.cfg.Depth, q.cfg.MessageSize
+	if depth < 1 || size < 1 || depth >= maxMemory/size || q.cfg.Transport > mad.UC {
+		return fmt.Errorf("a QP is RC or UC, with Depth × MessageSize under %d bytes", maxMemory)
+	}
+	r := &resources{}
+	q.own, q.adapter = r, adapter
+	if r.context, err = openAdapter(adapter); err != nil {
+		return err
+	}
+	if r.pd, err = C.ibv_alloc_pd(r.context); r.pd == nil {
+		return fmt.Errorf("allocating a protection domain: %w", err)
+	}
+	for _, cq := range []**C.struct_ibv_cq{&r.sent, &r.heard} {
+		if *cq, err = C.ibv_create_cq(r.context, C.int(depth), nil, nil, 0); *cq == nil {
+			return fmt.Errorf("creating a completion queue: %w", err)
+		}
+	}
+	r.memory = unsafe.Slice((*byte)(C.malloc(C.size_t((depth+1)*size))), (depth+1)*size)
+	if r.mr, err = C.register_memory(r.pd, unsafe.Pointer(&r.memory[0]), C.size_t(len(r.memory))); r.mr == nil {
+		return fmt.Errorf("registering %d bytes (is the locked-memory limit too low?): %w", len(r.memory), err)
+	}
+	attr := C.struct_ibv_qp_init_attr{send_cq: r.sent, recv_cq: r.heard, qp_type: C.IBV_QPT_RC,
+		cap: C.struct_ibv_qp_cap{max_send_wr: 1, max_recv_wr: C.uint32_t(depth), max_send_sge: 1, max_recv_sge: 1}}
+	if q.cfg.Transport == mad.UC {
+		attr.qp_type = C.IBV_QPT_UC
+	}
+	if q.qp, err = C.ibv_create_qp(r.pd, &attr); q.qp == nil {
+		return fmt.Errorf("creating a QP: %w", err)
+	}
+	return nil
+}
+
+func (q *QP) destroy() {
+	r, qp := q.own, q.qp
+	if q.own, q.qp = nil, nil; r == nil {
+		return
+	}
+	if qp != nil {
+		C.ibv_destroy_qp(qp)
+	}
+	if r.mr != nil {
+		C.ibv_dereg_mr(r.mr)
+	}
+	C.free(unsafe.Pointer(unsafe.SliceData(r.memory)))
+	for _, cq := range []*C.struct_ibv_cq{r.sent, r.heard} {
+		if cq != nil {
+			C.ibv_destroy_cq(cq)
+		}
+	}
+	if r.pd != nil {
+		C.ibv_dealloc_pd(r.pd)
+	}
+	if r.context != nil {
+		C.ibv_close_device(r.context)
+	}
+}
+
+// with runs f while the resources cannot be freed.
+func (q *QP) with(f func(*resources) error) error {
+	q.mu.RLock()
+	defer q.mu.RUnlock()
+	if q.own == nil {
+		return errClosed
+	}
+	return f(q.own)
+}
+
+func posted(rc C.int) error {
+	if rc != 0 {
+		return fmt.Errorf("posting a work request: %w", syscall.Errno(rc))
+	}
+	return nil
+}
+
+func (q *QP) postReceives() error {
+	return q.with(func(r *resources) (err error) {
+		// An earlier connection's flushed requests are not this one's.
+		for wc := new(C.struct_ibv_wc); C.ibv_poll_cq(r.heard, 1, wc) > 0 || C.ibv_poll_cq(r.sent, 1, wc) > 0; {
+			continue
+		}
+		for i := 1; i <= q.cfg.Depth && err == nil; i++ {
+			err = posted(C.post_receive(q.qp, r.mr, C.size_t(i*q.cfg.MessageSize), C.uint32_t(q.cfg.MessageSize)))
+		}
+		return err
+	})
+}
+
+// complete polls for one completion, less and less often, and passes it to then.
+func (q *QP) complete(ctx context.Context, receive bool, then func(*resources, *C.struct_ibv_wc) error) error {
+	var wc C.struct_ibv_wc
+	for pause, found := time.Microsecond, false; ; pause = min(2*pause, time.Millisecond) {
+		err := q.with(func(r *resources) error {
+			cq := r.sent
+			if receive {
+				cq = r.heard
+			}
+			switch found = C.ibv_poll_cq(cq, 1, &wc) > 0; {
+			case !found:
+				return ctx.Err()
+			case wc.status == C.IBV_WC_WR_FLUSH_ERR:
+				return io.EOF
+			case wc.status != C.IBV_WC_SUCCESS:
+				return fmt.Errorf("the work request failed: %s", C.GoString(C.ibv_wc_status_str(wc.status)))
+			}
+			return then(r, &wc)
+		})
+		if found || err != nil {
+			return err
+		}
+		time.Sleep(pause)
+	}
+}
+
+// Send sends one message and waits for its completion. It returns io.EOF once
+// the connection has ended. If ctx ends first, the QP fails.
+func (q *QP) Send(ctx context.Context, message []byte) error {
+	if len(message) > q.cfg.MessageSize {
+		return fmt.Errorf("the message has %d bytes, and MessageSize is %d", len(message), q.cfg.MessageSize)
+	}
+	var own *resources
+	if err := q.with(func(r *resources) error { own = r; return nil }); err != nil {
+		return err
+	}
+	own.sending.Lock()
+	defer own.sending.Unlock()
+	if err := q.with(func(r *resources) error { return posted(C.post_send(q.qp, r.mr, C.uint32_t(copy(r.memory, message)))) }); err != nil {
+		return err
+	}
+	err := q.complete(ctx, false, func(*resources, *C.struct_ibv_wc) error { return nil })
+	if err != nil {
+		q.Fail() // the adapter may still be reading the buffer
+	}
+	return err
+}
+
+// Receive waits for one message. It returns io.EOF once the connection has ended.
+func (q *QP) Receive(ctx context.Context) (message []byte, err error) {
+	err = q.complete(ctx, true, func(r *resources, wc *C.struct_ibv_wc) error {
+		message = bytes.Clone(r.memory[wc.wr_id:][:wc.byte_len])
+		_ = posted(C.post_receive(q.qp, r.mr, C.size_t(wc.wr_id), C.uint32_t(q.cfg.MessageSize))) // fails only after the end
+		return nil
+	})
+	return message, err
+}

@@ -1,0 +1,204 @@
+package cmservice
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+)
+
+// How many endings a pod remembers. Failures have a list of their own, so that
+// healthy traffic cannot push them out.
+const recentClosed, recentFailures = 64, 64
+
+// ending is a connection that is over, or a failure that had none.
+type ending struct {
+	snapshot cep.Snapshot
+	process  nodeapi.Process
+	failure  nodeapi.Failure
+}
+
+type ring struct {
+	entries []ending
+	next    int
+}
+
+func (r *ring) add(size int) *ending {
+	if len(r.entries) < size {
+		r.entries = append(r.entries, ending{})
+	}
+	e := &r.entries[r.next]
+	*e, r.next = ending{}, (r.next+1)%size
+	return e
+}
+
+func (r *ring) last() *ending {
+	if len(r.entries) == 0 {
+		return &ending{}
+	}
+	return &r.entries[(r.next+len(r.entries)-1)%len(r.entries)]
+}
+
+type history struct {
+	closed, failed ring
+	setups         histogram
+	// leaver is the last session to close, whose connections end after it.
+	leaver  cep.Owner
+	process nodeapi.Process
+}
+
+func (h *history) departed(s *session) { h.leaver, h.process = s.owner, s.process }
+
+func (p *pod) processOf(owner cep.Owner) nodeapi.Process {
+	if s := p.sessions[owner]; s != nil {
+		return s.process
+	} else if owner != 0 && owner == p.history.leaver {
+		return p.history.process
+	}
+	return nodeapi.Process{}
+}
+
+func (p *pod) remember(s *cep.Snapshot) {
+	h := &p.history
+	if s.Outcome == cep.Closed {
+		e := h.closed.add(recentClosed)
+		e.snapshot, e.process = *s, p.processOf(s.Owner)
+		return
+	}
+	if scope := p.scope(s.Port); s.Outcome == cep.Unanswered && scope != nil && scope.link != nil {
+		// What we knew of this peer may be why it did not answer.
+		delete(scope.modes.known, scope.peerAt(&s.Info.Primary.Path))
+		if p.routes.forget(); scope.sa != nil {
+			scope.sa.Forget(s.Info.Primary.RemoteGID)
+		}
+	}
+	e, count := h.failed.last(), 1
+	if o := &e.snapshot; s.Outcome == cep.TurnedAway && o.Outcome == s.Outcome && o.Drop == s.Drop && o.Info.ServiceID == s.Info.ServiceID &&
+		o.Info.Primary.RemoteGID == s.Info.Primary.RemoteGID && o.Info.Primary.PKey == s.Info.Primary.PKey {
+		count += e.failure.Count
+	} else {
+		e = h.failed.add(recentFailures)
+	}
+	e.snapshot, e.process, e.failure.Count = *s, p.processOf(s.Owner), count
+}
+
+// noteFailure records what went wrong before there was a connection.
+func (p *pod) noteFailure(f nodeapi.Failure) {
+	e := p.history.failed.last()
+	if f.Count = 1; e.failure.Reason == f.Reason && e.failure.Peer == f.Peer {
+		f.Count += e.failure.Count
+	} else {
+		e = p.history.failed.add(recentFailures)
+	}
+	f.Time, f.Identity = p.agent.wallClock(p.agent.now), p.identity
+	e.failure = f
+}
+
+func (p *pod) failureOf(e *ending) nodeapi.Failure {
+	s := &e.snapshot
+	if s.Outcome == cep.Open {
+		return e.failure
+	}
+	f := nodeapi.Failure{Time: p.agent.wallClock(s.At), Identity: p.identity, PKey: s.Info.Primary.PKey,
+		Peer: addressOf(s.Info.Remote, s.Info.Primary.RemoteGID), Reason: p.explain(s), Count: e.failure.Count}
+	if s.Info.LocalID != 0 {
+		f.ID = idOf(s.Info.LocalID)
+	}
+	return f
+}
+
+// explain says in plain words how a connection ended.
+func (p *pod) explain(s *cep.Snapshot) string {
+	i := &s.Info
+	switch s.Outcome {
+	case cep.Closed:
+		return "closed in order"
+	case cep.Abandoned:
+		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + p.silence(s)
+	case cep.Unanswered:
+		asked := map[cm.State]string{cm.REPSent: "REP", cm.MRAREPRcvd: "REP", cm.DREQSent: "DREQ", cm.SimDREQRcvd: "DREQ", cm.SIDRReqSent: "SIDR_REQ"}[i.State]
+		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + p.silence(s)
+	case cep.Rejected:
+		return explainRejection(s)
+	case cep.Refused:
+		if i.Transport == mad.UD {
+			return fmt.Sprintf("the program here answered the query with %q", s.Status)
+		}
+		return fmt.Sprintf("rejected on this side (%v)", s.Reason)
+	case cep.TurnedAway:
+		return p.explainRefusal(s)
+	default:
+		return map[cep.Outcome]string{
+			cep.PortLost:   "the pod lost the interface or its address",
+			cep.Stale:      "the peer used the same QP for a new connection, so it had forgotten this one",
+			cep.PeerDead:   fmt.Sprintf("the peer answered no probe for %v (setting peer-timeout)", p.agent.cfg.peerTimeout),
+			cep.ByOperator: "disconnected with the disconnect command",
+			cep.ByPolicy:   "disconnected because the policy no longer allows it",
+		}[s.Outcome]
+	}
+}
+
+// silence gives the likely cause of a request that got no word back.
+func (p *pod) silence(s *cep.Snapshot) string {
+	scope := p.scope(s.Port)
+	switch {
+	case s.Info.State == cm.REPWait || s.Info.State == cm.MRAREPRcvd:
+		return "; the peer got it, but its program did not answer"
+	case s.Info.State != cm.REQSent && s.Info.State != cm.SIDRReqSent || scope == nil || scope.link == nil:
+		return ""
+	case !scope.link.Up:
+		return "; " + scope.IfName + " is down"
+	case scope.version() == mad.VersionPrivate:
+		return "; this node is in private mode and the peer runs no agent (run one there, or keep ib_cm unloaded here)"
+	default:
+		return "; the peer runs no connection manager, or the fabric drops its packets"
+	}
+}
+
+func explainRejection(s *cep.Snapshot) string {
+	i := &s.Info
+	switch {
+	case s.Reason == mad.RejectInvalidServiceID || s.Status == mad.SIDRUnsupported:
+		return fmt.Sprintf("nothing listens on %v in partition %v at the peer", i.ServiceID, i.Primary.PKey)
+	case i.Transport == mad.UD:
+		return fmt.Sprintf("the peer answered the query with %q", s.Status)
+	case s.Denied:
+		return "the peer's policy denies it"
+	case s.Reason == mad.RejectConsumer:
+		return "the peer's program rejected it"
+	case s.Reason == mad.RejectTimeout:
+		return "the peer gave up waiting"
+	case s.Reason == mad.RejectInvalidGID && i.Primary.PKey.Partition() != mad.DefaultPKey.Partition():
+		return fmt.Sprintf("the peer is a kernel CM, which does not know partition %v; list it under defaultPartitionPeers in the policy", i.Primary.PKey)
+	default:
+		return fmt.Sprintf("the peer rejected it (%v)", s.Reason)
+	}
+}
+
+func (p *pod) explainRefusal(s *cep.Snapshot) string {
+	i := &s.Info
+	switch s.Drop {
+	case cep.DropNoListener:
+		return fmt.Sprintf("nothing listens on %v in partition %v", i.ServiceID, i.Primary.PKey)
+	case cep.DropWrongPartition:
+		ours := "another"
+		if scope := p.scope(s.Port); scope != nil && scope.link != nil {
+			ours = scope.link.Granted.String()
+		}
+		return fmt.Sprintf("the request for %v came with P_Key %v, and the pod's is %s; they must share a partition, and one must be a full member",
+			i.ServiceID, i.Primary.PKey, ours)
+	case cep.DropForgedAddress:
+		return "the request claimed addresses that are not its sender's and ours"
+	case cep.DropBacklog:
+		return fmt.Sprintf("the backlog of %v is full", i.ServiceID)
+	case cep.DropPolicy, cep.DropQuota:
+		return podproto.FailureOf(s.Err).Detail
+	default:
+		return fmt.Sprintf("the agent refused the request (%v)", s.Reason)
+	}
+}

@@ -1,0 +1,381 @@
+package cmservice
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"reflect"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucma"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+const (
+	sweepInterval = 2 * time.Second
+	// How long ADD waits for the kernel to give an address its GID, and for the
+	// subnet manager to grant a partition.
+	gidWait, fabricWait = 3 * time.Second, 10 * time.Second
+	// drainWait is how long DEL retries DREQs that nobody answers.
+	drainWait = time.Second
+)
+
+// scope is one attachment: a pod's port in one partition.
+type scope struct {
+	pod *pod
+	record.Attachment
+	id cep.PortID
+	// link is nil, and problem says why, while the scope is out of service.
+	link    *gsi.Link
+	problem string
+	limits  gsi.Limits
+	wires   []*wire
+	sa      *gsi.SA
+	modes   modes
+
+	refreshing, stale, leaving bool
+}
+
+// survey is what blocking calls have found out about a link.
+type survey struct {
+	link   *gsi.Link
+	limits gsi.Limits
+	err    error
+}
+
+func takeSurvey(ns *netns.NS, at *record.Attachment, known *gsi.Link) (s survey) {
+	s.link, s.err = gsi.Describe(ns, gsi.Spec{IfName: at.IfName, Device: at.RDMADevice, PKey: at.PKey})
+	if s.err == nil && !sameDevice(known, s.link) {
+		s.limits = gsi.QueryLimits(ns, s.link)
+	}
+	return s
+}
+
+func sameDevice(a, b *gsi.Link) bool {
+	return a != nil && a.IfIndex == b.IfIndex && a.DeviceIndex == b.DeviceIndex
+}
+
+func (a *agent) scopeFor(k record.Key) *scope {
+	for _, p := range a.pods {
+		for _, s := range p.scopes {
+			if s.Key == k {
+				return s
+			}
+		}
+	}
+	return nil
+}
+
+func (p *pod) scope(id cep.PortID) *scope {
+	for _, s := range p.scopes {
+		if s.id == id {
+			return s
+		}
+	}
+	return nil
+}
+
+// attach serves a new attachment. It blocks, and so must not run on the loop.
+func (a *agent) attach(ctx context.Context, at *record.Attachment) (view nodeapi.Scope, err error) {
+	ns, err := netns.Open(at.Netns)
+	if err != nil {
+		return view, err
+	}
+	found := takeSurvey(ns, at, nil)
+	for began, pause := time.Now(), time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second/4) {
+		if waited := time.Since(began); (!errors.Is(found.err, gsi.ErrNotReady) || waited > fabricWait) &&
+			(found.err != nil || len(found.link.Missing) == 0 || waited > gidWait) {
+			break
+		}
+		time.Sleep(pause)
+		found = takeSurvey(ns, at, nil)
+	}
+	if err = cmp.Or(found.err, ctx.Err()); err == nil && a.cfg.OnAttach != nil && at.DeviceID != "" {
+		err = a.cfg.OnAttach(at.DeviceID, found.link.VerbsNode)
+	}
+	if err != nil {
+		ns.Close()
+		return view, err
+	}
+	err = a.do(func() error {
+		// A plugin that was killed meanwhile may have been followed by its DEL.
+		if ctx.Err() != nil {
+			ns.Close()
+			return ctx.Err()
+		}
+		s, err := a.addScope(ns, at)
+		if err != nil {
+			return err
+		}
+		if err = cmp.Or(s.apply(found), s.pod.listen()); err != nil {
+			s.remove()
+			return err
+		}
+		s.pod.log.Info("attached", zap.String("interface", at.IfName), zap.Stringer("pkey", s.link.Granted),
+			zap.String("transport", string(s.link.Transport)), zap.String("wireMode", s.wireMode()))
+		// Nothing watched the link between the survey and now.
+		a.after(50*time.Millisecond, s.refresh)
+		view = s.view()
+		return nil
+	})
+	return view, err
+}
+
+// addScope takes over ns. The scope is out of service until apply.
+func (a *agent) addScope(ns *netns.NS, at *record.Attachment) (s *scope, err error) {
+	if old := a.scopeFor(at.Key); old != nil && old.pod.ns.ID() == ns.ID() && !old.leaving && old.PKey == at.PKey && old.RDMADevice == at.RDMADevice {
+		ns.Close()
+		old.Attachment = *at
+		return old, nil
+	} else if old != nil {
+		old.remove()
+	}
+	p := a.podFor(ns.ID())
+	if p != nil {
+		ns.Close()
+		p.path = at.Netns
+	} else if p, err = a.newPod(ns, at); err != nil {
+		return nil, err
+	}
+	hash := at.Hash()
+	s = &scope{pod: p, Attachment: *at, id: cep.PortID(binary.BigEndian.Uint32(hash[:])) | 1}
+	p.scopes = append(p.scopes, s)
+	return s, nil
+}
+
+// apply brings the scope into line with its link.
+func (s *scope) apply(found survey) (err error) {
+	p, link := s.pod, found.link
+	p.touch()
+	switch {
+	case errors.Is(found.err, gsi.ErrGone) || errors.Is(found.err, gsi.ErrNotReady) || found.err != nil && s.link == nil:
+		s.takeDown(found.err)
+		return found.err
+	case found.err != nil:
+		return found.err // we failed to look, which is no reason to end connections
+	case sameDevice(s.link, link):
+		// A link that is down loses its GIDs, and connections are to outlast that.
+		for _, old := range s.link.Addresses {
+			if (!link.Up || slices.Contains(link.Missing, old.IP)) &&
+				!slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == old.IP }) {
+				link.Addresses = append(link.Addresses, old)
+			}
+		}
+		if reflect.DeepEqual(s.link, link) {
+			return nil
+		}
+	default:
+		s.takeDown(nil)
+		s.limits = found.limits
+	}
+	s.link, s.problem = link, ""
+	if err = s.plugIn(); err == nil {
+		p.followDevices()
+		err = p.cm.SetPort(s.port())
+	}
+	if err != nil {
+		s.takeDown(err)
+		return err
+	}
+	p.deliver()
+	p.ids.Relisten()
+	return nil
+}
+
+func (s *scope) port() cep.Port {
+	l := s.link
+	return cep.Port{ID: s.id, Adapter: l.Adapter, Num: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, LID: l.LID,
+		Ethernet: l.Ethernet, Addresses: s.addresses(), MTU: l.MTU, AckDelay: s.limits.AckDelay, Version: s.version(),
+		MaxResponderResources: s.limits.ResponderResources, MaxInitiatorDepth: s.limits.InitiatorDepth}
+}
+
+// adapter is zero for a scope that is gone or out of service.
+func (s *scope) adapter() mad.GUID {
+	if s == nil || s.link == nil {
+		return 0
+	}
+	return s.link.Adapter
+}
+
+func (s *scope) addresses() (all []cep.Address) {
+	for _, a := range s.link.Addresses {
+		all = append(all, cep.Address(a))
+	}
+	return all
+}
+
+// followDevices tells librdmacm's side what the pod has now.
+func (p *pod) followDevices() {
+	p.devices = nil
+	for _, s := range p.scopes {
+		if l := s.link; l != nil && !s.leaving && l.Transport == gsi.Umad {
+			p.devices = append(p.devices, ucma.Device{Port: s.id, Adapter: l.Adapter, Index: l.DeviceIndex, IfIndex: l.IfIndex,
+				PortNum: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, Ethernet: l.Ethernet, Addresses: s.addresses()})
+		}
+	}
+	p.routes.forget()
+	p.ids.Review()
+}
+
+// takeDown puts the scope out of service; its consumers hear "port gone".
+func (s *scope) takeDown(why error) {
+	p := s.pod
+	if why != nil && s.problem != why.Error() {
+		s.problem = why.Error()
+		p.log.Warn("scope out of service", zap.String("interface", s.IfName), zap.Error(why))
+	}
+	if s.link == nil {
+		return
+	}
+	leaving := s.leaving
+	s.leaving = true
+	p.followDevices()
+	p.agent.retired.Add(p.touch().Counters(s.id))
+	p.cm.RemovePort(s.id)
+	// The last DREQs must leave while the wires are still there.
+	p.settle()
+	p.agent.commit()
+	s.unplug(func(*wire) bool { return true })
+	s.link, s.leaving = nil, leaving
+}
+
+func (s *scope) remove() {
+	s.leaving = true
+	s.takeDown(nil)
+	s.pod.touch()
+	s.pod.scopes = slices.DeleteFunc(slices.Clone(s.pod.scopes), func(o *scope) bool { return o == s })
+}
+
+// detach disconnects an attachment's connections and lets go of its device. It
+// blocks, and so must not run on the loop.
+func (a *agent) detach(k record.Key) error {
+	var s *scope
+	var wires []*wire
+	gone := false
+	for deadline := time.Now().Add(drainWait); !gone; {
+		err := a.do(func() error {
+			if s = a.scopeFor(k); s == nil {
+				gone = true
+				return nil
+			}
+			if !s.leaving {
+				s.leaving, wires = true, s.wires
+				s.pod.touch()
+				s.pod.followDevices()
+				s.pod.cm.ClosePort(s.id)
+			}
+			if gone = !s.pod.cm.Draining(s.id) || time.Now().After(deadline); gone {
+				s.remove()
+				s.pod.log.Info("detached", zap.String("interface", k.IfName))
+				wires = slices.DeleteFunc(slices.Clone(wires), func(w *wire) bool { return len(w.scopes) > 0 })
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		} else if !gone {
+			time.Sleep(2 * time.Millisecond)
+		}
+	}
+	if s != nil {
+		for _, w := range wires {
+			<-w.closed
+		}
+	}
+	return nil
+}
+
+// onChange hears that a link, address or route of the pod has changed.
+func (p *pod) onChange() {
+	if p.mustWait(&p.changes, func() { p.agent.interest(p.changes, unix.EPOLLIN) }) {
+		return
+	}
+	for range gsi.Batch {
+		if _, err := unix.Read(p.changes, p.agent.input[:]); errors.Is(err, unix.EAGAIN) {
+			break
+		}
+	}
+	p.charge(socketAccept)
+	p.routes.forget()
+	for _, s := range p.scopes {
+		s.refresh()
+	}
+}
+
+// refresh surveys the link again, one survey at a time.
+func (s *scope) refresh() {
+	if s.stale = s.refreshing; s.refreshing || s.leaving {
+		return
+	}
+	s.refreshing = true
+	at, known, a := s.Attachment, s.link, s.pod.agent
+	a.offload(func() func() {
+		found := takeSurvey(s.pod.ns, &at, known)
+		return func() {
+			// The link was taken down meanwhile, so the survey lacks its limits.
+			s.stale = s.stale || known != s.link
+			if !s.leaving && known == s.link {
+				_ = s.apply(found) // the scope keeps the reason as its problem
+			}
+			// GIDs follow their addresses after a moment.
+			s.stale = s.stale || found.err == nil && len(found.link.Missing) > 0 && known != nil && len(known.Missing) == 0
+			a.after(10*time.Millisecond, func() {
+				if s.refreshing = false; s.stale {
+					s.refresh()
+				}
+			})
+		}
+	})
+}
+
+// sweep finds what no notification announces: a namespace deleted without DEL,
+// which our own sockets keep alive, and changes on an RDMA device.
+func (a *agent) sweep() {
+	pods := slices.Clone(a.pods)
+	paths := make([]string, len(pods))
+	for i, p := range pods {
+		paths[i] = p.path
+		if len(p.scopes) > 0 && p.listen() != nil {
+			p.log.Warn("a program in the pod holds the agent's socket name", zap.String("name", podproto.Socket))
+		}
+		for _, s := range p.scopes {
+			if s.link == nil || s.link.Transport == gsi.Umad && (!s.link.Ethernet || len(s.link.Missing) > 0) {
+				s.refresh()
+			}
+		}
+	}
+	a.offload(func() func() {
+		var vanished []record.Key
+		var lost []*pod
+		for i, p := range pods {
+			if !p.ns.IsAt(paths[i]) {
+				lost = append(lost, p)
+			}
+		}
+		if len(lost) > 0 && a.do(func() error {
+			for _, p := range lost {
+				for _, s := range p.scopes {
+					p.log.Warn("the network namespace is gone without a DEL", zap.String("interface", s.IfName))
+					vanished = append(vanished, s.Key)
+				}
+			}
+			return nil
+		}) == nil {
+			for _, k := range vanished {
+				_ = a.detach(k) // it fails only when the agent stops
+			}
+		}
+		return a.retryJournal
+	})
+}

@@ -1,0 +1,86 @@
+package gsi
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// Hop is where the pod's routes send an IP address.
+type Hop struct {
+	IfIndex int
+	Source  netip.Addr
+	// Next is the gateway, or the destination itself.
+	Next netip.Addr
+	// Local means that the destination is one of the pod's own addresses.
+	Local bool
+}
+
+// FindHop asks the routing table behind a netlink handle, which answers at
+// once. The source and the interface are optional.
+func FindHop(h *netlink.Handle, from, to netip.Addr, ifindex int) (Hop, error) {
+	routes, err := h.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: from.AsSlice(), OifIndex: ifindex})
+	if err != nil || len(routes) == 0 {
+		return Hop{}, fmt.Errorf("the pod has no route to %v: %w", to, cmp.Or(err, error(unix.ENETUNREACH)))
+	}
+	r := routes[0]
+	hop := Hop{IfIndex: r.LinkIndex, Source: from, Next: to, Local: r.Type == unix.RTN_LOCAL}
+	if src, ok := netip.AddrFromSlice(r.Src); ok && !from.IsValid() {
+		hop.Source = src.Unmap()
+	}
+	if gateway, ok := netip.AddrFromSlice(r.Gw); ok {
+		hop.Next = gateway.Unmap()
+	}
+	return hop, nil
+}
+
+// FindNeighbour has the pod's kernel resolve the next hop's hardware address.
+func FindNeighbour(ctx context.Context, ns *netns.NS, hop Hop) (net.HardwareAddr, error) {
+	h, err := ns.Netlink()
+	if err != nil {
+		return nil, err
+	}
+	defer h.Close()
+	const valid = netlink.NUD_PERMANENT | netlink.NUD_NOARP | netlink.NUD_REACHABLE | netlink.NUD_PROBE | netlink.NUD_STALE | netlink.NUD_DELAY
+	want := netlink.Neigh{LinkIndex: hop.IfIndex, IP: hop.Next.AsSlice(), Flags: netlink.NTF_USE, Family: netlink.FAMILY_V6}
+	if hop.Next.Is4() {
+		want.Family = netlink.FAMILY_V4
+	}
+	for pause, asked := time.Duration(0), false; ; pause = min(2*pause+time.Millisecond/4, 50*time.Millisecond) {
+		// An interrupted dump is as good as any: we look again.
+		neighbours, _ := h.NeighList(hop.IfIndex, want.Family)
+		i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return n.IP.Equal(want.IP) })
+		if i >= 0 && neighbours[i].State&valid != 0 {
+			return neighbours[i].HardwareAddr, nil
+		}
+		if !asked || i < 0 || neighbours[i].State&netlink.NUD_FAILED != 0 {
+			if err := h.NeighSet(&want); err != nil {
+				return nil, fmt.Errorf("resolving %v: %w", hop.Next, err)
+			}
+			asked = true
+		}
+		select {
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%v does not answer ARP or neighbour discovery: %w", hop.Next, unix.ETIMEDOUT)
+		case <-time.After(pause):
+		}
+	}
+}
+
+// GIDOfNeighbour takes the GID out of an IPoIB hardware address (RFC 4391).
+func GIDOfNeighbour(hardware net.HardwareAddr) (mad.GID, bool) {
+	if len(hardware) != 20 {
+		return mad.GID{}, false
+	}
+	return mad.GID(hardware[4:]), true
+}

@@ -1,0 +1,199 @@
+package gsi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+const (
+	saTries     = 4
+	maxSAPaths  = 1 << 14
+	saPathLife  = 5 * time.Minute
+	saNoRecords = 3 << 8
+)
+
+// ErrNoPath means that the subnet administrator knows no such path.
+var ErrNoPath = errors.New("the subnet administrator has no path")
+
+// SA asks a port's subnet administrator for paths, and remembers the answers.
+// It is safe for concurrent use.
+type SA struct {
+	file    *os.File
+	agent   uint32
+	timeout time.Duration
+	flights singleflight.Group
+	reading sync.WaitGroup
+
+	mu      sync.Mutex
+	where   Datagram
+	lid     mad.LID
+	epoch   int
+	nextTID uint32
+	waiting map[uint32]chan mad.MAD
+	paths   map[pathKey]knownPath
+}
+
+type pathKey struct {
+	from, to mad.GID
+	pkey     mad.PKey
+}
+
+type knownPath struct {
+	mad.PathRecord
+	until time.Time
+}
+
+// OpenSA opens a channel of its own to the administrator of an InfiniBand link.
+func OpenSA(ns *netns.NS, link *Link) (*SA, error) {
+	fd, err := openNode(ns, link.UmadNode)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(fd), link.UmadNode)
+	agent, err := register(fd, mad.ClassSA, 2)
+	if err != nil {
+		_ = file.Close()
+		return nil, fmt.Errorf("registering for SA queries on %s: %w", link.Device, err)
+	}
+	return newSA(file, agent, link, time.Second), nil
+}
+
+func newSA(file *os.File, agent uint32, link *Link, timeout time.Duration) *SA {
+	sa := &SA{file: file, agent: agent, timeout: timeout, waiting: map[uint32]chan mad.MAD{}, paths: map[pathKey]knownPath{}}
+	sa.Follow(link)
+	sa.reading.Go(sa.read)
+	return sa
+}
+
+// Follow takes a link's new state. If the SM or our LID has changed, every path is suspect.
+func (sa *SA) Follow(link *Link) {
+	sa.mu.Lock()
+	defer sa.mu.Unlock()
+	where := Datagram{RemoteLID: link.SMLID, SL: link.SMSL, PKeyIndex: link.SAPKeyIndex}
+	if where != sa.where || link.LID != sa.lid {
+		sa.where, sa.lid = where, link.LID
+		sa.epoch++
+		clear(sa.paths)
+	}
+}
+
+// Forget drops the paths to a GID that has stopped answering: its LID may have changed.
+func (sa *SA) Forget(to mad.GID) {
+	sa.mu.Lock()
+	defer sa.mu.Unlock()
+	maps.DeleteFunc(sa.paths, func(k pathKey, _ knownPath) bool { return k.to == to })
+}
+
+// Close ends the channel.
+func (sa *SA) Close() {
+	_ = sa.file.Close()
+	sa.reading.Wait()
+}
+
+func (sa *SA) read() {
+	var p umadPacket
+	for {
+		n, err := sa.file.Read(p.bytes())
+		if err != nil {
+			return
+		}
+		// The kernel hands back a request that timed out, with a status.
+		if h := p.mad.Header(); n == len(p.bytes()) && p.status == 0 && h.Method == mad.MethodGetResp {
+			sa.mu.Lock()
+			select {
+			case sa.waiting[uint32(h.TID)] <- p.mad:
+			default:
+			}
+			sa.mu.Unlock()
+		}
+	}
+}
+
+// Path finds a reversible path. Concurrent askers share one query.
+func (sa *SA) Path(ctx context.Context, from, to mad.GID, pkey mad.PKey) (mad.PathRecord, error) {
+	key := pathKey{from, to, pkey}
+	sa.mu.Lock()
+	known, epoch := sa.paths[key], sa.epoch
+	sa.mu.Unlock()
+	if time.Now().Before(known.until) {
+		return known.PathRecord, nil
+	}
+	select {
+	case r := <-sa.flights.DoChan(fmt.Sprint(key, epoch), func() (any, error) { return sa.query(key, epoch) }):
+		return r.Val.(mad.PathRecord), r.Err
+	case <-ctx.Done():
+		return mad.PathRecord{}, fmt.Errorf("the subnet administrator did not answer in time: %w", unix.ETIMEDOUT)
+	}
+}
+
+func (sa *SA) query(key pathKey, epoch int) (mad.PathRecord, error) {
+	for range saTries {
+		reply, err := sa.exchange(key)
+		switch status := reply.Header().Status; {
+		case errors.Is(err, unix.ETIMEDOUT):
+		case err != nil:
+			return mad.PathRecord{}, fmt.Errorf("asking the subnet administrator: %w", err)
+		case status&mad.StatusBusy != 0:
+			time.Sleep(sa.timeout / 4)
+		case status == saNoRecords:
+			return mad.PathRecord{}, fmt.Errorf("%w to %v in partition %v: both ports must be members, and one a full member", ErrNoPath, key.to, key.pkey)
+		case status != 0:
+			return mad.PathRecord{}, fmt.Errorf("%w to %v (status %#04x)", ErrNoPath, key.to, uint16(status))
+		default:
+			sa.remember(key, reply.PathRecord(), epoch)
+			return reply.PathRecord(), nil
+		}
+	}
+	return mad.PathRecord{}, fmt.Errorf("the subnet administrator did not answer %d queries; is a subnet manager running? %w", saTries, unix.ETIMEDOUT)
+}
+
+func (sa *SA) remember(key pathKey, record mad.PathRecord, epoch int) {
+	sa.mu.Lock()
+	defer sa.mu.Unlock()
+	if len(sa.paths) >= maxSAPaths {
+		clear(sa.paths)
+	}
+	if epoch == sa.epoch {
+		sa.paths[key] = knownPath{record, time.Now().Add(saPathLife)}
+	}
+}
+
+func (sa *SA) exchange(key pathKey) (mad.MAD, error) {
+	answer := make(chan mad.MAD, 1)
+	sa.mu.Lock()
+	sa.nextTID++
+	tid, d := sa.nextTID, sa.where
+	sa.waiting[tid] = answer
+	sa.mu.Unlock()
+	defer func() {
+		sa.mu.Lock()
+		defer sa.mu.Unlock()
+		delete(sa.waiting, tid)
+	}()
+
+	var p umadPacket
+	d.MAD = mad.PathQuery(mad.TID(tid), key.from, key.to, key.pkey)
+	p.pack(sa.agent, &d)
+	// Without a timeout the kernel would not route the response to us.
+	p.timeoutMS = uint32(sa.timeout.Milliseconds())
+	if _, err := sa.file.Write(p.bytes()); err != nil {
+		return mad.MAD{}, err
+	}
+	select {
+	case reply := <-answer:
+		return reply, nil
+	case <-time.After(sa.timeout):
+		return mad.MAD{}, unix.ETIMEDOUT
+	}
+}

@@ -1,0 +1,73 @@
+package cli
+
+import (
+	"context"
+	"os"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+)
+
+func agentCommand(version string) *cobra.Command {
+	cfg := cmservice.NewConfig()
+	cfg.Version = version
+	var file string
+	var node kube.Config
+	level := zapcore.InfoLevel
+	f := cfg.Flags()
+	f.TextVar(&level, "log-level", level, "debug, info, warn or error")
+	node.AddFlags(f)
+	cmd := &cobra.Command{Use: "agent", Short: "Run the connection manager for every pod of this node", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if file != "" {
+				if err := cfg.LoadFile(file); err != nil {
+					return err
+				}
+			}
+			if err := cfg.Validate(); err != nil {
+				return err
+			}
+			return runAgent(cmd.Context(), cfg, &node, newLogger(level))
+		}}
+	cmd.Flags().SortFlags = false
+	cmd.Flags().StringVar(&file, "config", "", "a YAML or JSON `file` of settings, named as these flags are")
+	cmd.Flags().AddFlagSet(f)
+	return cmd
+}
+
+// newLogger samples, so that a pod or a peer cannot fill the disk by repeating itself.
+func newLogger(level zapcore.Level) *zap.Logger {
+	encoding := zap.NewProductionEncoderConfig()
+	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
+	core := zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.Lock(os.Stderr), level)
+	return zap.New(zapcore.NewSamplerWithOptions(core, time.Second, 20, 0))
+}
+
+func runAgent(ctx context.Context, cfg *cmservice.Config, node *kube.Config, log *zap.Logger) error {
+	// Most of the heap is endpoints without pointers, so collecting often is
+	// cheap, and keeps a full node's memory close to what it holds.
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(25)
+	}
+	stateDir, _ := cfg.Flags().GetString("state-dir")
+	services, err := kube.New(node, record.Store(stateDir), log)
+	if err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop()
+	cfg.OnAttach, cfg.Devices = services.Attached, services.Devices
+	// A second agent must not take over the first one's kubelet sockets.
+	cfg.OnServing = func() { running.Go(func() { services.Run(ctx) }) }
+	return cmservice.Run(ctx, cfg, log)
+}

@@ -1,0 +1,38 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/doctor"
+)
+
+func doctorCommand() *cobra.Command {
+	var cniDir string
+	cmd := inspect("doctor", "Check the node, or inside a pod its interfaces, and say how to fix what is wrong", cobra.NoArgs, nil,
+		func(ctx context.Context, in *inspection, _ []string) error {
+			findings := doctor.Examine(ctx, in.agent(), in.query(), cniDir)
+			var err error
+			if in.output == "json" {
+				err = printJSON(in.out, findings)
+			} else {
+				t := newTable(in.out)
+				for _, f := range findings {
+					if t.row(string(f.Level), f.Check, f.Detail); f.Fix != "" {
+						t.row(" ", " ", "fix: "+f.Fix)
+					}
+				}
+				err = t.flush()
+			}
+			if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Fail }) {
+				return exitStatus(1)
+			}
+			return err
+		})
+	cmd.Flags().StringVar(&cniDir, "cni-bin-dir", cmp.Or(os.Getenv("RDMA_CM_CNI_BIN_DIR"), "/opt/cni/bin"), "where the runtime looks for CNI plugins")
+	return cmd
+}

@@ -1,0 +1,127 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+)
+
+func portFlag(cmd *cobra.Command) *uint16 {
+	port := cmd.Flags().Uint16P("port", "p", 0, "a port of librdmacm's TCP port space")
+	_ = cmd.MarkFlagRequired("port")
+	return port
+}
+
+func joinPort(host string, port uint16) string {
+	return net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(int(port)))
+}
+
+func listenCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "listen --port N", Short: "Accept connections, and hold them until the peer ends them", Args: cobra.NoArgs}
+	port := portFlag(cmd)
+	quiet := cmd.Flags().BoolP("quiet", "q", false, "print no line for each connection")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ctx, out := cmd.Context(), cmd.OutOrStdout()
+		l, err := client.Listen(ctx, joinPort("", *port))
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(out, "listening on port %d\n", l.Addr().Port())
+		for {
+			conn, err := l.Accept(ctx)
+			if ctx.Err() != nil {
+				return nil
+			} else if err != nil {
+				return err
+			} else if !*quiet {
+				fmt.Fprintf(out, "%v connected\n", conn.RemoteAddr())
+				go func() {
+					<-conn.Done()
+					fmt.Fprintf(out, "%v: %v\n", conn.RemoteAddr(), conn.Err())
+				}()
+			}
+		}
+	}
+	return cmd
+}
+
+func milliseconds(d time.Duration) string { return fmt.Sprintf("%.3f ms", d.Seconds()*1000) }
+
+func pingCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "ping ADDRESS --port N", Short: "Connect and disconnect, and print the times", Args: cobra.ExactArgs(1)}
+	port := portFlag(cmd)
+	count := cmd.Flags().IntP("count", "c", 1, "how many connections to make, one after another")
+	timeout := cmd.Flags().Duration("timeout", 10*time.Second, "how long to wait for each")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if *count < 1 || *timeout <= 0 {
+			return errors.New("--count and --timeout must be more than 0")
+		}
+		address, out := joinPort(args[0], *port), cmd.OutOrStdout()
+		least, most, total := time.Duration(math.MaxInt64), time.Duration(0), time.Duration(0)
+		for i := range *count {
+			up, down, err := pingOnce(cmd.Context(), address, *timeout)
+			if err != nil {
+				return err
+			}
+			fmt.Fprintf(out, "%s: seq=%d connect %s, disconnect %s\n", text.Safe(address), i+1, milliseconds(up), milliseconds(down))
+			least, most, total = min(least, up), max(most, up), total+up
+		}
+		if *count > 1 {
+			fmt.Fprintf(out, "%d connections; connect min %s, mean %s, max %s\n", *count, milliseconds(least), milliseconds(total/time.Duration(*count)), milliseconds(most))
+		}
+		return nil
+	}
+	return cmd
+}
+
+func pingOnce(ctx context.Context, address string, timeout time.Duration) (up, down time.Duration, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	began := time.Now()
+	conn, err := client.Dial(ctx, address)
+	if up = time.Since(began); err == nil {
+		err = conn.Disconnect(ctx)
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("%s: no answer in %v; rdma-cm-plugin why gives the likely cause", address, timeout)
+	}
+	return up, time.Since(began) - up, err
+}
+
+func benchCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "bench ADDRESS --port N", Short: "Load a path with connections; run listen --quiet at the other end", Args: cobra.ExactArgs(1)}
+	var job load.Job
+	port := portFlag(cmd)
+	cmd.Flags().IntVarP(&job.Count, "count", "c", 100_000, "how many connections to make")
+	cmd.Flags().IntVar(&job.Parallel, "parallel", 256, "how many handshakes to keep under way")
+	cmd.Flags().BoolVar(&job.Hold, "hold", false, "keep the connections until the end, instead of closing each at once")
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if job.Count < 1 || job.Count > 1<<24 || job.Parallel < 1 || job.Parallel > 1<<16 {
+			return errors.New("--count is 1 to 16777216, and --parallel 1 to 65536")
+		}
+		if job.Client, err = client.Open(client.Config{}); err != nil {
+			return err
+		}
+		defer job.Client.Close()
+		job.Addresses = []string{joinPort(args[0], *port)}
+		job.Progress = func(done int) { fmt.Fprintf(cmd.ErrOrStderr(), "%d of %d\n", done, job.Count) }
+		r, err := job.Run(cmd.Context())
+		if len(r.Connects) > 0 {
+			fmt.Fprintf(cmd.OutOrStdout(), "%d connections in %v: %.0f a second; connect p50 %s, p99 %s\n", len(r.Connects),
+				r.Elapsed.Round(time.Millisecond), r.Rate(), milliseconds(r.Percentile(50)), milliseconds(r.Percentile(99)))
+		}
+		return err
+	}
+	return cmd
+}

@@ -1,0 +1,171 @@
+// Package doctor examines a node or a pod, and gives each finding its fix. It changes nothing.
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// Level is how much a finding matters.
+type Level string
+
+// The levels.
+const (
+	OK   Level = "ok"
+	Warn Level = "warn"
+	Fail Level = "FAIL"
+)
+
+// Finding is the result of one check.
+type Finding struct {
+	Level  Level  `json:"level"`
+	Check  string `json:"check"`
+	Detail string `json:"detail"`
+	Fix    string `json:"fix,omitempty"`
+}
+
+type report []Finding
+
+func (r *report) add(level Level, check, fix, format string, args ...any) {
+	*r = append(*r, Finding{level, check, fmt.Sprintf(format, args...), fix})
+}
+
+// Examine checks the pods that agent and filter show, and the node too unless agent is a pod's socket.
+func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDir string) []Finding {
+	var r report
+	if agent != podproto.APISocket {
+		r.agent(ctx, agent)
+		r.install(cniDir)
+		r.kernel(sysfs.Host)
+		r.adapters(sysfs.Host)
+	}
+	pods, _ := nodeapi.Get[[]nodeapi.Pod](ctx, agent, "pods", filter) // an absent agent is already a finding
+	for _, p := range pods {
+		for i := range p.Scopes {
+			r.scope(p.String(), &p.Scopes[i])
+		}
+	}
+	return r
+}
+
+func (r *report) agent(ctx context.Context, agent nodeapi.Client) {
+	s, err := nodeapi.Get[nodeapi.Status](ctx, agent, "status", nil)
+	if err != nil {
+		r.add(Fail, "agent", "start it with Helm or rdma-cm-plugin agent, or give --socket", "%v", err)
+		return
+	}
+	r.add(OK, "agent", "", "version %s, with %d pods and %d endpoints", s.Version, s.Pods, s.Endpoints)
+	if s.JournalError != "" {
+		r.add(Fail, "journal", "free space in the state directory, and do not restart the agent until this clears", "%s", s.JournalError)
+	}
+	if s.PolicyError != "" {
+		r.add(Fail, "policy", "correct the file; the last good policy is in force", "%s", s.PolicyError)
+	}
+}
+
+func (r *report) install(cniDir string) {
+	path := filepath.Join(cniDir, "rdma-cm-plugin")
+	if _, err := exec.LookPath(path); err != nil {
+		r.add(Fail, "CNI plugin", "run rdma-cm-plugin install, or give the runtime's folder as --cni-bin-dir", "%s is missing or not executable", path)
+	} else {
+		r.add(OK, "CNI plugin", "", "%s", path)
+	}
+}
+
+func (r *report) kernel(sys sysfs.FS) {
+	exclusive, err := netns.ExclusiveRDMA()
+	if err != nil {
+		r.add(Warn, "modules", "for real QPs run: modprobe -a ib_umad ib_uverbs", "the kernel has no RDMA subsystem, so only the udp transport works")
+		return
+	}
+	for _, module := range []string{"ib_umad", "ib_uverbs"} {
+		if sys.Loaded(module) {
+			r.add(OK, "modules", "", "%s is loaded", module)
+		} else {
+			r.add(Fail, "modules", "modprobe "+module, "%s is not loaded", module)
+		}
+	}
+	if exclusive {
+		r.add(OK, "namespace mode", "", "exclusive: each pod sees only its own RDMA device")
+	} else {
+		r.add(Warn, "namespace mode", "unless you use Soft-RoCE or macvlan, run before any pod starts: rdma system set netns exclusive",
+			"shared: every pod can list every RDMA device")
+	}
+	const block = `echo "install rdma_ucm /bin/false" > /etc/modprobe.d/rdma-cm-plugin.conf`
+	switch {
+	case sys.Loaded("ib_cm"):
+		r.add(Warn, "wire mode", "if pods must reach kernel peers, unload ib_cm and what needs it, and run: "+block,
+			"private: ib_cm is loaded, so pods on new devices reach only pods that have an agent")
+	case !blocked("rdma_ucm"):
+		r.add(Warn, "wire mode", block, "standard, but the first librdmacm program can make the kernel load rdma_ucm, and ib_cm with it")
+	default:
+		r.add(OK, "wire mode", "", "standard, and rdma_ucm is blocked")
+	}
+}
+
+// blocked looks at the host's modprobe settings, also from a container that shares its processes.
+func blocked(module string) bool {
+	rule := regexp.MustCompile(`(?m)^\s*(install|blacklist)\s+` + module + `\b`)
+	for _, root := range []string{"", "/proc/1/root"} {
+		files, _ := filepath.Glob(root + "/etc/modprobe.d/*.conf")
+		for _, file := range files {
+			if b, _ := os.ReadFile(file); rule.Match(b) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (r *report) adapters(sys sysfs.FS) {
+	pfs := sys.PFs()
+	if len(pfs) == 0 {
+		r.add(Warn, "VFs", "echo 8 > /sys/class/net/PF/device/sriov_numvfs", "no device has virtual functions, so only software VFs work")
+	}
+	for _, pf := range pfs {
+		vfs := sys.VFs(pf)
+		free := slices.DeleteFunc(slices.Clone(vfs), func(vf sysfs.PCI) bool { return sys.Netdev(vf) == "" })
+		r.add(OK, "VFs", "", "%s (%s) has %d, of which %d are on the host", sys.Netdev(pf), pf, len(vfs), len(free))
+		for _, port := range sys.RDMAPorts(cmp.Or(sys.RDMADevice(pf), "none")) {
+			if port.Active() {
+				r.add(OK, "port", "", "%s/%d is active", port.Device, port.Num)
+			} else {
+				r.add(Fail, "port", "check the cable, that the PF is up, and on InfiniBand that a subnet manager runs", "%s/%d is not active", port.Device, port.Num)
+			}
+		}
+	}
+}
+
+func (r *report) scope(pod string, s *nodeapi.Scope) {
+	name := pod + " " + s.Interface
+	var addresses []string
+	for _, a := range s.Addresses {
+		if !a.IP.IsLinkLocalUnicast() {
+			addresses = append(addresses, fmt.Sprintf("%v at GID index %d", cmp.Or(a.IP, a.GID.IP()), a.GIDIndex))
+		}
+	}
+	switch {
+	case s.Problem != "":
+		r.add(Fail, name, "put that right, or delete the pod", "%s", s.Problem)
+	case !s.Up:
+		r.add(Fail, name, "check the physical function's link, and the network's link_state", "the link is down")
+	case len(addresses) == 0:
+		r.add(Warn, name, `give the network an "ipam" section`, "it has no address, and so no GID")
+	default:
+		r.add(OK, name, "", "%s over %s, %s mode, P_Key %v at index %d, %s",
+			cmp.Or(s.RDMADevice, "no RDMA device"), s.Transport, s.WireMode, s.PKey, s.PKeyIndex, strings.Join(addresses, ", "))
+	}
+}

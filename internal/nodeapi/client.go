@@ -1,0 +1,128 @@
+package nodeapi
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+)
+
+// ErrNoAgent means that nothing answers on the socket.
+var ErrNoAgent = errors.New("no agent")
+
+// Client is the path of an agent's socket.
+type Client string
+
+// open makes one request on a connection of its own. The CNI plugin lives for
+// milliseconds, and an http.Transport's goroutines would be a good part of that.
+func (c Client) open(ctx context.Context, method, route string, query url.Values, body []byte) (*json.Decoder, func(), error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", string(c))
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, nil, fmt.Errorf("%w: the node socket is root's", err)
+	} else if err != nil {
+		return nil, nil, fmt.Errorf("%w answers on %s: start the agent, or name its socket", ErrNoAgent, c)
+	}
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	done := func() {
+		stop()
+		_ = conn.Close()
+	}
+	var resp *http.Response
+	req, err := http.NewRequestWithContext(ctx, method, "http://agent/v1/"+route+"?"+query.Encode(), bytes.NewReader(body))
+	if err == nil {
+		err = req.Write(conn)
+	}
+	if err == nil {
+		resp, err = http.ReadResponse(bufio.NewReaderSize(conn, 32<<10), req) //nolint:bodyclose // closing conn ends it
+	}
+	if err != nil {
+		done()
+		return nil, nil, fmt.Errorf("%w finished the request on %s: %w", ErrNoAgent, c, cmp.Or(ctx.Err(), err))
+	}
+	d := json.NewDecoder(resp.Body)
+	if resp.StatusCode/100 != 2 {
+		defer done()
+		failure := &Error{Message: resp.Status, Status: resp.StatusCode}
+		_ = d.Decode(failure)
+		return nil, nil, failure
+	}
+	return d, done, nil
+}
+
+// Call makes a request and decodes its one answer.
+func Call[T any](ctx context.Context, c Client, method, route string, query url.Values, body []byte) (answer T, err error) {
+	d, done, err := c.open(ctx, method, route, query, body)
+	if err != nil {
+		return answer, err
+	}
+	defer done()
+	err = d.Decode(&answer)
+	return answer, err
+}
+
+// Get is Call without a body.
+func Get[T any](ctx context.Context, c Client, route string, query url.Values) (T, error) {
+	return Call[T](ctx, c, http.MethodGet, route, query, nil)
+}
+
+// Each streams the elements of a route's array. started, if set, is called once
+// the agent has accepted the request.
+func Each[T any](ctx context.Context, c Client, route string, query url.Values, started func(), visit func(*T) error) error {
+	d, done, err := c.open(ctx, http.MethodGet, route, query, nil)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if _, err = d.Token(); err == nil && started != nil {
+		started()
+	}
+	for err == nil && d.More() {
+		var element T
+		if err = d.Decode(&element); err == nil {
+			err = visit(&element)
+		}
+	}
+	if err == nil {
+		_, err = d.Token()
+	}
+	return cmp.Or(ctx.Err(), err)
+}
+
+func attachmentRoute(k record.Key) string {
+	return "attachments/" + url.PathEscape(k.ContainerID) + "/" + url.PathEscape(k.IfName)
+}
+
+// Attach has the agent serve an attachment. Repeating it is harmless.
+func (c Client) Attach(ctx context.Context, a *record.Attachment) error {
+	body, err := json.Marshal(a)
+	if err == nil {
+		_, err = Call[Scope](ctx, c, http.MethodPut, attachmentRoute(a.Key), nil, body)
+	}
+	return err
+}
+
+// Attachment reads how an attachment is served.
+func (c Client) Attachment(ctx context.Context, k record.Key) (Scope, error) {
+	return Get[Scope](ctx, c, attachmentRoute(k), nil)
+}
+
+// Detach returns when the attachment's connections are disconnected and the
+// agent has let go of its device. Repeating it is harmless.
+func (c Client) Detach(ctx context.Context, k record.Key) error {
+	_, err := Call[struct{}](ctx, c, http.MethodDelete, attachmentRoute(k), nil, nil)
+	return err
+}
+
+// Devices lists what the kubelet has allocated to a pod from a resource.
+func (c Client) Devices(ctx context.Context, pod record.Pod, resource string) ([]string, error) {
+	return Get[[]string](ctx, c, "devices", url.Values{"pod": {pod.Name}, "namespace": {pod.Namespace}, "resource": {resource}})
+}

@@ -1,0 +1,178 @@
+// Package nodeapi is the agent's HTTP and JSON interface: its types and a client.
+// docs/node-api.md describes the routes. Fields may be added, never changed.
+package nodeapi
+
+import (
+	"net/netip"
+	"path"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// DefaultSocket is the node socket's usual place.
+const DefaultSocket = "/run/rdma-cm-plugin/agent.sock"
+
+// Error is the body of every response that is not a success.
+type Error struct {
+	Message string `json:"error"`
+	// Status is the HTTP status; 503 means that trying again may help.
+	Status int `json:"-"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Identity says whose something is.
+type Identity struct {
+	// Pod is the Kubernetes name, or else the container ID.
+	Pod       string `json:"pod"`
+	Namespace string `json:"namespace,omitempty"`
+	UID       string `json:"uid,omitempty"`
+}
+
+func (i Identity) String() string { return path.Join(i.Namespace, i.Pod) }
+
+// Pod is one network namespace.
+type Pod struct {
+	Identity
+	Scopes    []Scope `json:"scopes"`
+	Endpoints int     `json:"endpoints"`
+	Listeners int     `json:"listeners"`
+	Clients   int     `json:"clients"`
+}
+
+// Scope is one attachment as the agent serves it.
+type Scope struct {
+	Interface  string    `json:"interface"`
+	Network    string    `json:"network"`
+	DeviceID   string    `json:"deviceID,omitempty"`
+	RDMADevice string    `json:"rdmaDevice,omitempty"`
+	Transport  string    `json:"transport"`
+	WireMode   string    `json:"wireMode"`
+	PKey       mad.PKey  `json:"pkey"`
+	PKeyIndex  uint16    `json:"pkeyIndex"`
+	LID        mad.LID   `json:"lid,omitempty"`
+	Up         bool      `json:"up"`
+	Addresses  []Address `json:"addresses"`
+	// Problem says why the scope is out of service.
+	Problem string `json:"problem,omitempty"`
+}
+
+// Address is one of a scope's GIDs.
+type Address struct {
+	IP       netip.Addr `json:"ip,omitzero"`
+	GID      mad.GID    `json:"gid"`
+	GIDIndex uint8      `json:"gidIndex"`
+}
+
+// Conn is a connection, or an attempt at one.
+type Conn struct {
+	// ID is the local communication ID, in hexadecimal.
+	ID string `json:"id"`
+	Identity
+	Interface    string     `json:"interface"`
+	State        cm.State   `json:"state"`
+	Role         string     `json:"role"`
+	Transport    string     `json:"transport"`
+	PKey         mad.PKey   `json:"pkey"`
+	Local        string     `json:"local"`
+	Remote       string     `json:"remote"`
+	LocalQPN     mad.QPN    `json:"localQPN"`
+	RemoteQPN    mad.QPN    `json:"remoteQPN"`
+	LocalCommID  mad.CommID `json:"localCommID"`
+	RemoteCommID mad.CommID `json:"remoteCommID"`
+	Started      time.Time  `json:"started"`
+}
+
+// Description is all that is known of one connection.
+type Description struct {
+	Conn
+	Attributes cm.Connection `json:"attributes"`
+	RDMADevice string        `json:"rdmaDevice,omitempty"`
+	WireMode   string        `json:"wireMode"`
+	Process    Process       `json:"process,omitzero"`
+	Ladder     []Rung        `json:"ladder"`
+	// Outcome is how it ended, if it has.
+	Outcome string `json:"outcome,omitempty"`
+}
+
+// Process is a connection's owner. PID is as the agent sees it, or zero if it cannot.
+type Process struct {
+	PID     int32  `json:"pid"`
+	UID     uint32 `json:"uid"`
+	Command string `json:"command"`
+}
+
+// Rung is Count like messages, the first of them Seconds after the start.
+type Rung struct {
+	Seconds float64 `json:"seconds"`
+	Message string  `json:"message"`
+	Sent    bool    `json:"sent"`
+	Count   int     `json:"count"`
+}
+
+// Listener is a listener or a SIDR registration.
+type Listener struct {
+	Identity
+	State     cm.State      `json:"state"`
+	ServiceID mad.ServiceID `json:"serviceID"`
+	Service   string        `json:"service"`
+	Address   string        `json:"address"`
+	Backlog   uint32        `json:"backlog"`
+	Pending   int           `json:"pending"`
+	Process   Process       `json:"process,omitzero"`
+}
+
+// Failure is one answer to "why".
+type Failure struct {
+	Time time.Time `json:"time"`
+	Identity
+	ID     string   `json:"id,omitempty"`
+	PKey   mad.PKey `json:"pkey,omitempty"`
+	Peer   string   `json:"peer"`
+	Reason string   `json:"reason"`
+	// Count is how many times in a row it happened.
+	Count int `json:"count"`
+}
+
+// Stats are the counters of one scope, or with no pod, of the node.
+type Stats struct {
+	Identity
+	Interface  string            `json:"interface,omitempty"`
+	PKey       mad.PKey          `json:"pkey,omitempty"`
+	Sent       map[string]uint64 `json:"sent"`
+	Received   map[string]uint64 `json:"received"`
+	Drops      map[string]uint64 `json:"drops"`
+	Retries    uint64            `json:"retries"`
+	Duplicates uint64            `json:"duplicates"`
+}
+
+// Status is the agent's own condition.
+type Status struct {
+	Version   string `json:"version"`
+	Pods      int    `json:"pods"`
+	Endpoints int    `json:"endpoints"`
+	// Datagrams are those out of the pool.
+	Datagrams    int    `json:"datagrams"`
+	Goroutines   int    `json:"goroutines"`
+	HeapBytes    uint64 `json:"heapBytes"`
+	JournalBytes int64  `json:"journalBytes"`
+	JournalError string `json:"journalError,omitempty"`
+	PolicyError  string `json:"policyError,omitempty"`
+}
+
+// Packet is one MAD of a capture.
+type Packet struct {
+	Time      time.Time `json:"time"`
+	Sent      bool      `json:"sent"`
+	Ethernet  bool      `json:"ethernet"`
+	PKey      mad.PKey  `json:"pkey"`
+	LocalGID  mad.GID   `json:"localGID"`
+	RemoteGID mad.GID   `json:"remoteGID"`
+	LocalLID  mad.LID   `json:"localLID"`
+	RemoteLID mad.LID   `json:"remoteLID"`
+	MAD       []byte    `json:"mad"`
+	// Lost counts the packets before this one that a slow reader missed.
+	Lost int `json:"lost,omitempty"`
+}

@@ -1,0 +1,119 @@
+package record
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
+)
+
+// Store is a state directory.
+type Store string
+
+// ErrNewer marks a record that a later release wrote.
+var ErrNewer = errors.New("written by a newer release")
+
+func (s Store) dir() string { return filepath.Join(string(s), "attachments") }
+
+// Hash stands for the key wherever a name must be short and safe.
+func (k Key) Hash() [sha256.Size]byte {
+	return sha256.Sum256([]byte(k.ContainerID + "\x00" + k.IfName))
+}
+
+func (s Store) path(k Key) string {
+	hash := k.Hash()
+	return filepath.Join(s.dir(), hex.EncodeToString(hash[:12])+".json")
+}
+
+// Write replaces a record atomically. It does not sync: a power cut also undoes
+// all that a record describes.
+func (s Store) Write(r *Record) error {
+	r.Version = Version
+	b, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return atomicfile.Write(s.path(r.Key), b, 0o600)
+}
+
+// Remove deletes a record, and what a killed writer left of one.
+func (s Store) Remove(k Key) error { return atomicfile.Remove(s.path(k)) }
+
+// Read returns nil if there is no record.
+func (s Store) Read(k Key) (*Record, error) { return read(s.path(k)) }
+
+func read(path string) (*Record, error) {
+	b, err := os.ReadFile(path)
+	// An empty record is what a power cut leaves.
+	if errors.Is(err, fs.ErrNotExist) || err == nil && len(b) == 0 {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	var r Record
+	if err = json.Unmarshal(b, &r); r.Version > Version {
+		err = fmt.Errorf("version %d was %w: upgrade this node again", r.Version, ErrNewer)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("attachment record %s: %w", path, err)
+	}
+	return &r, nil
+}
+
+// All returns the records that can be read, and the errors of the rest.
+func (s Store) All() (records []*Record, err error) {
+	entries, err := os.ReadDir(s.dir())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, e := range entries {
+		if filepath.Ext(e.Name()) != ".json" {
+			continue
+		}
+		r, bad := read(filepath.Join(s.dir(), e.Name()))
+		if err = errors.Join(err, bad); r != nil {
+			records = append(records, r)
+		}
+	}
+	return records, err
+}
+
+// ErrBusy means that another process holds a lock.
+var ErrBusy = errors.New("another CNI call is working on it")
+
+// Lock takes one attachment, or with the zero key the choice of VFs. Each lock
+// is a byte of one file, so none leaves anything behind, even after a kill.
+func (s Store) Lock(k Key, wait bool) (unlock func(), err error) {
+	if err := os.MkdirAll(string(s), 0o700); err != nil {
+		return nil, err
+	}
+	f, err := os.OpenFile(filepath.Join(string(s), "cni.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	hash, how := k.Hash(), unix.F_OFD_SETLK
+	if wait {
+		how = unix.F_OFD_SETLKW
+	}
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(binary.BigEndian.Uint64(hash[:]) >> 2), Len: 1}
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.FcntlFlock(f.Fd(), how, &lock)
+	}
+	if err != nil {
+		_ = f.Close()
+		if errors.Is(err, unix.EAGAIN) {
+			return nil, ErrBusy
+		}
+		return nil, fmt.Errorf("locking %s: %w", f.Name(), err)
+	}
+	return func() { _ = f.Close() }, nil
+}

@@ -1,0 +1,103 @@
+package sysfs
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// RDMAPort is one port of an RDMA device.
+type RDMAPort struct {
+	FS     FS
+	Device string
+	Num    uint8
+}
+
+// RDMAPorts lists the ports of one device, or of all if device is empty.
+func (s FS) RDMAPorts(device string) (ports []RDMAPort) {
+	devices := []string{device}
+	if device == "" {
+		devices = s.names("class/infiniband")
+	}
+	for _, d := range devices {
+		for _, name := range s.names("class/infiniband", d, "ports") {
+			n, _ := strconv.ParseUint(name, 10, 8)
+			ports = append(ports, RDMAPort{s, d, uint8(n)})
+		}
+	}
+	return ports
+}
+
+// NodeGUID is zero for a VF that has not been given one.
+func (s FS) NodeGUID(device string) mad.GUID {
+	guid, _ := mad.ParseGUID(s.text("class/infiniband", device, "node_guid"))
+	return guid
+}
+
+// VerbsNode is the name of the device's file under /dev/infiniband, or empty.
+func (s FS) VerbsNode(device string) string {
+	return s.charDevice("class/infiniband_verbs", "uverbs", device, 0)
+}
+
+// UmadNode is the name of the port's file under /dev/infiniband, or empty.
+func (p RDMAPort) UmadNode() string {
+	return p.FS.charDevice("class/infiniband_mad", "umad", p.Device, p.Num)
+}
+
+func (s FS) charDevice(class, prefix, device string, port uint8) string {
+	for _, name := range s.names(class) {
+		if strings.HasPrefix(name, prefix) && s.text(class, name, "ibdev") == device &&
+			(port == 0 || s.number(class, name, "port") == int(port)) {
+			return name
+		}
+	}
+	return ""
+}
+
+func (p RDMAPort) dir() string { return fmt.Sprintf("class/infiniband/%s/ports/%d", p.Device, p.Num) }
+
+// Ethernet tells RoCE from InfiniBand.
+func (p RDMAPort) Ethernet() bool { return p.FS.text(p.dir(), "link_layer") == "Ethernet" }
+
+// Active reports whether the port carries traffic.
+func (p RDMAPort) Active() bool {
+	const active = 4
+	return p.FS.number(p.dir(), "state") >= active
+}
+
+// LID is the port's own.
+func (p RDMAPort) LID() mad.LID { return mad.LID(p.FS.number(p.dir(), "lid")) }
+
+// SM is where the port's subnet manager is.
+func (p RDMAPort) SM() (lid mad.LID, sl uint8) {
+	return mad.LID(p.FS.number(p.dir(), "sm_lid")), uint8(p.FS.number(p.dir(), "sm_sl"))
+}
+
+// PKeys is the port's P_Key table, by index.
+func (p RDMAPort) PKeys() []mad.PKey {
+	table := make([]mad.PKey, len(p.FS.names(p.dir(), "pkeys")))
+	for i := range table {
+		table[i] = mad.PKey(p.FS.number(p.dir(), "pkeys", strconv.Itoa(i)))
+	}
+	return table
+}
+
+// GID is one entry of the GID table, or zero.
+func (p RDMAPort) GID(index uint8) (gid mad.GID) {
+	if gid.UnmarshalText([]byte(p.FS.text(p.dir(), "gids", strconv.Itoa(int(index))))) != nil {
+		return mad.GID{}
+	}
+	return gid
+}
+
+// GIDNetdev is the name of the interface that a RoCE GID belongs to.
+func (p RDMAPort) GIDNetdev(index uint8) string {
+	return p.FS.text(p.dir(), "gid_attrs/ndevs", strconv.Itoa(int(index)))
+}
+
+// GIDRoutable tells a RoCE v2 GID from a v1 one.
+func (p RDMAPort) GIDRoutable(index uint8) bool {
+	return p.FS.text(p.dir(), "gid_attrs/types", strconv.Itoa(int(index))) == "RoCE v2"
+}

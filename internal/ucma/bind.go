@@ -1,0 +1,200 @@
+package ucma
+
+import (
+	"math"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// Linux's default range of ephemeral ports.
+const firstEphemeral, ephemeralPorts = 32768, 28232
+
+func (s *Space) bindIP(c *call) unix.Errno { return s.bind(c.id, parseSockaddr(c.in[8:36]), nil) }
+
+func (s *Space) bindAny(c *call) unix.Errno {
+	a := parseSockaddr(c.in[8:136])
+	if int(le.Uint16(c.in[4:])) != sizeOfFamily(a.family) || le.Uint16(c.in[6:]) != 0 {
+		return unix.EINVAL
+	}
+	return s.bind(c.id, a, nil)
+}
+
+// deviceWith finds the device that has an address.
+func (s *Space) deviceWith(a *sockaddr) *Device {
+	devices := s.host.Devices()
+	for n := range devices {
+		d := &devices[n]
+		if (a.scope == 0 || !a.ip.IsLinkLocalUnicast() || int(a.scope) == d.IfIndex) &&
+			slices.ContainsFunc(d.Addresses, func(have cep.Address) bool {
+				if a.family == unix.AF_IB {
+					return have.GID == a.ip.As16()
+				}
+				return have.IP == a.ip
+			}) {
+			return d
+		}
+	}
+	return nil
+}
+
+// bind gives an ID its source address and port. peer is where it will connect, if known.
+func (s *Space) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
+	if a.family == 0 || i.state != idle || a.family == unix.AF_INET6 && a.ip.IsLinkLocalUnicast() && a.scope == 0 {
+		return unix.EINVAL
+	}
+	var port cep.PortID
+	if !a.wildcard() {
+		switch d := s.deviceWith(&a); {
+		case d != nil:
+			port = d.Port
+		case a.family == unix.AF_IB || s.host.IsLocal(a.ip):
+			return unix.ENODEV
+		default:
+			return unix.EADDRNOTAVAIL
+		}
+	}
+	if !i.afOnlySet && a.family != unix.AF_IB {
+		i.afOnly = a.family == unix.AF_INET || s.cfg.V6Only
+	}
+	space := i.space
+	if a.family == unix.AF_IB {
+		if space = ibSpace(i.space, &a); space == 0 {
+			return unix.EPROTONOSUPPORT
+		}
+	}
+	if a.port == 0 {
+		if a.port = s.ephemeral(space, &a, peer); a.port == 0 {
+			return unix.EADDRNOTAVAIL
+		}
+	} else if errno := s.conflict(i, space, &a, i.reuseAddr); errno != 0 {
+		return errno
+	}
+	if a.family == unix.AF_IB {
+		a.sid, a.sidMask = space.Service(a.port), math.MaxUint64
+	}
+	i.src, i.port, i.state, i.bound = a, port, addrBound, true
+	if i.dst.family == 0 {
+		i.dst = anyAddress(a.family)
+	}
+	s.bindings[i.binding()] = append(s.bindings[i.binding()], i)
+	return 0
+}
+
+// ibSpace picks the port space that an AF_IB address's masked service ID allows.
+func ibSpace(own mad.PortSpace, a *sockaddr) mad.PortSpace {
+	mask := mad.ServiceID(a.sidMask) &^ 0xffff
+	for _, space := range []mad.PortSpace{mad.SpaceIB, mad.SpaceTCP, mad.SpaceUDP} {
+		if (own == mad.SpaceIB || own == space) && a.sid&mask == space.Service(0)&mask {
+			return space
+		}
+	}
+	return 0
+}
+
+func (i *id) service(a *sockaddr) mad.ServiceID {
+	if a.family == unix.AF_IB {
+		return a.sid
+	}
+	return i.space.Service(a.port)
+}
+
+func (i *id) binding() binding {
+	space, port, _ := i.service(&i.src).Port()
+	return binding{space, port}
+}
+
+func (s *Space) unbind(i *id) {
+	if i.bound {
+		i.bound = false
+		b := i.binding()
+		if s.bindings[b] = slices.DeleteFunc(s.bindings[b], func(o *id) bool { return o == i }); len(s.bindings[b]) == 0 {
+			delete(s.bindings, b)
+		}
+	}
+}
+
+func (s *Space) conflict(i *id, space mad.PortSpace, a *sockaddr, reuse bool) unix.Errno {
+	for _, other := range slices.Backward(s.bindings[binding{space, a.port}]) {
+		switch {
+		case other == i, reuse && other.reuseAddr, i.afOnly && other.afOnly && a.family != other.src.family:
+		case a.wildcard() || other.src.wildcard():
+			return unix.EADDRNOTAVAIL
+		case a.family == other.src.family && a.ip == other.src.ip:
+			return unix.EADDRINUSE
+		}
+	}
+	return 0
+}
+
+// ephemeral prefers a free port. When those run short, connections to
+// different peers share one, as they do on Linux.
+func (s *Space) ephemeral(space mad.PortSpace, a, peer *sockaddr) uint16 {
+	start := s.rand.Uint64() % ephemeralPorts
+	for n := range uint64(ephemeralPorts) {
+		port := uint16(firstEphemeral + (start+n)%ephemeralPorts)
+		users := s.bindings[binding{space, port}]
+		if len(users) == 0 || n > 16 && peer != nil && !slices.ContainsFunc(users, func(o *id) bool {
+			return o.dst.port == 0 || o.dst.port == peer.port && o.dst.ip == peer.ip && (a.wildcard() || o.src.ip == a.ip)
+		}) {
+			return port
+		}
+	}
+	return 0
+}
+
+func (s *Space) listen(c *call) unix.Errno {
+	i := c.id
+	if i.state != addrBound {
+		if errno := s.bind(i, anyAddress(unix.AF_INET), nil); errno != 0 {
+			return errno
+		}
+	}
+	// A listener shares its port with nobody, whatever it allowed until now.
+	if i.reuseAddr {
+		if errno := s.conflict(i, i.binding().space, &i.src, false); errno != 0 {
+			return errno
+		}
+	}
+	i.backlog = uint32(max(int32(c.u32(4)), 0))
+	// A wildcard listener with no device yet waits for one.
+	if errno := s.startListening(i); errno != 0 && errno != unix.ENODEV {
+		return errno
+	}
+	i.state, i.reuseAddr = listening, false
+	return 0
+}
+
+func (s *Space) startListening(i *id) unix.Errno {
+	l := cm.Listening{ServiceID: i.service(&i.src), Backlog: i.backlog, DropWhenFull: true, Datagram: i.qpType == qpUD, Notify: true}
+	switch {
+	case i.src.family == unix.AF_IB && !i.src.wildcard():
+		l.LocalGID = i.src.ip.As16()
+	case i.src.family == unix.AF_IB:
+	case !i.src.wildcard():
+		l.LocalIP = i.src.ip
+	case i.afOnly:
+		l.LocalIP = anyAddress(i.src.family).ip
+	}
+	return s.open(i, func(h cm.Handle) error { return s.cm.Listen(h, l) })
+}
+
+// Linux answers a duplicate with an MRA of about a minute, and programs that
+// allocate large buffers before they accept rely on it.
+var linuxOptions = cm.Options{TimeWaitEvent: true, Turnaround: mad.Timeout(24).Duration()}
+
+// open gives an ID an endpoint, if the verb that starts it succeeds.
+func (s *Space) open(i *id, verb func(cm.Handle) error) unix.Errno {
+	h, err := s.cm.Create(i.channel, linuxOptions)
+	if err == nil {
+		s.attach(i, h)
+		if err = verb(h); err != nil {
+			s.detach(i)
+		}
+	}
+	return errnoOf(err)
+}

@@ -1,0 +1,220 @@
+package ucma
+
+import (
+	"errors"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+)
+
+// call is one command being run.
+type call struct {
+	channel cep.Owner
+	// in is the command's structure, padded with zeros; out is the room for the response.
+	in  [maxCommand]byte
+	out int
+	// option is what SET_OPTION points at; from is MIGRATE_ID's old channel.
+	option []byte
+	from   cep.Owner
+	id     *id
+	result *Result
+}
+
+func (c *call) u32(offset int) uint32 { return le.Uint32(c.in[offset:]) }
+
+// respond makes a zeroed response of the given size.
+func (c *call) respond(size int) []byte {
+	c.result.Response = append(c.result.Response[:0], make([]byte, size)...)
+	return c.result.Response
+}
+
+// Result is a command's outcome. Its slices are reused by the next Execute.
+type Result struct {
+	Errno    unix.Errno
+	Response []byte
+	// Foreseen holds the answers to the queries that librdmacm makes after this
+	// event: for each, the command, ID and argument, a length, and the response.
+	Foreseen []byte
+}
+
+const noID = -1
+
+// commands gives, for each command, where its ID is, whether that must have a
+// device, the least room for its response, and what it does.
+var commands = [numCommands]struct {
+	idAt        int
+	needsDevice bool
+	minOut      int
+	run         func(*Space, *call) unix.Errno
+}{
+	cmdCreateID:        {noID, false, 4, (*Space).createID},
+	cmdDestroyID:       {8, false, 4, (*Space).destroyID},
+	cmdBindIP:          {36, false, 0, (*Space).bindIP},
+	cmdBind:            {0, false, 0, (*Space).bindAny},
+	cmdResolveIP:       {56, false, 0, (*Space).resolveIP},
+	cmdResolveAddr:     {0, false, 0, (*Space).resolveAny},
+	cmdResolveRoute:    {0, true, 0, (*Space).resolveRoute},
+	cmdQueryRoute:      {8, false, routeRespSize - optionalTail, (*Space).queryRoute},
+	cmdQuery:           {8, false, 0, (*Space).query},
+	cmdInitQPAttr:      {8, true, qpAttrSize, (*Space).initQPAttr},
+	cmdListen:          {0, false, 0, (*Space).listen},
+	cmdConnect:         {connParamSize, true, 0, (*Space).connect},
+	cmdAccept:          {8 + connParamSize, true, 0, (*Space).accept},
+	cmdReject:          {0, true, 0, (*Space).reject},
+	cmdDisconnect:      {0, true, 0, (*Space).disconnect},
+	cmdNotify:          {0, true, 0, (*Space).notify},
+	cmdSetOption:       {8, false, 0, (*Space).setOption},
+	cmdGetEvent:        {noID, false, eventSize - optionalTail - 4, (*Space).getEvent},
+	cmdMigrateID:       {noID, false, 0, (*Space).migrateID},
+	cmdGetOption:       {noID, false, 0, fails(unix.ENOSYS)},
+	cmdJoinIPMulticast: {noID, false, 0, fails(unix.EOPNOTSUPP)},
+	cmdJoinMulticast:   {noID, false, 0, fails(unix.EOPNOTSUPP)},
+	cmdLeaveMulticast:  {noID, false, 0, fails(unix.ENOENT)},
+}
+
+func fails(errno unix.Errno) func(*Space, *call) unix.Errno {
+	return func(*Space, *call) unix.Errno { return errno }
+}
+
+// Execute runs what a program wrote to a channel. An option's value follows
+// its command; from is the channel that MIGRATE_ID's descriptor stands for.
+func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
+	r.Response, r.Foreseen = r.Response[:0], r.Foreseen[:0]
+	const header = 8
+	if len(written) < header || command(le.Uint32(written)) >= numCommands || header+int(le.Uint16(written[4:])) > len(written) {
+		r.Errno = unix.EINVAL
+		return
+	}
+	cmd, end := command(le.Uint32(written)), header+int(le.Uint16(written[4:]))
+	c := call{channel: channel, from: from, out: int(le.Uint16(written[6:])), option: written[end:], result: r}
+	copy(c.in[:], written[header:end])
+	if r.Errno = s.run(cmd, &c); r.Errno != 0 {
+		r.Response = r.Response[:0]
+	}
+	r.Response = r.Response[:min(len(r.Response), c.out)]
+	if c.id != nil && s.ids[c.id.number] == c.id && cmd != cmdQuery && cmd != cmdQueryRoute && cmd != cmdInitQPAttr {
+		s.save(c.id)
+	}
+}
+
+func (s *Space) run(cmd command, c *call) unix.Errno {
+	how := &commands[cmd]
+	if c.out < how.minOut {
+		return unix.ENOSPC
+	}
+	if how.idAt != noID {
+		switch c.id = s.ids[idNumber(c.u32(how.idAt))]; {
+		case c.id == nil:
+			return unix.ENOENT
+		case c.id.channel != c.channel:
+			return unix.EINVAL
+		case c.id.state == removed && cmd != cmdDestroyID:
+			return unix.ENXIO
+		case how.needsDevice && s.device(c.id) == nil:
+			return unix.EINVAL
+		}
+	}
+	return how.run(s, c)
+}
+
+func (s *Space) createID(c *call) unix.Errno {
+	space, t := mad.PortSpace(le.Uint16(c.in[16:])), qpType(c.in[18])
+	switch space {
+	case mad.SpaceTCP:
+		t = qpRC
+	case mad.SpaceUDP, mad.SpaceIPoIB:
+		t = qpUD
+	case mad.SpaceIB:
+	default:
+		return unix.EINVAL
+	}
+	if c.id = s.newID(c.channel, space, t); c.id == nil {
+		return unix.ENOMEM
+	}
+	c.id.uid = le.Uint64(c.in[:])
+	le.PutUint32(c.respond(4), uint32(c.id.number))
+	return 0
+}
+
+func (s *Space) destroyID(c *call) unix.Errno {
+	s.destroy(c.id)
+	le.PutUint32(c.respond(4), c.id.reported)
+	return 0
+}
+
+func (s *Space) migrateID(c *call) unix.Errno {
+	i := s.ids[idNumber(c.u32(8))]
+	switch {
+	case i == nil:
+		return unix.ENOENT
+	case i.channel != c.from:
+		return unix.EINVAL
+	}
+	events := s.extract(i)
+	s.rehome(i, c.channel)
+	for _, e := range events {
+		if request := s.ids[e.bytes.id()]; request != nil && request != i {
+			s.rehome(request, c.channel)
+		}
+		s.host.Store(journal.CMEvent, e.serial, nil)
+		s.enqueue(e)
+	}
+	le.PutUint32(c.respond(4), i.reported)
+	return 0
+}
+
+func (s *Space) rehome(i *id, channel cep.Owner) {
+	i.channel = channel
+	s.cm.Transfer(i.handle, channel)
+	s.save(i)
+}
+
+func (s *Space) setOption(c *call) unix.Errno {
+	const levelID, levelIB, tos, reuseAddr, afOnly, ackTimeout, ibPath = 0, 1, 0, 1, 2, 3, 1
+	i, level, name, value := c.id, c.u32(12), c.u32(16), c.option
+	if level == levelIB && name == ibPath {
+		return s.setPath(i, value)
+	}
+	if level != levelID || name > ackTimeout {
+		return unix.ENOSYS
+	}
+	if len(value) != [...]int{1, 4, 4, 1}[name] {
+		return unix.EINVAL
+	}
+	switch on := slices.Max(value) != 0; {
+	case name == tos:
+		i.tos, i.tosSet = value[0], true
+	case name == reuseAddr && (on && i.state != listening || i.state == idle):
+		i.reuseAddr = on
+	case name == afOnly && (i.state == idle || i.state == addrBound):
+		i.afOnly, i.afOnlySet = on, true
+	case name == ackTimeout && (i.qpType == qpRC || i.qpType == qpXRCInitiator):
+		i.ackTimeout, i.ackTimeoutSet = value[0], true
+	default:
+		return unix.EINVAL
+	}
+	return 0
+}
+
+// errnoOf translates an error of cep or of the host.
+func errnoOf(err error) unix.Errno {
+	errno, isErrno := errors.AsType[unix.Errno](err)
+	switch {
+	case err == nil || isErrno:
+		return errno
+	case errors.Is(err, cm.ErrLimit):
+		return unix.ENOMEM
+	case errors.Is(err, cm.ErrDenied):
+		return unix.EACCES
+	case errors.Is(err, cm.ErrServiceInUse):
+		return unix.EADDRINUSE
+	case errors.Is(err, cm.ErrNoPort):
+		return unix.ENODEV
+	}
+	return unix.EINVAL
+}

@@ -1,0 +1,192 @@
+package ucma
+
+import (
+	"math"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+)
+
+// tell queues an event, unless the program has not yet claimed the ID by accepting it.
+func (s *Space) tell(i *id, kind eventType, status int32, fill func(*eventBytes)) {
+	if i.uid != 0 {
+		s.post(i, i, kind, status, fill)
+	}
+}
+
+func (s *Space) post(about, subject *id, kind eventType, status int32, fill func(*eventBytes)) {
+	e := &event{about: about}
+	le.PutUint64(e.bytes[:], about.uid)
+	le.PutUint32(e.bytes[8:], uint32(subject.number))
+	le.PutUint32(e.bytes[12:], uint32(kind))
+	le.PutUint32(e.bytes[16:], uint32(status))
+	if fill != nil {
+		fill(&e.bytes)
+	}
+	s.enqueue(e)
+}
+
+func (s *Space) enqueue(e *event) {
+	s.serial++
+	e.serial = s.serial
+	s.queue(e)
+	s.saveEvent(e)
+}
+
+func (s *Space) queue(e *event) {
+	channel := e.about.channel
+	s.queues[channel] = append(s.queues[channel], e)
+	e.about.queued++
+	s.events++
+	s.host.Pending(channel)
+}
+
+func (s *Space) getEvent(c *call) unix.Errno {
+	queue := s.queues[c.channel]
+	if len(queue) == 0 {
+		return unix.EAGAIN
+	}
+	e := queue[0]
+	queue[0] = nil
+	s.setQueue(c.channel, queue[1:])
+	s.host.Store(journal.CMEvent, e.serial, nil)
+	s.events--
+	c.id = e.about
+	c.id.queued--
+	c.id.reported++
+	if subject := s.ids[e.bytes.id()]; subject != nil {
+		if e.bytes.kind() == evConnectRequest {
+			s.cm.Claim(subject.handle)
+		}
+		s.foresee(subject, e.bytes.kind(), c.result)
+	}
+	copy(c.respond(eventSize), e.bytes[:])
+	return 0
+}
+
+// Deliver turns an event of cep into what Linux would report, if anything.
+func (s *Space) Deliver(ev *cm.Event) {
+	if ev.Listener != 0 {
+		s.newRequest(ev)
+		return
+	}
+	i := s.byHandle[ev.Endpoint]
+	switch {
+	case i == nil:
+	case i.state == listening && ev.Kind == cm.EventPortGone:
+		s.detach(i)
+		s.save(i)
+	case i.state == disconnected && ev.Kind == cm.EventTimeWaitOver:
+		s.tell(i, evTimeWaitExit, 0, nil)
+	case i.state == connecting:
+		s.progress(i, ev)
+	}
+}
+
+const timedOut = -int32(unix.ETIMEDOUT)
+
+func (s *Space) progress(i *id, ev *cm.Event) {
+	hangUp := func(status int32) {
+		i.state = disconnected
+		s.tell(i, evDisconnected, status, nil)
+		s.save(i)
+	}
+	switch {
+	case ev.Kind == cm.EventReply:
+		s.tell(i, evConnectResponse, 0, func(e *eventBytes) { e.setConn(replyParam(ev)) })
+	case ev.Kind == cm.EventEstablished && !ev.Info.Active:
+		s.tell(i, evEstablished, 0, nil)
+	case ev.MAD.Attr() == mad.AttrREJ:
+		r := ev.Rejection()
+		s.tell(i, evRejected, int32(r.Reason), func(e *eventBytes) { e.setConn(&connParam{Offer: cm.Offer{PrivateData: r.PrivateData}}) })
+	case ev.Kind == cm.EventSIDRReply:
+		s.resolution(i, ev)
+	case ev.Kind == cm.EventTimedOut && (ev.Info.State == cm.DREQSent || ev.Info.State == cm.SimDREQRcvd):
+		hangUp(timedOut)
+	case ev.Kind == cm.EventTimedOut:
+		s.tell(i, evUnreachable, timedOut, nil)
+	case ev.Kind == cm.EventPortGone && !ev.Info.State.Connected() && ev.Info.State != cm.DREQSent:
+		s.tell(i, evUnreachable, -int32(unix.EADDRNOTAVAIL), nil)
+	case ev.Kind == cm.EventDisconnectRequest, ev.Kind == cm.EventDisconnectReply, ev.Kind == cm.EventBroken, ev.Kind == cm.EventPortGone:
+		hangUp(0)
+	case ev.Kind == cm.EventAltPathRequest:
+		_ = s.cm.AnswerAlternate(i.handle, mad.APUnsupported, nil) // librdmacm has no word for it
+	}
+}
+
+// Each side's read depths are the other's, swapped.
+func replyParam(ev *cm.Event) *connParam {
+	var rep mad.REP
+	rep.Decode(&ev.MAD)
+	return &connParam{Offer: cm.Offer{QPN: ev.Info.RemoteQPN, PrivateData: ev.PrivateData(), SRQ: rep.SRQ,
+		ResponderResources: rep.InitiatorDepth, InitiatorDepth: rep.ResponderResources, FlowControl: rep.FlowControl,
+		RNRRetryCount: rep.RNRRetryCount, ECE: cm.ECE{VendorID: rep.VendorID, Options: ev.MAD.Header().AttrMod}}}
+}
+
+func (s *Space) resolution(i *id, ev *cm.Event) {
+	r := ev.Resolution()
+	switch {
+	case r.Status != mad.SIDRSuccess:
+		s.tell(i, evUnreachable, int32(r.Status), func(e *eventBytes) { e.setDatagram(&cm.Resolution{PrivateData: r.PrivateData}, nil) })
+	case i.qkey != 0 && i.qkey != r.QKey:
+		s.tell(i, evAddrError, -int32(unix.EINVAL), nil)
+	default:
+		i.qkey = r.QKey
+		s.tell(i, evEstablished, 0, func(e *eventBytes) { e.setDatagram(&r, &ev.Info.Primary) })
+		s.save(i)
+	}
+}
+
+func (s *Space) newRequest(ev *cm.Event) {
+	l := s.byHandle[ev.Listener]
+	t := map[mad.Transport]qpType{mad.RC: qpRC, mad.UC: qpUC, mad.XRC: qpXRCTarget, mad.UD: qpUD}[ev.Info.Transport]
+	var i *id
+	if l != nil && (l.qpType == t || l.qpType == 0) && (l.src.family == unix.AF_IB || ev.Info.Local.IsValid()) {
+		i = s.newID(l.channel, l.space, t)
+	}
+	if i == nil {
+		_ = s.cm.Destroy(ev.Endpoint) // which rejects it
+		return
+	}
+	s.attach(i, ev.Endpoint)
+	i.state, i.path, i.port = connecting, ev.Info.Primary.Path, s.cm.PortOf(ev.Endpoint)
+	i.tos, i.tosSet, i.afOnly = l.tos, l.tosSet, l.afOnly
+	d, private := s.device(i), ev.PrivateData()
+	if d == nil {
+		s.destroy(i)
+		return
+	}
+	if l.src.family == unix.AF_IB {
+		i.src = ibAddress(i.path.LocalGID, i.path.PKey, ev.Info.ServiceID)
+		i.dst = ibAddress(i.path.RemoteGID, i.path.PKey, 0)
+	} else {
+		i.src, i.dst, private = fromAddrPort(ev.Info.Local), fromAddrPort(ev.Info.Remote), private[mad.IPHeaderSize:]
+		if i.src.family == unix.AF_INET6 && i.src.ip.IsLinkLocalUnicast() {
+			i.src.scope, i.dst.scope = uint32(d.IfIndex), uint32(d.IfIndex)
+		}
+	}
+	s.save(i)
+	s.post(l, i, evConnectRequest, 0, func(e *eventBytes) {
+		if t == qpUD {
+			e.setDatagram(&cm.Resolution{PrivateData: private}, nil)
+			return
+		}
+		var req mad.REQ
+		req.Decode(&ev.MAD)
+		e.setConn(&connParam{retryCount: req.RetryCount, Offer: cm.Offer{QPN: req.QPN, PrivateData: private, SRQ: req.SRQ,
+			ResponderResources: req.InitiatorDepth, InitiatorDepth: req.ResponderResources, FlowControl: req.FlowControl,
+			RNRRetryCount: req.RNRRetryCount, ECE: cm.ECE{VendorID: req.VendorID, Options: ev.MAD.Header().AttrMod}}})
+	})
+}
+
+func ibAddress(gid mad.GID, pkey mad.PKey, service mad.ServiceID) sockaddr {
+	a := sockaddr{family: unix.AF_IB, ip: netip.AddrFrom16(gid), pkey: pkey, sid: service, port: uint16(service)}
+	if service != 0 {
+		a.sidMask = math.MaxUint64
+	}
+	return a
+}

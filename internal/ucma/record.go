@@ -1,0 +1,112 @@
+package ucma
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+)
+
+// walk is the stored format. A change to it needs a new journal version.
+func (i *id) walk(c *codec.Coder) {
+	codec.Int(c, &i.channel)
+	codec.Int(c, &i.uid)
+	codec.Int(c, &i.space)
+	codec.Int(c, &i.qpType)
+	codec.Int(c, &i.state)
+	i.src.walk(c)
+	i.dst.walk(c)
+	codec.Int(c, &i.port)
+	c.Path(&i.path)
+	pathErr := uint16(i.pathErr)
+	codec.Int(c, &pathErr)
+	i.pathErr = unix.Errno(pathErr)
+	codec.Int(c, &i.timeout)
+	codec.Int(c, &i.handle)
+	for _, flag := range [...]*bool{&i.bound, &i.addressLost, &i.reuseAddr, &i.afOnly, &i.afOnlySet, &i.tosSet, &i.ackTimeoutSet} {
+		c.Bool(flag)
+	}
+	codec.Int(c, &i.tos)
+	codec.Int(c, &i.ackTimeout)
+	codec.Int(c, &i.qkey)
+	codec.Int(c, &i.psn)
+	codec.Int(c, &i.reported)
+	codec.Int(c, &i.backlog)
+}
+
+func (s *Space) save(i *id) {
+	c := codec.Writer(s.scratch[:0])
+	i.walk(&c)
+	s.scratch = c.Buf
+	s.host.Store(journal.CMID, uint64(i.number), c.Buf)
+}
+
+func (s *Space) saveEvent(e *event) {
+	c := codec.Writer(s.scratch[:0])
+	codec.Int(&c, &e.about.number)
+	c.Padded(e.bytes[:])
+	s.scratch = c.Buf
+	s.host.Store(journal.CMEvent, e.serial, c.Buf)
+}
+
+// SaveAll stores every record again. The space may change while pause runs;
+// if pause returns false, so does SaveAll.
+func (s *Space) SaveAll(pause func() bool) bool {
+	for _, queue := range s.queues {
+		for _, e := range queue {
+			s.saveEvent(e)
+		}
+	}
+	for _, i := range s.ids {
+		if s.save(i); !pause() {
+			return false
+		}
+	}
+	return true
+}
+
+// Restore loads a pod's records into an empty space. IDs on a channel that has
+// not come back are destroyed.
+func (s *Space) Restore(records *journal.Records, exists func(cep.Owner) bool) error {
+	for number, record := range records[journal.CMID] {
+		i, c := &id{number: idNumber(number)}, codec.Reader(record)
+		if i.walk(&c); c.Err() != nil {
+			return fmt.Errorf("librdmacm ID %d: %w", number, c.Err())
+		}
+		s.ids[i.number], s.nextID = i, max(s.nextID, i.number)
+		if i.handle != 0 {
+			s.attach(i, i.handle)
+		}
+		if i.bound {
+			s.bindings[i.binding()] = append(s.bindings[i.binding()], i)
+		}
+	}
+	for _, serial := range slices.Sorted(maps.Keys(records[journal.CMEvent])) {
+		var about idNumber
+		e, c := &event{serial: serial}, codec.Reader(records[journal.CMEvent][serial])
+		codec.Int(&c, &about)
+		c.Padded(e.bytes[:])
+		if e.about, s.serial = s.ids[about], serial; e.about == nil || c.Err() != nil {
+			return fmt.Errorf("librdmacm event %d is damaged", serial)
+		}
+		s.queue(e)
+	}
+	for _, i := range s.ids {
+		if !exists(i.channel) {
+			s.destroy(i)
+		} else if i.state == addrQuery {
+			// The look-up died with the old agent.
+			if errno := s.lookUp(i); errno != 0 {
+				s.resolved(i, i.dst.ip, nil, errno)
+				s.save(i)
+			}
+		}
+	}
+	s.Review()
+	return nil
+}

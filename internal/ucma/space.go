@@ -1,0 +1,232 @@
+package ucma
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+)
+
+// Device is a scope as librdmacm sees it.
+type Device struct {
+	Port      cep.PortID
+	Adapter   mad.GUID
+	Index     uint32
+	IfIndex   int
+	PortNum   uint8
+	PKey      mad.PKey
+	PKeyIndex uint16
+	Ethernet  bool
+	Addresses []cep.Address
+}
+
+// Route is a resolved destination. If PathErr is set, the address resolved but
+// the subnet administrator gave no path.
+type Route struct {
+	Port    cep.PortID
+	Source  netip.Addr
+	Path    cm.Path
+	PathErr error
+}
+
+// Destination asks for a Route. From and IfIndex are optional.
+type Destination struct {
+	From, To netip.Addr
+	IfIndex  int
+	// GID means that the addresses are GIDs.
+	GID bool
+}
+
+// Host is what a Space needs from its pod. Errors should wrap a unix.Errno.
+type Host interface {
+	// Devices lists the pod's scopes that have an RDMA device.
+	Devices() []Device
+	// IsLocal reports whether any interface of the pod has the address.
+	IsLocal(netip.Addr) bool
+	// Resolve fails at once if there is no route, and else calls done, now or later.
+	Resolve(d Destination, timeout time.Duration, done func(Route, error)) error
+	// Terms gives the agent's part of a request over a path.
+	Terms(*cm.Path) cep.Terms
+	// Pending says that a channel's queue has gained an event.
+	Pending(cep.Owner)
+	// Store puts a record in the journal, or with nil deletes it.
+	Store(kind journal.Kind, n uint64, record []byte)
+}
+
+// Config has a pod's limits and defaults.
+type Config struct {
+	MaxIDs int
+	// V6Only is the namespace's net.ipv6.bindv6only.
+	V6Only bool
+}
+
+type idNumber uint32
+
+// state is the kernel's rdma_cm_state. The values are stored.
+type state uint8
+
+const (
+	idle state = iota
+	addrBound
+	addrQuery
+	addrResolved
+	routeResolved
+	connecting
+	disconnected
+	listening
+	removed
+)
+
+// id is one rdma_cm_id.
+type id struct {
+	number  idNumber
+	channel cep.Owner
+	uid     uint64
+	space   mad.PortSpace
+	qpType  qpType
+	state   state
+
+	src, dst           sockaddr
+	bound, addressLost bool
+	port               cep.PortID
+	path               cm.Path
+	pathErr            unix.Errno
+	timeout            time.Duration
+	handle             cm.Handle
+
+	reuseAddr, afOnly, afOnlySet bool
+	tos, ackTimeout              uint8
+	tosSet, ackTimeoutSet        bool
+	qkey                         mad.QKey
+	psn                          mad.PSN
+	reported, backlog            uint32
+	// queued counts the events that destroying this ID must purge.
+	queued int
+}
+
+type event struct {
+	serial uint64
+	// about is the ID that counts the event as its own: for a request, the listener.
+	about *id
+	bytes eventBytes
+}
+
+type binding struct {
+	space mad.PortSpace
+	port  uint16
+}
+
+// Space holds one pod's IDs and event channels. A channel is named by the
+// owner that its endpoints have in cep.
+type Space struct {
+	cfg  Config
+	cm   *cep.Manager
+	host Host
+	rand cep.Rand
+
+	ids      map[idNumber]*id
+	byHandle map[cm.Handle]*id
+	bindings map[binding][]*id
+	queues   map[cep.Owner][]*event
+	events   int
+	nextID   idNumber
+	serial   uint64
+	scratch  []byte
+}
+
+// New makes an empty space.
+func New(cfg Config, manager *cep.Manager, host Host, rand cep.Rand) *Space {
+	return &Space{cfg: cfg, cm: manager, host: host, rand: rand, ids: map[idNumber]*id{},
+		byHandle: map[cm.Handle]*id{}, bindings: map[binding][]*id{}, queues: map[cep.Owner][]*event{}}
+}
+
+// Queued is how many events wait on a channel.
+func (s *Space) Queued(channel cep.Owner) int { return len(s.queues[channel]) }
+
+// Usage counts the IDs, and the events on all channels.
+func (s *Space) Usage() (ids, events int) { return len(s.ids), s.events }
+
+func (s *Space) newID(channel cep.Owner, space mad.PortSpace, t qpType) *id {
+	if len(s.ids) >= s.cfg.MaxIDs {
+		return nil
+	}
+	for s.nextID++; s.ids[s.nextID] != nil; {
+		s.nextID++
+	}
+	i := &id{number: s.nextID, channel: channel, space: space, qpType: t, psn: max(mad.PSN(s.rand.Uint64())&mad.MaxPSN, 1)}
+	s.ids[i.number] = i
+	return i
+}
+
+func (s *Space) device(i *id) *Device {
+	devices := s.host.Devices()
+	for n := range devices {
+		if devices[n].Port == i.port {
+			return &devices[n]
+		}
+	}
+	return nil
+}
+
+func (s *Space) attach(i *id, h cm.Handle) { i.handle, s.byHandle[h] = h, i }
+
+func (s *Space) detach(i *id) {
+	delete(s.byHandle, i.handle)
+	_ = s.cm.Destroy(i.handle) // an ID without an endpoint has nothing to destroy
+	i.handle = 0
+}
+
+func (s *Space) destroy(i *id) {
+	for _, e := range s.extract(i) {
+		s.host.Store(journal.CMEvent, e.serial, nil)
+		// Nobody will ever hear of a request that the listener had not reported.
+		if request := s.ids[e.bytes.id()]; request != nil && request != i {
+			s.destroy(request)
+		}
+	}
+	s.unbind(i)
+	s.detach(i)
+	delete(s.ids, i.number)
+	s.host.Store(journal.CMID, uint64(i.number), nil)
+}
+
+// extract takes an ID's events out of its channel.
+func (s *Space) extract(i *id) (taken []*event) {
+	if i.queued > 0 {
+		s.setQueue(i.channel, slices.DeleteFunc(s.queues[i.channel], func(e *event) bool {
+			if e.about == i {
+				taken = append(taken, e)
+			}
+			return e.about == i
+		}))
+		s.events, i.queued = s.events-len(taken), 0
+	}
+	return taken
+}
+
+func (s *Space) setQueue(channel cep.Owner, queue []*event) {
+	if s.queues[channel] = queue; len(queue) == 0 {
+		delete(s.queues, channel)
+	}
+}
+
+// CloseChannel destroys every ID of a channel, as closing the device would.
+func (s *Space) CloseChannel(channel cep.Owner) {
+	for _, e := range s.queues[channel] {
+		e.about.queued = 0
+		s.events--
+		s.host.Store(journal.CMEvent, e.serial, nil)
+	}
+	delete(s.queues, channel)
+	for _, i := range s.ids {
+		if i.channel == channel {
+			s.destroy(i)
+		}
+	}
+}

@@ -1,0 +1,191 @@
+package cni
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+	"github.com/containernetworking/cni/pkg/version"
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin"
+)
+
+// agentWait is how long ADD waits for an agent that is starting.
+const agentWait = 3 * time.Second
+
+func (c *call) add(ctx context.Context) error {
+	for _, w := range c.warnings {
+		c.log.Warn(w)
+	}
+	if c.awaitingGUID {
+		return types.NewError(types.ErrTryAgainLater, "try again later: ibKubernetesEnabled is set, and ib-kubernetes has not yet marked the pod's GUID as configured", "")
+	}
+	result, err := c.previous()
+	if err != nil {
+		return err
+	}
+	pod, err := netns.Open(c.args.Netns)
+	if err != nil {
+		return fmt.Errorf("CNI_NETNS: %w", err)
+	}
+	defer pod.Close()
+	if home, err := netns.Current(); err == nil {
+		defer home.Close()
+		if home.ID() == pod.ID() {
+			return types.NewError(types.ErrInvalidEnvironmentVariables, "CNI_NETNS is the host's own namespace", "")
+		}
+	}
+
+	switch {
+	case c.resourceName != "" && c.deviceID == "":
+		err = c.addAllocated(ctx, pod, result)
+	case slices.ContainsFunc(result.Interfaces, func(i *current.Interface) bool { return i.Name == c.args.IfName && i.Sandbox != "" }):
+		c.Request = plugin.Request{Chained: true, SoftRoCE: c.SoftRoCE, Isolate: c.Isolate, RDMAName: c.RDMAName}
+		fallthrough
+	case c.Device != "" || c.Bridge != "" || len(c.Masters) > 0:
+		err = c.attach(ctx, pod, c.args.IfName, result)
+	default:
+		return types.NewError(types.ErrInvalidNetworkConfig, "no deviceID arrived: give the NetworkAttachmentDefinition the annotation "+
+			`k8s.v1.cni.cncf.io/resourceName, and have the pod request that resource; or set "deviceID", "master" or "bridge"`, "")
+	}
+	if err != nil {
+		return err
+	}
+	return types.PrintResult(result, c.CNIVersion)
+}
+
+func (c *call) previous() (*current.Result, error) {
+	if c.RawPrevResult == nil {
+		return &current.Result{CNIVersion: current.ImplementedSpecVersion}, nil
+	}
+	conf := c.PluginConf
+	var result *current.Result
+	err := version.ParsePrevResult(&conf)
+	if err == nil {
+		result, err = current.NewResultFromResult(conf.PrevResult)
+	}
+	if err != nil {
+		return nil, types.NewError(types.ErrDecodingFailure, "prevResult: "+err.Error(), "")
+	}
+	return result, nil
+}
+
+// addAllocated attaches the VFs that the kubelet gave the pod. Most pods have none.
+func (c *call) addAllocated(ctx context.Context, pod *netns.NS, result *current.Result) error {
+	var devices []string
+	err := c.withAgent(func() (err error) {
+		devices, err = c.agent.Devices(ctx, c.pod, c.resourceName)
+		return err
+	})
+	request := c.Request
+	for i := 0; i < len(devices) && err == nil; i++ {
+		c.Request = request
+		if err = c.useDevice(devices[i]); err == nil {
+			err = c.attach(ctx, pod, c.interfacePrefix+strconv.Itoa(i), result)
+		}
+	}
+	if c.deviceID = ""; err != nil {
+		return errors.Join(err, c.del(ctx))
+	}
+	return nil
+}
+
+func (c *call) withAgent(f func() error) error {
+	for deadline := time.Now().Add(agentWait); ; time.Sleep(20 * time.Millisecond) {
+		if err := f(); !errors.Is(err, nodeapi.ErrNoAgent) {
+			return err
+		} else if time.Now().After(deadline) {
+			return fmt.Errorf("try again later: %w", err)
+		}
+	}
+}
+
+// attach makes one attachment, or leaves nothing.
+func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result *current.Result) error {
+	key := record.Key{ContainerID: c.args.ContainerID, IfName: ifName}
+	unlock, err := c.store.Lock(key, true)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if err := c.clearStale(ctx, key); err != nil {
+		return err
+	}
+	rec := &record.Record{BootID: record.BootID(), CNIIfName: c.args.IfName, DeviceInfo: c.deviceInfoFile, IPAM: c.IPAM.Type != "" && !c.Chained,
+		Attachment: record.Attachment{Key: key, Pod: c.pod, Network: c.Name, Netns: c.args.Netns, NetnsID: pod.ID(), DeviceID: c.deviceID,
+			PKey: c.pkey, TrafficClass: c.trafficClass, HopLimit: c.hopLimit, Policy: c.policy}}
+	if err := c.host.Plan(rec, pod, &c.Request); err != nil {
+		return err
+	}
+	if err := c.complete(ctx, rec, pod, result); err != nil {
+		return errors.Join(err, c.undo(context.WithoutCancel(ctx), rec))
+	}
+	return nil
+}
+
+// clearStale undoes what an earlier ADD left, so that its changes are not taken
+// for the device's original state.
+func (c *call) clearStale(ctx context.Context, key record.Key) error {
+	old, err := c.store.Read(key)
+	if old == nil {
+		return err
+	}
+	if ns, err := old.OpenNetns(); err == nil {
+		ns.Close()
+		if _, err := c.agent.Attachment(ctx, key); old.Served && err == nil {
+			return fmt.Errorf("%s is already attached, from network %q; DEL it first", key.IfName, old.Network)
+		}
+	}
+	return c.undo(ctx, old)
+}
+
+func (c *call) complete(ctx context.Context, rec *record.Record, pod *netns.NS, result *current.Result) error {
+	if err := c.host.Apply(rec, pod, &c.Request); err != nil {
+		return err
+	}
+	if !c.Chained {
+		c.log.Debug("step", zap.String("name", "assign addresses"))
+		if err := c.address(ctx, rec, pod, result); err != nil {
+			return err
+		}
+	}
+	c.log.Debug("step", zap.String("name", "record"))
+	rec.Served = true
+	if err := cmp.Or(writeDeviceInfo(rec), c.store.Write(rec)); err != nil {
+		return err
+	}
+	c.log.Debug("step", zap.String("name", "register with the agent"))
+	return c.withAgent(func() error { return c.agent.Attach(ctx, &rec.Attachment) })
+}
+
+// writeDeviceInfo writes the file that Multus copies into the pod's network status.
+func writeDeviceInfo(rec *record.Record) error {
+	pci, err := sysfs.ParsePCI(rec.DeviceID)
+	if rec.DeviceInfo == "" || err != nil {
+		return nil //nolint:nilerr // only a PCI device has such a file
+	}
+	type device struct {
+		Address sysfs.PCI `json:"pci-address"`
+		PF      sysfs.PCI `json:"pf-pci-address,omitempty"`
+		RDMA    string    `json:"rdma-device,omitempty"`
+	}
+	b, _ := json.Marshal(struct {
+		Type    string `json:"type"`
+		Version string `json:"version"`
+		PCI     device `json:"pci"`
+	}{"pci", "1.1.0", device{pci, sysfs.Host.PF(pci), rec.RDMADevice}})
+	return atomicfile.Write(rec.DeviceInfo, b, 0o644)
+}

@@ -1,0 +1,167 @@
+// Package cni is the CNI plugin: its verbs, config and results. Package plugin
+// does the work on devices, and the agent serves the result.
+package cni
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/cni/pkg/version"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin"
+)
+
+// errNotAvailable is the answer to STATUS when ADD would fail.
+const errNotAvailable = 50
+
+// Main runs the verb that the environment names, and returns the exit status.
+func Main(about string) int {
+	var cniVersion string
+	failure := cleanStdin(&cniVersion)
+	if failure == nil {
+		failure = skel.PluginMainFuncsWithError(skel.CNIFuncs{
+			Add: verb((*call).add, true), Check: verb((*call).check, true), Status: verb((*call).status, true),
+			Del: verb((*call).del, false), GC: verb((*call).gc, false),
+		}, version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"), about)
+	}
+	if failure == nil {
+		return 0
+	}
+	_ = json.NewEncoder(os.Stdout).Encode(struct {
+		CNIVersion string `json:"cniVersion,omitempty"`
+		*types.Error
+	}{cniVersion, failure})
+	return 1
+}
+
+// cleanStdin takes a byte-order mark off the config before skel, which reads
+// os.Stdin itself, can refuse it.
+func cleanStdin(cniVersion *string) *types.Error {
+	if os.Getenv("CNI_COMMAND") == "VERSION" {
+		return nil
+	}
+	raw, err := io.ReadAll(io.LimitReader(os.Stdin, text.MaxFile+1))
+	if len(raw) > text.MaxFile {
+		return types.NewError(types.ErrDecodingFailure, fmt.Sprintf("the network config is over the limit of %d bytes", text.MaxFile), "")
+	}
+	raw = text.Decode(raw)
+	var head struct{ CNIVersion string }
+	_ = json.Unmarshal(raw, &head) // skel reports what is wrong with it
+	*cniVersion = head.CNIVersion
+	fd, memErr := unix.MemfdCreate("config", unix.MFD_CLOEXEC)
+	if err = cmp.Or(err, memErr); err == nil {
+		os.Stdin = os.NewFile(uintptr(fd), "config")
+		_, err = os.Stdin.WriteAt(raw, 0)
+	}
+	if err != nil {
+		return types.NewError(types.ErrIOFailure, "reading the network config: "+err.Error(), "")
+	}
+	return nil
+}
+
+// call is one run of the plugin.
+type call struct {
+	*config
+	args *skel.CmdArgs
+	log  *zap.Logger
+	host *plugin.Host
+}
+
+// verb prepares a call. The verbs that clean up go on despite a bad config.
+func verb(run func(*call, context.Context) error, strict bool) func(*skel.CmdArgs) error {
+	return func(args *skel.CmdArgs) error {
+		cfg, err := parseConfig(args.StdinData, args.Args)
+		if err != nil && strict {
+			return types.NewError(types.ErrInvalidNetworkConfig, text.Safe(err.Error()), "")
+		}
+		c := &call{config: cfg, args: args, log: cfg.logger().With(zap.String("container", args.ContainerID), zap.String("interface", args.IfName))}
+		c.host = plugin.NewHost(c.store, c.log)
+		// Runtimes give up after two minutes; ending sooner leaves time to roll back.
+		ctx, cancel := context.WithTimeout(context.Background(), 90*time.Second)
+		defer cancel()
+		if err = run(c, ctx); err != nil {
+			c.log.Info("failed", zap.String("verb", os.Getenv("CNI_COMMAND")), zap.Error(err))
+			return types.NewError(codeOf(err), text.Safe(strings.ReplaceAll(err.Error(), "\n", "; ")), "")
+		}
+		return nil
+	}
+}
+
+func codeOf(err error) uint {
+	agent, _ := errors.AsType[*nodeapi.Error](err)
+	switch e, coded := errors.AsType[*types.Error](err); {
+	case coded:
+		return e.Code
+	case errors.Is(err, plugin.ErrConfig):
+		return types.ErrInvalidNetworkConfig
+	case errors.Is(err, plugin.ErrTaken), errors.Is(err, nodeapi.ErrNoAgent), agent != nil && agent.Status == http.StatusServiceUnavailable:
+		return types.ErrTryAgainLater
+	case errors.Is(err, netns.ErrGone):
+		return types.ErrInvalidEnvironmentVariables
+	case errors.As(err, new(*fs.PathError)):
+		return types.ErrIOFailure
+	}
+	return types.ErrInternal
+}
+
+func (c *config) logger() *zap.Logger {
+	out := os.Stderr
+	if c.logFile != "" {
+		if f, err := os.OpenFile(c.logFile, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err == nil {
+			out = f
+		} else {
+			c.warnings = append(c.warnings, "logFile: "+err.Error())
+		}
+	}
+	encoding := zap.NewProductionEncoderConfig()
+	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
+	return zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(encoding), out, c.logLevel))
+}
+
+// ours lists this network's records.
+func (c *call) ours() ([]*record.Record, error) {
+	records, err := c.store.All()
+	return slices.DeleteFunc(records, func(r *record.Record) bool { return r.Network != c.Name }), err
+}
+
+// keys lists the attachments that the runtime's ADD made: one, or with
+// resourceName, one for each VF.
+func (c *call) keys() ([]record.Key, error) {
+	if c.resourceName == "" || c.deviceID != "" {
+		return []record.Key{{ContainerID: c.args.ContainerID, IfName: c.args.IfName}}, nil
+	}
+	records, err := c.ours()
+	var keys []record.Key
+	for _, r := range records {
+		if r.ContainerID == c.args.ContainerID && r.CNIIfName == c.args.IfName {
+			keys = append(keys, r.Key)
+		}
+	}
+	return keys, err
+}
+
+func (c *call) status(ctx context.Context) error {
+	if _, err := nodeapi.Get[nodeapi.Status](ctx, c.agent, "status", nil); err != nil {
+		return types.NewError(errNotAvailable, err.Error(), "")
+	}
+	return c.forward(ctx, "STATUS")
+}

@@ -1,0 +1,324 @@
+package cni
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"net"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/cni/pkg/utils"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin"
+)
+
+// config is a network's configuration, with what the runtime added to it.
+type config struct {
+	types.PluginConf
+	raw map[string]json.RawMessage
+
+	plugin.Request
+	agent    nodeapi.Client
+	store    record.Store
+	deviceID string
+	pod      record.Pod
+
+	pkey                   mad.PKey
+	trafficClass, hopLimit uint8
+	policy                 *policy.Policy
+
+	// resourceName has the agent ask the kubelet for the VFs, which are named interfacePrefix and a number.
+	resourceName, interfacePrefix string
+	deviceInfoFile                string
+	awaitingGUID                  bool
+
+	logLevel zapcore.Level
+	logFile  string
+	warnings []string
+}
+
+// object reads the keys of one JSON object, and keeps the first error with its key.
+type object struct {
+	prefix string
+	values map[string]json.RawMessage
+	known  []string
+	err    *error
+}
+
+func (o *object) fail(key, format string, args ...any) {
+	if *o.err == nil {
+		*o.err = fmt.Errorf("%s%s: %s", o.prefix, key, fmt.Sprintf(format, args...))
+	}
+}
+
+// raw ignores case, as Go's JSON does for the plugins that we replace.
+func (o *object) raw(key string) json.RawMessage {
+	o.known = append(o.known, key)
+	v, found := o.values[key]
+	for _, other := range slices.Sorted(maps.Keys(o.values)) {
+		if !found && strings.EqualFold(other, key) {
+			v, found = o.values[other], true
+		}
+	}
+	if string(v) == "null" {
+		return nil
+	}
+	return v
+}
+
+func (o *object) child(key string) *object {
+	c := &object{prefix: o.prefix + key + ".", err: o.err}
+	if v := o.raw(key); v != nil && json.Unmarshal(v, &c.values) != nil {
+		o.fail(key, "write an object")
+	}
+	return c
+}
+
+// text takes a number or a boolean as its spelling, since YAML quotes unevenly.
+func (o *object) text(key string) string {
+	v := o.raw(key)
+	s := string(v)
+	if json.Unmarshal(v, &s) != nil && strings.ContainsAny(s, "[{") {
+		o.fail(key, "write a single value")
+		return ""
+	}
+	return strings.TrimSpace(s)
+}
+
+func (o *object) number(key string, low, high int) (n int, given bool) {
+	s := o.text(key)
+	f, err := strconv.ParseFloat(s, 64)
+	if s != "" && (err != nil || f != math.Trunc(f) || f < float64(low) || f > float64(high)) {
+		o.fail(key, "%q is not a whole number from %d to %d", s, low, high)
+		return 0, false
+	}
+	return int(f), s != ""
+}
+
+// choice gives the index of the value among the choices, or -1.
+func (o *object) choice(key string, choices ...string) int {
+	s := o.text(key)
+	i := slices.Index(choices, strings.ToLower(s))
+	if s != "" && i < 0 {
+		o.fail(key, "%q is not one of %s", s, strings.Join(choices, ", "))
+	}
+	return i
+}
+
+func (o *object) flag(key string) (on, given bool) {
+	i := o.choice(key, "on", "off", "true", "false")
+	return i%2 == 0, i >= 0
+}
+
+func (o *object) isOn(key string) bool {
+	on, _ := o.flag(key)
+	return on
+}
+
+func parsed[T any](o *object, key string, parse func(string) (T, error)) (v T) {
+	if s := o.text(key); s != "" {
+		var err error
+		if v, err = parse(s); err != nil {
+			o.fail(key, "%v", err)
+		}
+	}
+	return v
+}
+
+func parseMAC(s string) (net.HardwareAddr, error) {
+	mac, err := net.ParseMAC(s)
+	if err != nil || len(mac) != 6 || mac[0]&1 != 0 || slices.Max(mac) == 0 {
+		return nil, fmt.Errorf("%q is not a unicast MAC such as 02:00:00:00:00:07", s)
+	}
+	return mac, nil
+}
+
+func parseGUID(s string) (mad.GUID, error) {
+	g, err := mad.ParseGUID(s)
+	if err == nil && (g == 0 || g == math.MaxUint64) {
+		err = fmt.Errorf("%v means no GUID; leave the key out to have one chosen", g)
+	}
+	return g, err
+}
+
+func parseName(s string) (string, error) {
+	if err := utils.ValidateInterfaceName(s); err != nil {
+		return "", fmt.Errorf("%q: %s", s, err.Msg)
+	}
+	return s, nil
+}
+
+func parsePath(s string) (string, error) {
+	if !filepath.IsAbs(s) {
+		return "", fmt.Errorf("%q is not an absolute path", s)
+	}
+	return s, nil
+}
+
+// envArgs makes an object of CNI_ARGS.
+func envArgs(args string, err *error) *object {
+	o := &object{prefix: "CNI_ARGS ", values: map[string]json.RawMessage{}, err: err}
+	for pair := range strings.SplitSeq(args, ";") {
+		key, value, _ := strings.Cut(pair, "=")
+		o.values[key], _ = json.Marshal(value)
+	}
+	return o
+}
+
+// parseConfig returns a usable config even with an error, as far as it got:
+// DEL must work from the config that ADD refused.
+func parseConfig(stdin []byte, args string) (c *config, err error) {
+	c = &config{agent: nodeapi.DefaultSocket, store: record.DefaultDir}
+	if err := json.Unmarshal(stdin, &c.raw); err != nil {
+		return c, fmt.Errorf("the network config is not a JSON object: %w", err)
+	}
+	err = json.Unmarshal(stdin, &c.PluginConf)
+	top, env := &object{values: c.raw, err: &err}, envArgs(args, &err)
+	runtime, cniArgs := top.child("runtimeConfig"), top.child("args").child("cni")
+
+	c.agent = cmp.Or(nodeapi.Client(parsed(top, "agentSocket", parsePath)), c.agent)
+	c.store = cmp.Or(record.Store(parsed(top, "stateDir", parsePath)), c.store)
+	c.logFile, c.logLevel = top.text("logFile"), zapcore.WarnLevel
+	if i := top.choice("logLevel", "debug", "info", "warning", "warn", "error", "panic"); i >= 0 {
+		c.logLevel = []zapcore.Level{zap.DebugLevel, zap.InfoLevel, zap.WarnLevel, zap.WarnLevel, zap.ErrorLevel, zap.PanicLevel}[i]
+	}
+	if cniArgs.isOn("debug") {
+		c.logLevel = zap.DebugLevel
+	}
+	c.pod = record.Pod{Name: env.text("K8S_POD_NAME"), Namespace: env.text("K8S_POD_NAMESPACE"), UID: env.text("K8S_POD_UID")}
+	c.deviceInfoFile = parsed(runtime, "CNIDeviceInfoFile", parsePath)
+
+	c.readDevice(top, runtime)
+	c.readScope(top)
+	c.readAdmin(top)
+	for _, from := range []*object{top, env, cniArgs, runtime} {
+		if mac := parsed(from, "mac", parseMAC); mac != nil {
+			c.MAC = mac
+		}
+	}
+	c.GUID = cmp.Or(parsed(runtime, "infinibandGUID", parseGUID), parsed(cniArgs, "guid", parseGUID), parsed(env, "guid", parseGUID), parsed(top, "guid", parseGUID))
+	c.RDMAName = parsed(cniArgs, "rdmaDeviceName", parseName)
+	c.awaitingGUID = top.isOn("ibKubernetesEnabled") && (cniArgs.text("mellanox.infiniband.app") != "configured" || c.GUID == 0)
+	for _, key := range []string{"vfioPciMode", "publishPfGuid"} {
+		if top.isOn(key) {
+			top.fail(key, "a VF bound to vfio-pci has no QP 1 for the agent to serve; keep ib-sriov-cni for this network")
+		}
+	}
+	c.noteNearMisses(top)
+	return c, err
+}
+
+func (c *config) readDevice(top, runtime *object) {
+	c.Bridge, c.CreateBridge = parsed(top, "bridge", parseName), top.isOn("createBridge")
+	c.SoftRoCE, c.Isolate = top.isOn("softRoCE"), top.isOn("rdmaIsolation")
+	c.MTU, _ = top.number("mtu", 0, 65520)
+	c.resourceName, c.interfacePrefix = top.text("resourceName"), cmp.Or(parsed(top, "interfacePrefix", parseName), "rdma")
+	if v := top.raw("master"); json.Unmarshal(v, &c.Masters) != nil {
+		c.Masters = strings.FieldsFunc(top.text("master"), func(r rune) bool { return r == ',' || r == ' ' })
+	}
+	if c.Bridge != "" && len(c.Masters) > 0 {
+		top.fail("bridge", `a network has either "bridge" or "master"`)
+	}
+	if err := c.useDevice(cmp.Or(runtime.text("deviceID"), top.text("deviceID"))); err != nil {
+		top.fail("deviceID", "%v", err)
+	}
+}
+
+// useDevice takes a PCI address, or for a software VF the name of its place in the pool.
+func (c *config) useDevice(id string) (err error) {
+	pci, notPCI := sysfs.ParsePCI(id)
+	switch c.deviceID, c.Device = cmp.Or(string(pci), id), pci; {
+	case c.Bridge != "" && notPCI == nil:
+		return errors.New(`a network has either "bridge" or a device`)
+	case c.Bridge != "" || id == "" || c.raw["prevResult"] != nil:
+		return nil
+	}
+	return notPCI
+}
+
+func (c *config) readScope(top *object) {
+	c.pkey = mad.DefaultPKey
+	if v := top.raw("pkey"); v != nil && string(v) != `""` {
+		if err := c.pkey.UnmarshalJSON(v); err != nil {
+			top.fail("pkey", "%v", err)
+		}
+	}
+	// The key names the partition however it is written; membership has a key of its own.
+	if c.pkey |= mad.FullMember; top.choice("membership", "full", "limited") == 1 {
+		c.pkey = c.pkey.Partition()
+	}
+	class, _ := top.number("trafficClass", 0, 255)
+	hops, _ := top.number("hopLimit", 1, 255)
+	c.trafficClass, c.hopLimit = uint8(class), uint8(hops)
+	if v := top.raw("policy"); v != nil {
+		var err error
+		if c.policy, err = policy.Parse(v); err != nil {
+			top.fail("policy", "%v", err)
+		}
+	}
+}
+
+func (c *config) readAdmin(top *object) {
+	var edits []func(*record.VFAdmin)
+	edit := func(key string, given bool, f func(*record.VFAdmin)) {
+		if given {
+			c.AdminKeys, edits = append(c.AdminKeys, key), append(edits, f)
+		}
+	}
+	vlan, hasVLAN := top.number("vlan", 0, 4094)
+	qos, _ := top.number("vlanQoS", 0, 7)
+	proto := top.choice("vlanProto", "802.1q", "802.1ad")
+	if vlan == 0 && qos != 0 {
+		top.fail("vlanQoS", "it needs a vlan other than 0")
+	} else if vlan == 0 && proto == 1 {
+		top.fail("vlanProto", "802.1ad needs a vlan other than 0")
+	}
+	edit("vlan", hasVLAN, func(a *record.VFAdmin) { a.VLAN, a.QoS, a.VLANProto = vlan, qos, []int{0x8100, 0x88a8}[max(proto, 0)] })
+	spoofCheck, given := top.flag("spoofchk")
+	edit("spoofchk", given, func(a *record.VFAdmin) { a.SpoofCheck = spoofCheck })
+	trust, given := top.flag("trust")
+	edit("trust", given, func(a *record.VFAdmin) { a.Trust = trust })
+	state := top.choice("link_state", "auto", "enable", "disable")
+	edit("link_state", state >= 0, func(a *record.VFAdmin) { a.LinkState = uint32(state) })
+	least, given := top.number("min_tx_rate", 0, math.MaxInt32)
+	edit("min_tx_rate", given, func(a *record.VFAdmin) { a.MinTxRate = least })
+	most, given := top.number("max_tx_rate", 0, math.MaxInt32)
+	edit("max_tx_rate", given, func(a *record.VFAdmin) { a.MaxTxRate = most })
+	if most != 0 && least > most {
+		top.fail("min_tx_rate", "%d is over max_tx_rate, %d", least, most)
+	}
+	c.Admin = func(a *record.VFAdmin) {
+		for _, f := range edits {
+			f(a)
+		}
+	}
+}
+
+// noteNearMisses warns of keys that are ignored, as CNI requires, but were probably meant for us.
+func (c *config) noteNearMisses(top *object) {
+	fold := strings.NewReplacer("_", "", "-", "", " ", "")
+	meant := map[string]string{"partitionkey": "pkey", "partition": "pkey", "vlanid": "vlan", "device": "deviceID", "pciaddress": "deviceID",
+		"pcibusid": "deviceID", "spoofcheck": "spoofchk", "socket": "agentSocket", "masters": "master", "macaddress": "mac", "tos": "trafficClass"}
+	for _, key := range top.known {
+		meant[fold.Replace(strings.ToLower(key))] = key
+	}
+	for _, key := range slices.Sorted(maps.Keys(top.values)) {
+		if ours := meant[fold.Replace(strings.ToLower(key))]; ours != "" && !strings.EqualFold(key, ours) {
+			c.warnings = append(c.warnings, fmt.Sprintf("the key %q is ignored; did you mean %q?", key, ours))
+		}
+	}
+}

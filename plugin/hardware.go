@@ -1,0 +1,144 @@
+package plugin
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// hardware is what only an SR-IOV adapter can do. Tests replace it, for the
+// adapters that cannot be emulated.
+type hardware interface {
+	admin(sysfs.FS, sysfs.PCI) (record.VFAdmin, error)
+	// setAdmin changes only what differs, since few drivers have every setting.
+	setAdmin(sys sysfs.FS, vf sysfs.PCI, from, to record.VFAdmin) error
+	setGUIDs(sysfs.FS, sysfs.PCI, record.GUIDs) error
+	rebind(sys sysfs.FS, vf sysfs.PCI, driver string) error
+	// busAddress works on a link of the calling thread's namespace.
+	busAddress(netlink.Link) sysfs.PCI
+	exclusive() (bool, error)
+	// moveRDMA gives a device a new name and namespace. It returns errNoDevice
+	// if from has no such device.
+	moveRDMA(from, to *netns.NS, name, newName string) error
+}
+
+var errNoDevice = errors.New("no such RDMA device")
+
+type kernel struct{}
+
+func pfOf(sys sysfs.FS, vf sysfs.PCI) (pf netlink.Link, index int, err error) {
+	address := sys.PF(vf)
+	if pf, err = netlink.LinkByName(sys.Netdev(address)); err != nil {
+		return nil, 0, fmt.Errorf("the interface of physical function %s: %w", address, err)
+	}
+	return pf, slices.Index(sys.VFs(address), vf), nil
+}
+
+func (kernel) admin(sys sysfs.FS, vf sysfs.PCI) (record.VFAdmin, error) {
+	pf, index, err := pfOf(sys, vf)
+	if err != nil {
+		return record.VFAdmin{}, err
+	}
+	for _, v := range pf.Attrs().Vfs {
+		if v.ID == index {
+			// A driver without a setting reports it as all ones.
+			return record.VFAdmin{MAC: v.Mac.String(), VLAN: v.Vlan, QoS: v.Qos, VLANProto: cmp.Or(v.VlanProto, int(netlink.VLAN_PROTOCOL_8021Q)),
+				SpoofCheck: v.Spoofchk, Trust: v.Trust == 1, LinkState: v.LinkState, MinTxRate: int(v.MinTxRate), MaxTxRate: int(v.MaxTxRate)}, nil
+		}
+	}
+	return record.VFAdmin{}, nil
+}
+
+func (kernel) setAdmin(sys sysfs.FS, vf sysfs.PCI, from, to record.VFAdmin) error {
+	if from == to {
+		return nil
+	}
+	pf, n, err := pfOf(sys, vf)
+	if err != nil {
+		return err
+	}
+	var failures []error
+	change := func(key string, differs bool, set func() error) {
+		if differs {
+			if err := set(); err != nil {
+				failures = append(failures, fmt.Errorf("%s: the driver of %s refused it: %w", key, pf.Attrs().Name, err))
+			}
+		}
+	}
+	change("mac", from.MAC != to.MAC, func() error {
+		mac, _ := net.ParseMAC(to.MAC)
+		return netlink.LinkSetVfHardwareAddr(pf, n, mac)
+	})
+	change("vlan", from.VLAN != to.VLAN || from.QoS != to.QoS || from.VLANProto != to.VLANProto, func() error {
+		return netlink.LinkSetVfVlanQosProto(pf, n, to.VLAN, to.QoS, to.VLANProto)
+	})
+	change("spoofchk", from.SpoofCheck != to.SpoofCheck, func() error { return netlink.LinkSetVfSpoofchk(pf, n, to.SpoofCheck) })
+	change("trust", from.Trust != to.Trust, func() error { return netlink.LinkSetVfTrust(pf, n, to.Trust) })
+	change("link_state", from.LinkState != to.LinkState, func() error { return netlink.LinkSetVfState(pf, n, to.LinkState) })
+	change("min_tx_rate or max_tx_rate", from.MinTxRate != to.MinTxRate || from.MaxTxRate != to.MaxTxRate, func() error {
+		return netlink.LinkSetVfRate(pf, n, to.MinTxRate, to.MaxTxRate)
+	})
+	return errors.Join(failures...)
+}
+
+func (kernel) setGUIDs(sys sysfs.FS, vf sysfs.PCI, g record.GUIDs) error {
+	pf, n, err := pfOf(sys, vf)
+	if err != nil {
+		return err
+	}
+	raw := func(g mad.GUID) []byte { return binary.BigEndian.AppendUint64(nil, uint64(g)) }
+	return errors.Join(netlink.LinkSetVfNodeGUID(pf, n, raw(g.Node)), netlink.LinkSetVfPortGUID(pf, n, raw(g.Port)))
+}
+
+func (kernel) rebind(sys sysfs.FS, vf sysfs.PCI, driver string) error { return sys.Bind(vf, driver) }
+
+func (kernel) busAddress(link netlink.Link) sysfs.PCI {
+	// A link on top of another, such as an IPoIB child, reports its parent's address.
+	if a := link.Attrs(); a.ParentIndex != 0 || a.Flags&net.FlagLoopback != 0 {
+		return ""
+	} else if a.ParentDevBus == "pci" {
+		return sysfs.PCI(a.ParentDev)
+	}
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	defer unix.Close(fd)
+	info, err := unix.IoctlGetEthtoolDrvinfo(fd, link.Attrs().Name)
+	if err != nil {
+		return ""
+	}
+	address, _ := sysfs.ParsePCI(unix.ByteSliceToString(info.Bus_info[:]))
+	return address
+}
+
+func (kernel) exclusive() (bool, error) { return netns.ExclusiveRDMA() }
+
+func (kernel) moveRDMA(from, to *netns.NS, name, newName string) error {
+	return from.Do(func() error {
+		device, err := netlink.RdmaLinkByName(name)
+		if err != nil {
+			return fmt.Errorf("%s: %w", name, errNoDevice)
+		}
+		if name != newName {
+			if err := netlink.RdmaLinkSetName(device, newName); err != nil {
+				return fmt.Errorf("renaming %s to %s (RDMA names are unique on the node): %w", name, newName, err)
+			}
+		}
+		if from.ID() == to.ID() {
+			return nil
+		}
+		return to.TakeRDMA(newName)
+	})
+}

@@ -1,0 +1,208 @@
+// Package plugin gives a pod its RDMA interface, and takes it back. It writes
+// its whole plan to a record before the first change, and every step can be
+// undone whether or not it was taken; so a failed ADD, a killed one, DEL and GC
+// are all the same undo. It knows nothing of CNI's config, of IPAM or of the agent.
+package plugin
+
+import (
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// Errors that callers tell apart.
+var (
+	// ErrConfig marks a request that can never work on this node.
+	ErrConfig = errors.New("invalid configuration")
+	// ErrTaken means that the VF, or every VF, belongs to another pod.
+	ErrTaken = errors.New("no free VF")
+)
+
+// configError is ErrConfig without a prefix in its message.
+type configError string
+
+func (e configError) Error() string      { return string(e) }
+func (configError) Is(target error) bool { return target == ErrConfig }
+
+func misconfigured(format string, args ...any) error {
+	return configError(fmt.Sprintf(format, args...))
+}
+
+// Request says what the pod is to get. One of Device, Masters, Bridge and
+// Chained says where from. Zero and nil leave a setting as it is.
+type Request struct {
+	Device sysfs.PCI
+	// Masters are physical functions, by interface name or PCI address.
+	Masters []string
+	Bridge  string
+	// CreateBridge makes a missing bridge, which then stays.
+	CreateBridge bool
+	// Chained means that the pod already has the interface.
+	Chained bool
+
+	SoftRoCE bool
+	// Isolate demands that other pods cannot see the RDMA device.
+	Isolate bool
+	// RDMAName is the device's name inside the pod.
+	RDMAName string
+
+	MAC  net.HardwareAddr
+	MTU  int
+	GUID mad.GUID
+	// Admin edits what the physical function holds for the VF; AdminKeys names
+	// the settings that it comes from, for errors.
+	Admin     func(*record.VFAdmin)
+	AdminKeys []string
+}
+
+// Host is a node's devices and records.
+type Host struct {
+	store record.Store
+	log   *zap.Logger
+	sys   sysfs.FS
+	hw    hardware
+}
+
+// NewHost works on this machine.
+func NewHost(store record.Store, log *zap.Logger) *Host {
+	return &Host{store, log, sysfs.Host, kernel{}}
+}
+
+// step is one change and its undo. in tells from the record whether the plan has it.
+type step struct {
+	name string
+	in   func(*record.Record) bool
+	do   func(*job) error
+	undo func(*job) error
+}
+
+// job is one attachment being made or unmade. An undo has no Request, and no
+// pod if the namespace is gone.
+type job struct {
+	*Host
+	*Request
+	rec *record.Record
+	pod *netns.NS
+	// ownsDevice means that a chained interface is a device of its own.
+	ownsDevice bool
+}
+
+var steps = []step{
+	{"configure the VF", hasVF, (*job).configureVF, (*job).restoreVF},
+	// Moving an RDMA device makes its IPoIB interface anew, so that goes first.
+	{"move the RDMA device", func(r *record.Record) bool { return r.RDMAMove != nil }, (*job).moveRDMA, (*job).returnRDMA},
+	{"move the VF", hasVF, (*job).moveVF, (*job).returnVF},
+	{"make the veth pair", func(r *record.Record) bool { return r.Veth != "" }, (*job).addVeth, (*job).deleteVeth},
+	// Moving an interface deletes its Soft-RoCE device, so that comes last.
+	{"add the Soft-RoCE device", func(r *record.Record) bool { return r.SoftRoCE != "" }, (*job).addSoftRoCE, (*job).deleteSoftRoCE},
+}
+
+func hasVF(r *record.Record) bool { return r.VF != nil }
+
+// Plan chooses the device, completes the record and stores it. It changes
+// nothing else, except to reclaim a VF from a pod that is gone.
+func (h *Host) Plan(rec *record.Record, pod *netns.NS, r *Request) (err error) {
+	j := &job{Host: h, Request: r, rec: rec, pod: pod}
+	exists := pod.Do(func() error { _, err := netlink.LinkByName(rec.IfName); return err }) == nil
+	if exists != r.Chained {
+		return fmt.Errorf("the pod %s an interface named %s", map[bool]string{true: "already has", false: "lacks"}[exists], rec.IfName)
+	}
+	switch {
+	case r.Chained:
+		err = j.planChained()
+	case r.Bridge != "":
+		err = j.planVeth()
+	default:
+		unlock, lockErr := h.store.Lock(record.Key{}, true)
+		if lockErr != nil {
+			return lockErr
+		}
+		defer unlock()
+		err = j.planVF()
+	}
+	if err == nil {
+		err = j.planRDMA()
+	}
+	if err != nil {
+		return err
+	}
+	return h.store.Write(rec)
+}
+
+// Apply takes the planned steps. After an error, call Undo.
+func (h *Host) Apply(rec *record.Record, pod *netns.NS, r *Request) error {
+	j := &job{Host: h, Request: r, rec: rec, pod: pod}
+	for _, s := range steps {
+		if s.in(rec) {
+			h.log.Debug("step", zap.String("name", s.name))
+			if err := s.do(j); err != nil {
+				return fmt.Errorf("cannot %s: %w", s.name, err)
+			}
+		}
+	}
+	return nil
+}
+
+// Undo restores all that a record describes. It goes on after an error, and
+// reports them all. The record is the caller's to remove.
+func (h *Host) Undo(rec *record.Record) (err error) {
+	// A reboot has undone it all, and the devices may be someone else's by now.
+	if rec.BootID != record.BootID() {
+		return nil
+	}
+	j := &job{Host: h, rec: rec}
+	if j.pod, err = rec.OpenNetns(); err == nil {
+		defer j.pod.Close()
+	} else if !errors.Is(err, netns.ErrGone) {
+		return err
+	}
+	var failures []error
+	for _, s := range slices.Backward(steps) {
+		if s.in(rec) {
+			if err := s.undo(j); err != nil {
+				failures = append(failures, fmt.Errorf("cannot undo %q: %w", s.name, err))
+			}
+		}
+	}
+	return errors.Join(failures...)
+}
+
+// inPod runs f on the pod's interface, which it looks up anew.
+func (j *job) inPod(f func(netlink.Link) error) error {
+	return j.pod.Do(func() error {
+		link, err := netlink.LinkByName(j.rec.IfName)
+		if err != nil {
+			return fmt.Errorf("%s in the pod: %w", j.rec.IfName, err)
+		}
+		return f(link)
+	})
+}
+
+// shortName is an interface or RDMA device name that is this attachment's alone.
+func (j *job) shortName(prefix string) string {
+	hash := j.rec.Hash()
+	return (prefix + hex.EncodeToString(hash[:]))[:unix.IFNAMSIZ-1]
+}
+
+// await retries f until it succeeds or the time is up.
+func await(limit time.Duration, f func() error) error {
+	deadline := time.Now().Add(limit)
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		if err := f(); err == nil || time.Now().After(deadline) {
+			return err
+		}
+		time.Sleep(pause)
+	}
+}

@@ -1,0 +1,221 @@
+package plugin
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// deviceWait is how long a driver, or a dying namespace, may take to give an interface back.
+const deviceWait = 5 * time.Second
+
+// hostLink finds a device's interface by PCI address, since udev may rename it at any time.
+func (h *Host) hostLink(pci sysfs.PCI, patience time.Duration) (link netlink.Link, err error) {
+	err = await(patience, func() (err error) {
+		name := h.sys.Netdev(pci)
+		if name == "" {
+			return fmt.Errorf("%s has no interface in the host's namespace; another pod may have it", pci)
+		}
+		link, err = netlink.LinkByName(name)
+		return err
+	})
+	return link, err
+}
+
+func (j *job) rebind() error {
+	vf := j.rec.VF
+	if err := j.hw.rebind(j.sys, vf.PCI, vf.Driver); err != nil {
+		return fmt.Errorf("binding %s to %s anew: %w", vf.PCI, vf.Driver, err)
+	}
+	_, err := j.hostLink(vf.PCI, deviceWait)
+	return err
+}
+
+func (j *job) configureVF() error {
+	vf := j.rec.VF
+	want := vf.Admin
+	if j.Admin != nil {
+		j.Admin(&want)
+	}
+	if j.MAC != nil {
+		want.MAC = j.MAC.String()
+	}
+	if err := j.hw.setAdmin(j.sys, vf.PCI, vf.Admin, want); err != nil {
+		return fmt.Errorf("VF %s: %w", vf.PCI, err)
+	}
+	if vf.GUIDs != nil {
+		if err := j.hw.setGUIDs(j.sys, vf.PCI, record.GUIDs{Node: j.GUID, Port: j.GUID}); err != nil {
+			return fmt.Errorf("giving VF %s the GUID %v: %w", vf.PCI, j.GUID, err)
+		}
+	}
+	// A driver reads its GUIDs once, when it is bound; the device may come back under another name.
+	if hca := j.sys.RDMADevice(vf.PCI) != ""; hca && (vf.GUIDs != nil || want.MAC != vf.Admin.MAC) {
+		if err := j.rebind(); err != nil {
+			return err
+		}
+		return await(deviceWait, j.followRDMADevice)
+	}
+	return nil
+}
+
+func (j *job) followRDMADevice() error {
+	name := j.sys.RDMADevice(j.rec.VF.PCI)
+	if name == "" {
+		return fmt.Errorf("VF %s has no RDMA device", j.rec.VF.PCI)
+	}
+	j.rec.RDMADevice = name
+	if move := j.rec.RDMAMove; move != nil {
+		*move = record.RDMAMove{HostName: name, PodName: cmp.Or(j.RDMAName, name)}
+		j.rec.RDMADevice = move.PodName
+	}
+	return j.store.Write(j.rec)
+}
+
+// setMAC gives the interface an address. Some drivers take one only from their
+// PF, and only when they are bound.
+func (j *job) setMAC(mac net.HardwareAddr) error {
+	set := func() error {
+		link, err := j.hostLink(j.rec.VF.PCI, deviceWait)
+		if err != nil || mac == nil || bytes.Equal(link.Attrs().HardwareAddr, mac) {
+			return err
+		}
+		return netlink.LinkSetHardwareAddr(link, mac)
+	}
+	if set() == nil {
+		return nil
+	}
+	if err := cmp.Or(j.rebind(), set()); err != nil {
+		return fmt.Errorf("giving VF %s the MAC %v: %w", j.rec.VF.PCI, mac, err)
+	}
+	return nil
+}
+
+func (j *job) moveVF() error {
+	if j.MAC != nil {
+		if err := j.setMAC(j.MAC); err != nil {
+			return err
+		}
+	}
+	link, err := j.hostLink(j.rec.VF.PCI, deviceWait)
+	if err != nil {
+		return err
+	}
+	if err := j.pod.TakeLink(link, j.rec.IfName); err != nil {
+		return fmt.Errorf("%s (%s) as %s: %w", link.Attrs().Name, j.rec.VF.PCI, j.rec.IfName, err)
+	}
+	return j.inPod(j.raise)
+}
+
+func (j *job) raise(link netlink.Link) error {
+	if j.MTU != 0 {
+		if err := netlink.LinkSetMTU(link, j.MTU); err != nil {
+			return fmt.Errorf("mtu %d (is the physical function's as large?): %w", j.MTU, err)
+		}
+	}
+	return netlink.LinkSetUp(link)
+}
+
+// returnVF looks for the VF by its address, since the pod may have renamed it.
+func (j *job) returnVF() error {
+	vf := j.rec.VF
+	if j.pod == nil || j.sys.Netdev(vf.PCI) != "" {
+		return nil
+	}
+	home, err := netns.Current()
+	if err != nil {
+		return err
+	}
+	defer home.Close()
+	name := vf.Name
+	if _, err := netlink.LinkByName(name); err == nil {
+		name = j.shortName("vf")
+	}
+	return j.pod.Do(func() error {
+		links, err := netlink.LinkList()
+		for _, link := range links {
+			if j.hw.busAddress(link) == vf.PCI {
+				return home.TakeLink(link, name)
+			}
+		}
+		return err
+	})
+}
+
+func (j *job) restoreVF() error {
+	vf := j.rec.VF
+	if !j.sys.Exists(vf.PCI) {
+		return nil // the VFs were taken away, and their settings with them
+	}
+	now, err := j.hw.admin(j.sys, vf.PCI)
+	failures := []error{err}
+	if err == nil {
+		failures = append(failures, j.hw.setAdmin(j.sys, vf.PCI, now, vf.Admin))
+	}
+	if vf.GUIDs != nil {
+		failures = append(failures, j.restoreGUIDs())
+	}
+	// Rebinding also fetches a VF back from a namespace that we can no longer reach.
+	stale := vf.GUIDs != nil || j.sys.Driver(vf.PCI) == "" || now.MAC != vf.Admin.MAC && j.rec.RDMADevice != j.rec.SoftRoCE
+	if !stale {
+		_, err := j.hostLink(vf.PCI, deviceWait/2)
+		stale = err != nil
+	}
+	if stale {
+		failures = append(failures, j.rebind())
+	}
+	return errors.Join(append(failures, j.restoreLink())...)
+}
+
+func (j *job) restoreGUIDs() error {
+	vf := j.rec.VF
+	err := j.hw.setGUIDs(j.sys, vf.PCI, *vf.GUIDs)
+	// Some firmware refuses zero, and takes all ones for "none".
+	if err != nil && (vf.GUIDs.Node == 0 || vf.GUIDs.Port == 0) {
+		err = j.hw.setGUIDs(j.sys, vf.PCI, record.GUIDs{Node: cmp.Or(vf.GUIDs.Node, math.MaxUint64), Port: cmp.Or(vf.GUIDs.Port, math.MaxUint64)})
+	}
+	return err
+}
+
+func (j *job) restoreLink() error {
+	vf := j.rec.VF
+	link, err := j.hostLink(vf.PCI, 0)
+	if mac, _ := net.ParseMAC(vf.MAC); err == nil && mac != nil && !bytes.Equal(mac, link.Attrs().HardwareAddr) {
+		if err = j.setMAC(mac); j.sys.Netdev(vf.PCI) != "" {
+			link, _ = j.hostLink(vf.PCI, deviceWait)
+		}
+	}
+	if link == nil {
+		return err
+	}
+	a, failures := link.Attrs(), []error{err}
+	if other, err := netlink.LinkByName(vf.Name); err == nil && other.Attrs().Index != a.Index {
+		j.log.Warn("another interface has taken the VF's name", zap.String("name", vf.Name), zap.String("instead", a.Name))
+	} else if a.Name != vf.Name {
+		failures = append(failures, netlink.LinkSetDown(link), netns.FreeName(link, vf.Name), netlink.LinkSetName(link, vf.Name))
+		a.Flags &^= net.FlagUp
+	}
+	for _, name := range vf.AltNames {
+		if !slices.Contains(a.AltNames, name) {
+			failures = append(failures, netlink.LinkAddAltName(link, name))
+		}
+	}
+	if a.MTU != vf.MTU {
+		failures = append(failures, netlink.LinkSetMTU(link, vf.MTU))
+	}
+	if vf.Up && a.Flags&net.FlagUp == 0 {
+		failures = append(failures, netlink.LinkSetUp(link))
+	}
+	return errors.Join(failures...)
+}
