@@ -292,6 +292,13 @@ func (w *world) call(c *consumer, on input) {
 	case callBreak:
 		err = m.Break(h, ByOperator)
 	case callEstablish:
+		// Data can only come from a peer that has this very connection.
+		peer, _ := w.owner(info.Primary.RemoteGID)
+		if peer == nil {
+			return
+		} else if far, _ := peer.m.Lookup(info.RemoteID); far.Info.RemoteID != info.LocalID {
+			return
+		}
 		err = m.Establish(h)
 	case callCancel:
 		err = m.Cancel(h)

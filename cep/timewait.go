@@ -48,6 +48,7 @@ func (m *Manager) forget(e *endpoint) {
 	ghost := m.allocate(0)
 	ghost.Connection, ghost.port, ghost.version, ghost.tid = e.Connection, e.port, e.version, e.tid
 	ghost.patience, ghost.ladder, ghost.flags = e.patience, e.ladder, ended
+	ghost.localIP, ghost.remoteIP, ghost.localPort, ghost.remotePort, ghost.ipVersion = e.localIP, e.remoteIP, e.localPort, e.remotePort, e.ipVersion
 	ghost.peer = m.peers.acquire(m.peers.at(e.peer).address)
 	ghost.answer, e.answer = e.answer, 0
 	m.enter(ghost, cm.TimeWait)

@@ -219,7 +219,7 @@ func (s *scope) addresses() (all []cep.Address) {
 func (p *pod) followDevices() {
 	p.devices = nil
 	for _, s := range p.scopes {
-		if l := s.link; l != nil && !s.leaving && l.Transport == gsi.Umad {
+		if l := s.link; l != nil && !s.leaving {
 			p.devices = append(p.devices, ucma.Device{Port: s.id, Adapter: l.Adapter, Index: l.DeviceIndex, IfIndex: l.IfIndex,
 				PortNum: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, Ethernet: l.Ethernet, Addresses: s.addresses()})
 		}

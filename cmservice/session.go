@@ -72,8 +72,6 @@ func (p *pod) sessionFor(h *podproto.Hello, process nodeapi.Process) (*session, 
 		return nil, cm.ErrNoPort.With("the pod has no RDMA attachment any more")
 	case len(p.sessions) >= p.agent.cfg.podClients:
 		return nil, p.tooManyClients()
-	case h.Dialect == podproto.Commands && len(p.devices) == 0:
-		return nil, cm.ErrNoPort.With(`the pod has no RDMA device, and librdmacm needs one; give its network a VF or "softRoCE"`)
 	}
 	for p.nextOwner++; p.nextOwner == 0 || p.sessions[p.nextOwner] != nil; {
 		p.nextOwner++

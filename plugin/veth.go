@@ -48,7 +48,12 @@ func (j *job) addVeth() error {
 	if err := netlink.LinkAdd(veth); err != nil {
 		return err
 	}
-	return j.inPod(j.raise)
+	if err := j.inPod(j.raise); err != nil {
+		return err
+	}
+	// The kernel tells the bridge of the new carrier within a second, or as soon as someone looks.
+	_, err = netlink.LinkByName(j.rec.Veth)
+	return err
 }
 
 func (j *job) deleteVeth() error {

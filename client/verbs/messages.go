@@ -52,6 +52,10 @@ func (q *QP) create(adapter mad.GUID) (err error) {
 	if depth < 1 || size < 1 || depth >= maxMemory/size || q.cfg.Transport > mad.UC {
 		return fmt.Errorf("a QP is RC or UC, with Depth × MessageSize under %d bytes", maxMemory)
 	}
+	if d := q.device; d != nil {
+		q.adapter = d.adapter
+		return q.createQP(d.pd, d.cq, d.cq, depth)
+	}
 	r := &resources{}
 	q.own, q.adapter = r, adapter
 	if r.context, err = openAdapter(adapter); err != nil {
@@ -69,12 +73,16 @@ func (q *QP) create(adapter mad.GUID) (err error) {
 	if r.mr, err = C.register_memory(r.pd, unsafe.Pointer(&r.memory[0]), C.size_t(len(r.memory))); r.mr == nil {
 		return fmt.Errorf("registering %d bytes (is the locked-memory limit too low?): %w", len(r.memory), err)
 	}
-	attr := C.struct_ibv_qp_init_attr{send_cq: r.sent, recv_cq: r.heard, qp_type: C.IBV_QPT_RC,
-		cap: C.struct_ibv_qp_cap{max_send_wr: 1, max_recv_wr: C.uint32_t(depth), max_send_sge: 1, max_recv_sge: 1}}
+	return q.createQP(r.pd, r.sent, r.heard, 1)
+}
+
+func (q *QP) createQP(pd *C.struct_ibv_pd, sent, heard *C.struct_ibv_cq, sends int) (err error) {
+	attr := C.struct_ibv_qp_init_attr{send_cq: sent, recv_cq: heard, qp_type: C.IBV_QPT_RC,
+		cap: C.struct_ibv_qp_cap{max_send_wr: C.uint32_t(sends), max_recv_wr: C.uint32_t(q.cfg.Depth), max_send_sge: 1, max_recv_sge: 1}}
 	if q.cfg.Transport == mad.UC {
 		attr.qp_type = C.IBV_QPT_UC
 	}
-	if q.qp, err = C.ibv_create_qp(r.pd, &attr); q.qp == nil {
+	if q.qp, err = C.ibv_create_qp(pd, &attr); q.qp == nil {
 		return fmt.Errorf("creating a QP: %w", err)
 	}
 	return nil
@@ -82,11 +90,11 @@ func (q *QP) create(adapter mad.GUID) (err error) {
 
 func (q *QP) destroy() {
 	r, qp := q.own, q.qp
-	if q.own, q.qp = nil, nil; r == nil {
-		return
-	}
-	if qp != nil {
+	if q.own, q.qp = nil, nil; qp != nil && !q.wrapped {
 		C.ibv_destroy_qp(qp)
+	}
+	if r == nil {
+		return
 	}
 	if r.mr != nil {
 		C.ibv_dereg_mr(r.mr)

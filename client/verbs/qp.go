@@ -40,8 +40,9 @@ type QP struct {
 	mu      sync.RWMutex
 	qp      *C.struct_ibv_qp
 	adapter mad.GUID
-	// own is nil for a wrapped QP.
+	// own is set for a QP from New, and device for one of a Device's.
 	own     *resources
+	device  *Device
 	wrapped bool
 }
 
@@ -95,7 +96,9 @@ func (q *QP) Offer(adapter mad.GUID, o *cm.Offer) error {
 		return fmt.Errorf("the QP is on adapter %v, and the path starts at %v", q.adapter, adapter)
 	}
 	var device C.struct_ibv_device_attr
-	if rc := C.ibv_query_device(q.qp.context, &device); rc != 0 {
+	if q.device != nil {
+		device = q.device.limits
+	} else if rc := C.ibv_query_device(q.qp.context, &device); rc != 0 {
 		return fmt.Errorf("querying the RDMA device: %w", syscall.Errno(rc))
 	}
 	o.QPN, o.SRQ = mad.QPN(q.qp.qp_num), q.qp.srq != nil
@@ -144,7 +147,7 @@ func (q *QP) Ready(c *cm.Connection) error {
 	attr := C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(initial.PortNum),
 		pkey_index: C.uint16_t(initial.PKeyIndex), qp_access_flags: C.uint(initial.Access)}
 	err := q.modify("INIT", &attr, C.IBV_QP_STATE|C.IBV_QP_PORT|C.IBV_QP_PKEY_INDEX|C.IBV_QP_ACCESS_FLAGS)
-	if err == nil && !q.wrapped {
+	if err == nil && !q.wrapped && q.device == nil {
 		err = q.postReceives()
 	}
 	if err == nil && q.cfg.AfterInit != nil {
@@ -201,6 +204,8 @@ func (q *QP) Reset() {
 func (q *QP) Close() error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.destroy()
+	if q.destroy(); q.device != nil {
+		q.device.forget(q)
+	}
 	return nil
 }

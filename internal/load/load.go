@@ -19,6 +19,8 @@ type Job struct {
 	Count, Parallel int
 	// Hold leaves the connections open, for as long as Client is.
 	Hold bool
+	// NewQP, if set, gives each connection a queue pair.
+	NewQP func() client.QP
 	// Progress, if set, is called every second.
 	Progress func(done int)
 }
@@ -39,7 +41,7 @@ func (r Result) Percentile(p int) time.Duration { return r.Connects[(len(r.Conne
 // Run stops at the first failure.
 func (j *Job) Run(ctx context.Context) (Result, error) {
 	var next, done atomic.Int64
-	times, dialer, began := make([]time.Duration, j.Count), client.Dialer{Client: j.Client}, time.Now()
+	times, began := make([]time.Duration, j.Count), time.Now()
 	group, ctx := errgroup.WithContext(ctx)
 	for range min(j.Parallel, j.Count) {
 		group.Go(func() error {
@@ -47,7 +49,10 @@ func (j *Job) Run(ctx context.Context) (Result, error) {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
 			for i := next.Add(1) - 1; i < int64(j.Count); i = next.Add(1) - 1 {
-				start := time.Now()
+				start, dialer := time.Now(), client.Dialer{Client: j.Client}
+				if j.NewQP != nil {
+					dialer.QP = j.NewQP()
+				}
 				conn, err := dialer.Dial(ctx, j.Addresses[i%int64(len(j.Addresses))])
 				took := time.Since(start)
 				if err == nil && !j.Hold {

@@ -103,6 +103,12 @@ func (c *Cluster) AddNode(name string, flags ...string) (*Node, error) {
 	if err := c.Switch.Do(func() error { return joinBridge(name) }); err != nil {
 		return nil, err
 	}
+	// The kernel tells a bridge of a new carrier within a second, or as soon as someone looks.
+	for ns, name := range map[*netns.NS]string{ns: "uplink", c.Switch: name} {
+		if err := ns.Do(func() error { _, err := netlink.LinkByName(name); return err }); err != nil {
+			return nil, err
+		}
+	}
 	return n, n.Start()
 }
 

@@ -45,7 +45,7 @@ type Destination struct {
 
 // Host is what a Space needs from its pod. Errors should wrap a unix.Errno.
 type Host interface {
-	// Devices lists the pod's scopes that have an RDMA device.
+	// Devices lists the pod's scopes that are in service.
 	Devices() []Device
 	// IsLocal reports whether any interface of the pod has the address.
 	IsLocal(netip.Addr) bool

@@ -83,7 +83,8 @@ cp "$(dirname "$0")/init" "$work/initrd/init"
 n=10
 modprobe -d "$cache/kernel" -S "$version" -a --show-depends 9pnet_virtio 9p |
 	awk '$1 == "insmod" && !seen[$2]++ { print $2 }' | while read -r module; do
-	xz -dcf "$module" >"$work/initrd/mod/$((n++)).ko"
+	n=$((n + 1))
+	xz -dcf "$module" >"$work/initrd/mod/$n.ko"
 done
 (cd "$work/initrd" && find . | cpio -o -H newc --quiet) >"$cache/initrd.new"
 mv "$cache/initrd.new" "$cache/initrd"

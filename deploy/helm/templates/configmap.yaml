@@ -1,0 +1,10 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "rdma-cm.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rdma-cm.labels" . | nindent 4 }}
+data:
+  settings.yaml: {{ toYaml .Values.settings | quote }}
+  policy.yaml: {{ toYaml .Values.policy | quote }}
+  pools.yaml: {{ toYaml .Values.devicePlugin.pools | quote }}

@@ -1,0 +1,13 @@
+# Helm values: a RoCE network on SR-IOV VFs.
+# host-local suits one node; across nodes, use an IPAM plugin such as whereabouts.
+networks:
+  - name: rdma
+    namespace: default
+    resourceName: rdma-cm-plugin.io/roce
+    config:
+      pkey: "0x8001"
+      spoofchk: "on"
+      trafficClass: 104
+      # A NIC without RDMA gets a Soft-RoCE device; an HCA keeps its own.
+      softRoCE: true
+      ipam: {type: host-local, subnet: 192.0.2.0/24}

@@ -1,0 +1,32 @@
+# An unmodified rping server and client on the network of roce.yaml. Use any
+# image with Debian's rdmacm-utils and ibverbs-providers. Start the server first;
+# on one node, host-local then gives it 192.0.2.2.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: rping-server
+  annotations: {k8s.v1.cni.cncf.io/networks: rdma}
+spec:
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: rping
+      image: rdma-tools:latest
+      imagePullPolicy: IfNotPresent
+      command: [rping, -s, -P, -V]
+      securityContext: {capabilities: {add: [IPC_LOCK]}}
+      resources: {limits: {rdma-cm-plugin.io/roce: 1}}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: rping-client
+  annotations: {k8s.v1.cni.cncf.io/networks: rdma}
+spec:
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: rping
+      image: rdma-tools:latest
+      imagePullPolicy: IfNotPresent
+      command: [rping, -c, -a, 192.0.2.2, -V, -v]
+      securityContext: {capabilities: {add: [IPC_LOCK]}}
+      resources: {limits: {rdma-cm-plugin.io/roce: 1}}

@@ -1,0 +1,69 @@
+// Package guest boots the lab: a QEMU guest with an emulated SR-IOV NIC, on the
+// kernel that test/lab/install.sh fetched and with this machine's root, read-only.
+package guest
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+)
+
+// Cache is where install.sh puts things.
+func Cache() string {
+	home, _ := os.UserCacheDir()
+	return cmp.Or(os.Getenv("RDMA_CM_LAB_CACHE"), filepath.Join(home, "rdma-cm-plugin", "lab"))
+}
+
+// The kernel loads modules through this, but never rdma_ucm by itself: a test
+// decides when the kernel's CM is there.
+const prologue = `
+export PATH=/run/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/run/tmp
+mkdir -p /run/bin /run/tmp /dev/shm /dev/pts
+cat > /run/bin/modprobe <<END
+#!/bin/sh
+case "\$*" in *rdma-client*) exit 1 ;; esac
+exec /sbin/modprobe -d '%s/kernel' "\$@"
+END
+chmod +x /run/bin/modprobe
+echo /run/bin/modprobe > /proc/sys/kernel/modprobe
+ln -s /proc/self/fd /dev/fd
+mount -t tmpfs shm /dev/shm
+ulimit -l unlimited
+ulimit -n 65536
+modprobe -a igb igbvf rdma_rxe ib_umad ib_uverbs
+ip link set lo up
+PF=$(ls /sys/bus/pci/drivers/igb/*/net)
+ip link set "$PF" name pf0 up
+echo 7 > /sys/class/net/pf0/device/sriov_numvfs
+(
+%s
+)
+echo $? > /mnt/status
+sync
+echo o > /proc/sysrq-trigger
+sleep 60
+`
+
+// Command runs a shell script in a guest whose /mnt is dir. The physical
+// function is pf0, with seven VFs. The script's exit status is left in dir/status.
+func Command(dir, script string, qemuArgs ...string) (*exec.Cmd, error) {
+	if _, err := os.Stat(filepath.Join(Cache(), "initrd")); err != nil {
+		return nil, errors.New("the lab is not installed: run test/lab/install.sh")
+	}
+	if err := os.WriteFile(filepath.Join(dir, "boot.sh"), fmt.Appendf(nil, prologue, Cache(), script), 0o600); err != nil {
+		return nil, err
+	}
+	cmd := exec.Command("qemu-system-x86_64", append([]string{"-M", "q35", "-cpu", "max", "-smp", "2", "-m", "4096",
+		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
+		"-kernel", filepath.Join(Cache(), "vmlinuz"), "-initrd", filepath.Join(Cache(), "initrd"),
+		"-append", "console=ttyS0 loglevel=2 mitigations=off panic=-1 net.ifnames=0 tsc=reliable",
+		"-virtfs", "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap",
+		"-virtfs", "local,path=" + dir + ",mount_tag=work,security_model=none",
+		"-device", "pcie-root-port,id=rp,slot=1", "-netdev", "hubport,id=n0,hubid=0", "-device", "igb,bus=rp,netdev=n0"}, qemuArgs...)...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	return cmd, nil
+}

@@ -1,0 +1,176 @@
+package harness
+
+import (
+	"bytes"
+	"fmt"
+	"net/url"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// TempDir is short enough for a socket's path.
+func TempDir(t testing.TB) string {
+	dir := Must(os.MkdirTemp("", "rcm"))(t)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return dir
+}
+
+// Cluster makes an empty one.
+func Cluster(t testing.TB) *testnet.Cluster {
+	Need(t)
+	c := Must(testnet.New(Binary(), TempDir(t)))(t)
+	t.Cleanup(c.Close)
+	return c
+}
+
+// Watch fails the test if the node's agent crashes, and shows its log after any failure.
+func Watch(t testing.TB, n *testnet.Node) *testnet.Node {
+	t.Cleanup(func() {
+		log := n.Log()
+		if strings.Contains(log, "panic") || strings.Contains(log, "DATA RACE") {
+			t.Errorf("the agent of %s crashed", n.Name)
+		}
+		if t.Failed() {
+			t.Logf("the end of the log of %s:\n%s", n.Name, log[max(len(log)-5000, 0):])
+		}
+	})
+	return n
+}
+
+// Node adds a node with a running agent.
+func Node(t testing.TB, c *testnet.Cluster, name string, flags ...string) *testnet.Node {
+	return Watch(t, Must(c.AddNode(name, flags...))(t))
+}
+
+// Client opens a session inside a pod.
+func Client(t testing.TB, p *testnet.Pod) *client.Client {
+	c := Must(p.Client())(t)
+	t.Cleanup(func() { _ = c.Close() })
+	return c
+}
+
+// Serve listens, and accepts everything until the test ends.
+func Serve(t testing.TB, c *client.Client, address string) *client.Listener {
+	l := Must((&client.ListenConfig{Client: c}).Listen(t.Context(), address))(t)
+	go func() {
+		for err := error(nil); err == nil; {
+			_, err = l.Accept(t.Context())
+		}
+	}()
+	return l
+}
+
+// Get reads a route of a node's API; query is as in a URL.
+func Get[T any](t testing.TB, n *testnet.Node, route, query string) T {
+	t.Helper()
+	return Must(nodeapi.Get[T](t.Context(), n.Agent, route, Must(url.ParseQuery(query))(t)))(t)
+}
+
+// Totals are a node's counters.
+func Totals(t testing.TB, n *testnet.Node) nodeapi.Stats {
+	all := Get[[]nodeapi.Stats](t, n, "stats", "")
+	return all[len(all)-1]
+}
+
+// Sh runs a shell command in a namespace.
+func Sh(t testing.TB, ns *netns.NS, format string, args ...any) string {
+	t.Helper()
+	return Must(testnet.Output(ns, exec.Command("sh", "-ec", fmt.Sprintf(format, args...))))(t)
+}
+
+// Process is a program that runs beside the test, and ends with it.
+type Process struct {
+	Cmd  *exec.Cmd
+	done chan struct{}
+	mu   sync.Mutex
+	out  bytes.Buffer
+}
+
+func (p *Process) Write(b []byte) (int, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.out.Write(b)
+}
+
+// Output is what it has printed so far.
+func (p *Process) Output() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.out.String()
+}
+
+// Start runs a command in a namespace.
+func Start(t testing.TB, ns *netns.NS, cmd *exec.Cmd) *Process {
+	t.Helper()
+	p := &Process{Cmd: cmd, done: make(chan struct{})}
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = p, p, time.Second
+	OK(t, testnet.Start(ns, cmd))
+	go func() {
+		_ = cmd.Wait() // Status has it
+		close(p.done)
+	}()
+	t.Cleanup(p.Kill)
+	return p
+}
+
+// Kill ends it.
+func (p *Process) Kill() {
+	_ = p.Cmd.Process.Kill()
+	<-p.done
+}
+
+// Exited reports whether it has ended.
+func (p *Process) Exited() bool {
+	select {
+	case <-p.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// Await waits until it has printed some text.
+func (p *Process) Await(t testing.TB, text string) {
+	t.Helper()
+	Eventually(t, fmt.Sprintf("%s prints %q", p.Cmd, text), func() bool { return p.Exited() || strings.Contains(p.Output(), text) })
+	Contains(t, p.Output(), text)
+}
+
+// Status waits for its exit status.
+func (p *Process) Status(t testing.TB) int {
+	t.Helper()
+	select {
+	case <-p.done:
+	case <-time.After(Patience):
+		t.Fatalf("%s does not end; it printed:\n%s", p.Cmd, p.Output())
+	}
+	return p.Cmd.ProcessState.ExitCode()
+}
+
+// Wait requires that it succeeds, and returns its output.
+func (p *Process) Wait(t testing.TB) string {
+	t.Helper()
+	if status := p.Status(t); status != 0 {
+		t.Fatalf("%s: exit status %d\n%s", p.Cmd, status, p.Output())
+	}
+	return p.Output()
+}
+
+// Lose has a namespace drop that percentage of the RoCE packets that it receives.
+func Lose(t testing.TB, ns *netns.NS, percent int) {
+	if percent == 0 {
+		Sh(t, ns, "nft flush ruleset")
+		return
+	}
+	Need(t, "nft")
+	Sh(t, ns, "nft 'flush ruleset; add table inet loss; add chain inet loss in { type filter hook input priority 0; }; add rule inet loss in udp dport 4791 numgen random mod 100 < %d drop'", percent)
+}

@@ -1,0 +1,176 @@
+// Package harness has what the system, lab, Kubernetes and benchmark tests share.
+package harness
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"reflect"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
+)
+
+const binEnv = "RDMA_CM_TEST_BIN"
+
+var unavailable error
+
+// Root is the checkout.
+func Root() string {
+	_, file, _, _ := runtime.Caller(0)
+	return filepath.Join(filepath.Dir(file), "..", "..")
+}
+
+// Bin is a file that Build made.
+func Bin(name string) string { return filepath.Join(os.Getenv(binEnv), name) }
+
+// Binary is the program under test.
+func Binary() string { return Bin("rdma-cm-plugin") }
+
+// Preload is the library under test.
+func Preload() string { return Bin("librdma-cm-preload.so") }
+
+// Build makes the program and the library in dir, the program with the race
+// detector if the test has it.
+func Build(dir string) error {
+	goBuild := exec.Command("go", "build", "-tags", "nri_no_wasm,grpcnotrace", "-o", dir, "./cmd/rdma-cm-plugin")
+	goBuild.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		goBuild.Args, goBuild.Env = slices.Insert(goBuild.Args, 2, "-race"), nil
+	}
+	for _, cmd := range []*exec.Cmd{goBuild, exec.Command("./preload/build.sh", filepath.Join(dir, "librdma-cm-preload.so"))} {
+		cmd.Dir = Root()
+		if out, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%s: %w\n%s", cmd, err, out)
+		}
+	}
+	// A process with the race detector otherwise sleeps a second before it exits.
+	return cmp.Or(os.Setenv(binEnv, dir), os.Setenv("GORACE", "atexit_sleep_ms=0 halt_on_error=1"))
+}
+
+// Main builds the program if asked to, and runs the tests in a network namespace of their own.
+func Main(m *testing.M, build bool) int {
+	if build && os.Getenv(binEnv) == "" {
+		dir, err := os.MkdirTemp("", "rdma-cm-bin-")
+		if err == nil {
+			defer os.RemoveAll(dir)
+			err = Build(dir)
+		}
+		if err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			return 1
+		}
+	}
+	inside, status, err := testnet.Sandbox()
+	if unavailable = err; inside || err != nil {
+		return m.Run()
+	}
+	return status
+}
+
+// Skip skips a test on a laptop, and fails it in CI.
+func Skip(t testing.TB, format string, args ...any) {
+	t.Helper()
+	if os.Getenv("CI") == "true" {
+		t.Fatalf(format, args...)
+	}
+	t.Skipf(format, args...)
+}
+
+// Need skips the test unless namespaces and the given programs are there.
+func Need(t testing.TB, programs ...string) {
+	t.Helper()
+	if unavailable != nil {
+		Skip(t, "%v", unavailable)
+	}
+	for _, p := range programs {
+		if _, err := exec.LookPath(p); err != nil {
+			Skip(t, "%s is not installed; test/lab/install.sh installs it", p)
+		}
+	}
+}
+
+// OK fails the test on an error.
+func OK(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Must is OK for a call with a result: Must(f())(t).
+func Must[T any](v T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
+		t.Helper()
+		OK(t, err)
+		return v
+	}
+}
+
+// Equal fails the test unless the two are deeply equal.
+func Equal[T any](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if !reflect.DeepEqual(got, want) {
+		t.Fatalf("%s:\n got %+v\nwant %+v", what, got, want)
+	}
+}
+
+// Contains fails the test unless the text has every part.
+func Contains(t testing.TB, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Fatalf("no %q in:\n%s", part, text)
+		}
+	}
+}
+
+// Fails requires an error whose text has every part.
+func Fails(t testing.TB, err error, parts ...string) {
+	t.Helper()
+	if err == nil {
+		t.Fatalf("no error; want one with %q", parts)
+	}
+	Contains(t, err.Error(), parts...)
+}
+
+// Is requires an error of a kind.
+func Is(t testing.TB, err, kind error) {
+	t.Helper()
+	if !errors.Is(err, kind) {
+		t.Fatalf("got the error %v, want %v", err, kind)
+	}
+}
+
+// Err is a call's error without its result.
+func Err[T any](_ T, err error) error { return err }
+
+// Patience bounds every wait. It only ends a test that has already failed.
+var Patience = time.Minute
+
+// Context ends with the test, or after Patience.
+func Context(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), Patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// Eventually waits for a condition.
+func Eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for deadline, pause := time.Now().Add(Patience), time.Millisecond; !holds(); pause = min(2*pause, Patience/200) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+		time.Sleep(pause)
+	}
+}

@@ -1,0 +1,100 @@
+//go:build lab
+
+package lab
+
+import (
+	"flag"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/client/verbs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
+	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+var compare = flag.Bool("compare", false, "run the benchmarks against the kernel's CM and host-device")
+
+func needCompare(t *testing.T) {
+	if !*compare {
+		t.Skip("a benchmark; make bench runs it")
+	}
+}
+
+func TestCompareCmtime(t *testing.T) {
+	needCompare(t)
+	const connections = 1000
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
+	linked(t, a, b, k1, k2)
+	port := 7000
+	cmtime := func(server, client *host) func() float64 {
+		return func() float64 {
+			port++
+			s := server.start(t, "cmtime -p %d", port)
+			defer time.Sleep(2 * time.Second) // for time-wait, and the server's QPs
+			defer s.Kill()
+			server.listening(t, s)
+			began := time.Now()
+			out := client.start(t, "cmtime -s %s -p %d -c %d", server.ip, port, connections).Wait(t)
+			took := time.Since(began).Seconds()
+			if strings.Contains(out, "error") || strings.Contains(out, "failure") {
+				t.Fatal(out)
+			}
+			t.Logf("to %s:\n%s", server.ip, out)
+			return took
+		}
+	}
+	// Like cmtime, this makes a real QP on each side of each connection, and takes it to RTS.
+	goClient := func() float64 {
+		port++
+		defer time.Sleep(2 * time.Second)
+		ctx, near, far := Context(t), Client(t, b.pod), Client(t, a.pod)
+		devices := [2]*verbs.Device{}
+		for i, h := range []*host{a, b} {
+			devices[i] = Must(verbs.Open(sysfs.Host.NodeGUID(h.device(t))))(t)
+			defer devices[i].Close()
+		}
+		listener := Must((&client.ListenConfig{Client: far, NewQP: func() (client.QP, error) { return devices[0].NewQP(verbs.Config{Depth: 1}), nil }}).Listen(ctx, fmt.Sprint(":", port)))(t)
+		go func() {
+			for err := error(nil); err == nil; {
+				_, err = listener.Accept(ctx)
+			}
+		}()
+		began := time.Now()
+		job := load.Job{Client: near, Addresses: []string{fmt.Sprint(a.ip, ":", port)}, Count: connections, Parallel: 64,
+			NewQP: func() client.QP { return devices[1].NewQP(verbs.Config{Depth: 1}) }}
+		defer far.Close()
+		defer near.Close()
+		Must(job.Run(ctx))(t)
+		OK(t, devices[1].Close()) // cmtime's time includes destroying its QPs
+		return time.Since(began).Seconds()
+	}
+	Compare(t, "1,000 connections", "s", 5, Side{Name: "kernel cmtime", Run: cmtime(k1, k2)}, Side{Name: "our cmtime", Run: cmtime(a, b)}, Side{Name: "Go client", Run: goClient})
+}
+
+func TestCompareCNI(t *testing.T) {
+	needCompare(t)
+	l := newLab(t)
+	pod := Must(l.nodes[0].NewPod("pod"))(t)
+	Sh(t, l.root, "cp /usr/lib/cni/host-device /run/bin/")
+	cycle := func(program, config string) func() float64 {
+		return func() float64 {
+			began := time.Now()
+			for _, verb := range []string{"ADD", "DEL"} {
+				cmd := pod.CNICommand(verb, "net1", config)
+				cmd.Path = Bin(program)
+				Must(testnet.Output(l.root, cmd))(t)
+			}
+			return time.Since(began).Seconds()
+		}
+	}
+	Compare(t, "ADD and DEL of a VF", "s", 15,
+		Side{Name: "host-device", Run: cycle("host-device", fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "rdma", "type": "host-device", "pciBusID": %q}`, l.vfs[0]))},
+		Side{Name: "ours", Run: cycle("rdma-cm-plugin", l.nodes[0].Config(fmt.Sprintf(`"deviceID": %q`, l.vfs[0])))})
+}

@@ -1,0 +1,175 @@
+//go:build lab
+
+// Package lab tests against real VFs, Soft-RoCE and the kernel's own CM. The
+// test binary boots a guest and runs itself there.
+package lab
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/test/guest"
+	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv("RDMA_CM_IN_GUEST") != "" {
+		Patience = 90 * time.Second
+		os.Exit(m.Run())
+	}
+	if err := boot(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+func boot() error {
+	dir, err := os.MkdirTemp("", "rdma-cm-lab-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	if err := Build(dir); err != nil {
+		return err
+	}
+	self, _ := os.Executable()
+	for _, cmd := range []*exec.Cmd{exec.Command("cp", self, filepath.Join(dir, "lab.test")),
+		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "cmtrace"), "testdata/cmtrace.c", "-lrdmacm"),
+		exec.Command("cc", "-O1", "-o", filepath.Join(dir, "ucp_client_server"), "/usr/share/doc/libucx-dev/examples/ucp_client_server.c", "-lucp", "-lucs")} {
+		if out, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%s: %w\n%s", cmd, err, out)
+		}
+	}
+	script := fmt.Sprintf("cp /mnt/* /run/bin/; cd %q; RDMA_CM_IN_GUEST=1 RDMA_CM_TEST_BIN=/run/bin CI=true /run/bin/lab.test", filepath.Join(Root(), "test", "lab"))
+	for _, arg := range os.Args[1:] {
+		if !strings.HasPrefix(arg, "-test.testlogfile") {
+			script += " '" + strings.ReplaceAll(arg, "'", `'\''`) + "'"
+		}
+	}
+	qemu, err := guest.Command(dir, script)
+	if err != nil {
+		return err
+	}
+	runtime.LockOSThread()
+	qemu.Stdout, qemu.Stderr = os.Stdout, os.Stderr
+	if err := qemu.Run(); err != nil {
+		return err
+	}
+	if status, _ := os.ReadFile(filepath.Join(dir, "status")); string(status) != "0\n" {
+		return fmt.Errorf("the tests in the guest ended with status %q", status)
+	}
+	return nil
+}
+
+// lab is two nodes that share the guest's NIC.
+type lab struct {
+	root  *netns.NS
+	nodes [2]*testnet.Node
+	vfs   []sysfs.PCI
+}
+
+func newLab(t *testing.T, flags ...string) *lab {
+	l := &lab{root: Must(netns.Current())(t), vfs: sysfs.Host.VFs(sysfs.Host.DeviceOf("pf0"))}
+	t.Cleanup(l.root.Close)
+	// A device that exists when ib_cm loads, or comes after, is the kernel's unless an agent was first.
+	if sysfs.Host.Loaded("ib_cm") {
+		Eventually(t, "the kernel's CM unloads", func() bool { return exec.Command("rmmod", "rdma_ucm", "rdma_cm", "iw_cm", "ib_cm").Run() == nil })
+	}
+	c := Cluster(t)
+	for i, name := range []string{"node-1", "node-2"} {
+		l.nodes[i] = Watch(t, c.Adopt(name, Must(netns.Current())(t), flags...))
+		OK(t, l.nodes[i].Start())
+	}
+	return l
+}
+
+// host is a namespace with a VF and a Soft-RoCE device: a pod, or the kernel CM's.
+type host struct {
+	ns       *netns.NS
+	pod      *testnet.Pod
+	ip, ipv6 string
+}
+
+func (l *lab) addresses(vf int) *host {
+	return &host{ip: fmt.Sprintf("192.0.2.%d", vf+1), ipv6: fmt.Sprintf("2001:db8::%d", vf+1)}
+}
+
+// pod gives a pod a VF through ADD; keys are more config keys.
+func (l *lab) pod(t *testing.T, node, vf int, keys string) *host {
+	h := l.addresses(vf)
+	h.pod = Must(l.nodes[node].NewPod(fmt.Sprint("pod-", vf)))(t)
+	h.ns = h.pod.NS
+	keys = fmt.Sprintf(`"deviceID": %q, %s "ipam": {"type": "static", "addresses": [{"address": "%s/24"}, {"address": "%s/64"}]}`, l.vfs[vf], keys, h.ip, h.ipv6)
+	Must(h.pod.CNI("ADD", "net1", keys))(t)
+	t.Cleanup(func() { Must(h.pod.CNI("DEL", "net1", keys))(t) })
+	return h
+}
+
+const softRoCE = `"softRoCE": true,`
+
+// kernel loads the kernel's CM, and gives it a namespace that no agent knows.
+func (l *lab) kernel(t *testing.T, vf int) *host {
+	h, name := l.addresses(vf), sysfs.Host.Netdev(l.vfs[vf])
+	h.ns = Must(netns.New())(t)
+	Sh(t, l.root, "modprobe rdma_ucm; ip link set %s netns %s", name, h.ns.Path())
+	OK(t, testnet.AddAddresses(h.ns, name, h.ip+"/24", h.ipv6+"/64"))
+	Sh(t, h.ns, "ip link set lo up; rdma link add kernel%d type rxe netdev %s", vf, name)
+	t.Cleanup(func() {
+		Sh(t, h.ns, "rdma link del kernel%d; ip link set %s netns 1", vf, name)
+		h.ns.Close()
+	})
+	return h
+}
+
+// linked waits for the hosts' links, which take seconds to come up.
+func linked(t *testing.T, hosts ...*host) {
+	for _, h := range hosts {
+		Eventually(t, "the link is up", func() bool {
+			return strings.Contains(Sh(t, h.ns, "ip -br link | grep -v ^lo"), " UP ") &&
+				(h.pod == nil || Get[nodeapi.Scope](t, h.pod.Node, "attachments/"+h.pod.Name+"/net1", "").Up)
+		})
+	}
+}
+
+// start runs an unmodified program: in a pod with LD_PRELOAD as the only change.
+func (h *host) start(t *testing.T, format string, args ...any) *Process {
+	words := strings.Fields(fmt.Sprintf(format, args...))
+	cmd := exec.Command("env", words...)
+	if h.pod != nil {
+		cmd.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
+	}
+	return Start(t, h.ns, cmd)
+}
+
+// listening waits until the host's CM has a listener.
+func (h *host) listening(t *testing.T, server *Process) {
+	t.Helper()
+	Eventually(t, "the server listens", func() bool {
+		if server.Exited() {
+			t.Fatalf("the server ended early:\n%s", server.Output())
+		}
+		if h.pod != nil {
+			return len(Get[[]nodeapi.Listener](t, h.pod.Node, "listeners", "pod="+h.pod.Name)) > 0
+		}
+		return strings.Contains(Sh(t, h.ns, "rdma resource show cm_id"), "LISTEN")
+	})
+}
+
+// device is the host's own Soft-RoCE device, of all that shared mode shows it.
+func (h *host) device(t *testing.T) string {
+	if h.pod != nil {
+		return Get[nodeapi.Scope](t, h.pod.Node, "attachments/"+h.pod.Name+"/net1", "").RDMADevice
+	}
+	return fmt.Sprint("kernel", netip.MustParseAddr(h.ip).As4()[3]-1)
+}

@@ -1,0 +1,154 @@
+//go:build lab
+
+package lab
+
+import (
+	"flag"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
+	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+var withKernelOnly = flag.Bool("kernel-to-kernel", false, "run the programs between two kernel CMs too, to tell our faults from Soft-RoCE's")
+
+// program is a server and a client. IP and IP6 stand for the server's
+// addresses, and DEV for each side's own device.
+type program struct {
+	name, server, client string
+	// want must be in the client's output.
+	want string
+	// tcpPort is set if the server first waits on a TCP socket, and stays if it does not end by itself.
+	tcpPort, clients int
+	stays            bool
+}
+
+const ucx = "UCX_TLS=rc_verbs,ud_verbs UCX_SOCKADDR_TLS_PRIORITY=rdmacm UCX_NET_DEVICES=DEV:1 ucp_client_server -c tag"
+
+var programs = []program{
+	{name: "rping", server: "rping -s -C 5 -V", client: "rping -c -a IP -C 5 -V -v", want: "rdma-ping-4"},
+	{name: "rping-ipv6", server: "rping -s -a IP6 -C 2 -V", client: "rping -c -a IP6 -C 2 -V -v", want: "rdma-ping-1"},
+	{name: "rping-persistent", server: "rping -s -P -V", client: "rping -c -a IP -C 2 -V -v", want: "rdma-ping-1", clients: 6, stays: true},
+	{name: "ucmatose", server: "ucmatose -c 4 -m", client: "ucmatose -c 4 -m -s IP", want: "return status 0"},
+	{name: "udaddy", server: "udaddy", client: "udaddy -s IP", want: "return status 0"},
+	{name: "rdma_server", server: "rdma_server", client: "rdma_client -s IP", want: "end 0"},
+	{name: "rstream", server: "rstream -S 1024 -C 4 -I 2 -T v", client: "rstream -s IP -S 1024 -C 4 -I 2 -T v", want: "custom"},
+	{name: "cmtime", server: "cmtime", client: "cmtime -s IP -c 20", want: "destroy", stays: true},
+	{name: "ib_send_bw", server: "ib_send_bw -R -F -d DEV -n 20 -s 1024", client: "ib_send_bw -R -F -d DEV -n 20 -s 1024 IP", want: "1024"},
+	{name: "ib_write_bw", server: "ib_write_bw -R -F -d DEV -n 20 -s 1024", client: "ib_write_bw -R -F -d DEV -n 20 -s 1024 IP", want: "1024"},
+	{name: "ib_read_lat", server: "ib_read_lat -R -F -d DEV -n 20", client: "ib_read_lat -R -F -d DEV -n 20 IP", want: "t_typical"},
+	{name: "qperf", server: "qperf", client: "qperf IP -cm1 -t 1 -to 30 rc_lat", want: "latency", tcpPort: 19765, stays: true},
+	{name: "fi_pingpong", server: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64", client: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64 IP", want: "usec/xfer", tcpPort: 47592},
+	{name: "ucx", server: ucx + " -l IP", client: ucx + " -a IP", want: "sent", stays: true},
+}
+
+func (p *program) run(t *testing.T, server, client *host) {
+	fill := func(command string, h *host) string {
+		return strings.NewReplacer("IP6", server.ipv6, "IP", server.ip, "=DEV", "="+h.device(t), " DEV", " "+h.device(t)).Replace(command)
+	}
+	s := server.start(t, "%s", fill(p.server, server))
+	defer func() {
+		if t.Failed() {
+			t.Logf("the server printed:\n%s", s.Output())
+		}
+	}()
+	if p.tcpPort == 0 {
+		server.listening(t, s)
+	} else {
+		Eventually(t, "the server listens", func() bool { return s.Exited() || Sh(t, server.ns, "ss -Hltn sport = :%d", p.tcpPort) != "" })
+	}
+	// rping -P serves its clients side by side, but takes their requests one at a time.
+	for range max(p.clients, 1) {
+		Contains(t, client.start(t, "%s", fill(p.client, client)).Wait(t), p.want)
+	}
+	if !p.stays {
+		s.Wait(t)
+	}
+}
+
+func runPrograms(t *testing.T, name string, server, client *host, only ...string) {
+	t.Run(name, func(t *testing.T) {
+		for _, p := range programs {
+			if len(only) == 0 || slices.Contains(only, p.name) {
+				t.Run(p.name, func(t *testing.T) { p.run(t, server, client) })
+			}
+		}
+	})
+}
+
+func TestPrograms(t *testing.T) {
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	linked(t, a, b)
+	runPrograms(t, "pod-to-pod", a, b)
+	if sysfs.Host.Loaded("ib_cm") {
+		t.Fatal("the kernel's CM was loaded, so that proved nothing")
+	}
+	k := l.kernel(t, 2)
+	linked(t, k)
+	runPrograms(t, "pod-to-kernel", k, a)
+	runPrograms(t, "kernel-to-pod", b, k)
+	if *withKernelOnly {
+		other := l.kernel(t, 3)
+		linked(t, other)
+		runPrograms(t, "kernel-to-kernel", k, other)
+	}
+}
+
+func TestRpingOutlivesTheAgent(t *testing.T) {
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	linked(t, a, b)
+	server := a.start(t, "rping -s -V")
+	a.listening(t, server)
+	client := b.start(t, "stdbuf -oL rping -c -a %s -V -v", a.ip)
+	client.Await(t, "rdma-ping-3:")
+	for _, n := range l.nodes {
+		n.Stop(syscall.SIGKILL)
+	}
+	client.Await(t, fmt.Sprintf("rdma-ping-%d:", strings.Count(client.Output(), "\n")+100))
+	for _, n := range l.nodes {
+		OK(t, n.Start())
+		Equal(t, "established after the restart", len(Get[[]nodeapi.Conn](t, n, "conns", "state=ESTABLISHED")), 1)
+	}
+	client.Kill()
+	server.Status(t)
+	Contains(t, server.Output(), "DISCONNECT EVENT")
+	for _, n := range l.nodes {
+		Eventually(t, "all is freed", func() bool { return Must(n.Status())(t).Endpoints == 0 })
+	}
+}
+
+func TestWireModes(t *testing.T) {
+	l := newLab(t, "--response-timeout", "18", "--req-retries", "3")
+	standard := l.pod(t, 0, 0, softRoCE)
+	k := l.kernel(t, 3)
+	a, b := l.pod(t, 0, 1, softRoCE), l.pod(t, 1, 2, softRoCE)
+	linked(t, standard, a, b, k)
+	for h, want := range map[*host]string{standard: "standard", a: "private", b: "private"} {
+		Equal(t, "the mode of "+h.ip, Get[nodeapi.Scope](t, h.pod.Node, "attachments/"+h.pod.Name+"/net1", "").WireMode, want)
+	}
+
+	// The same two namespaces, without the library, are the kernel's.
+	kernelA, kernelB := &host{ns: a.ns}, &host{ns: b.ns}
+	kernelA.listening(t, kernelA.start(t, "rping -s -p 9000 -V"))
+	beside := kernelB.start(t, "stdbuf -oL rping -c -a %s -p 9000 -V -v", a.ip)
+	beside.Await(t, "rdma-ping-1:")
+	runPrograms(t, "private-to-private", a, b, "rping", "udaddy")
+	beside.Await(t, fmt.Sprintf("rdma-ping-%d:", strings.Count(beside.Output(), "\n")+10))
+	beside.Kill()
+
+	runPrograms(t, "standard-to-private", b, standard, "rping")
+	runPrograms(t, "standard-to-private-sidr", a, standard, "udaddy")
+	runPrograms(t, "private-to-standard", standard, b, "rping")
+	Fails(t, Err(a.pod.Run(Context(t), "ping", k.ip, "--port", "1", "--timeout", "1m")), "private mode and the peer runs no agent")
+	out, _ := testnet.Output(l.root, exec.Command(Binary(), "doctor", "--socket", string(l.nodes[0].Agent)))
+	Contains(t, out, "private: ib_cm is loaded", "pf0", "has 7", "over umad, standard mode", "at GID index")
+}

@@ -1,0 +1,85 @@
+package system
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
+	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+func compile(t *testing.T, compiler string, flags ...string) string {
+	program := filepath.Join(TempDir(t), "channel")
+	flags = append([]string{"-Wall", "-Wextra", "-Werror", "-g", "-D_GNU_SOURCE", "-pthread", "-o", program, "testdata/channel.c"}, flags...)
+	if out, err := exec.Command(compiler, flags...).CombinedOutput(); err != nil && bytes.Contains(out, []byte("cannot find")) {
+		Skip(t, "%s lacks a library: %s", compiler, out)
+	} else if err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	return program
+}
+
+// The same library serves glibc and musl; its sources also run under the sanitizers.
+func TestPreloadChannel(t *testing.T) {
+	for name, build := range map[string]func(*testing.T) []string{
+		"glibc": func(t *testing.T) []string { return []string{Binary(), "run", "--", compile(t, "cc")} },
+		"musl": func(t *testing.T) []string {
+			Need(t, "musl-gcc")
+			kernel := strings.TrimSpace(string(Must(exec.Command("cc", "-print-multiarch").Output())(t)))
+			return []string{Binary(), "run", "--", compile(t, "musl-gcc", "-idirafter", "/usr/include", "-idirafter", "/usr/include/"+kernel)}
+		},
+		"sanitizers": func(t *testing.T) []string {
+			sources := Must(filepath.Glob(filepath.Join(Root(), "preload", "*.c")))(t)
+			return []string{compile(t, "cc", append(sources, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")...)}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p, args := newPair(t), build(t)
+			l := listen(t, p.cb, ":1")
+			cmd := exec.Command(args[0], append(args[1:], ipA, ipB)...)
+			in := Must(cmd.StdinPipe())(t)
+			program := Start(t, p.a.NS, cmd)
+			for _, step := range []string{"first", "second"} {
+				conn := Must(l.Accept(Context(t)))(t)
+				program.Await(t, step+" is up")
+				if step == "second" {
+					program.Kill()
+					ended(t, conn, client.ErrDisconnected)
+					break
+				}
+				// The program is asleep in epoll and makes no call, yet hears of the disconnect.
+				p.a.Node.Stop(syscall.SIGKILL)
+				OK(t, p.a.Node.Start())
+				fmt.Fprintln(in)
+				OK(t, conn.Disconnect(Context(t)))
+				program.Await(t, "ready for the gap")
+				p.a.Node.Stop(syscall.SIGKILL)
+				fmt.Fprintln(in)
+				OK(t, p.a.Node.Start())
+			}
+			emptied(t, p.a.Node)
+
+			p.a.Node.Stop(syscall.SIGTERM)
+			out, _ := testnet.Output(p.a.NS, exec.Command(args[0], append(args[1:], ipA, ipB)...))
+			Equal(t, "lines about the missing agent", strings.Count(out, "rdma-cm-plugin: no agent serves this pod"), 1)
+		})
+	}
+}
+
+func TestPreloadIsInert(t *testing.T) {
+	Need(t, "readelf")
+	cmd := exec.Command("sh", "-c", "echo one | cat; ls /proc/self/task | wc -l")
+	cmd.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
+	Equal(t, "the output", string(Must(cmd.CombinedOutput())(t)), "one\n1\n")
+	// With no library and no symbol version to ask for, it loads under any libc.
+	if elf := string(Must(exec.Command("readelf", "-d", "--dyn-syms", Preload()).Output())(t)); strings.Contains(elf, "NEEDED") || strings.Contains(elf, "GLIBC_") || strings.Contains(elf, "INIT") {
+		t.Error(elf)
+	}
+}
