@@ -46,7 +46,8 @@ type endpoint struct {
 	question, answer Slot
 	timer            uint32
 	serial           uint32
-	owner            Owner
+	// lastOwner outlives a destroy, so that the story of the end has a name on it.
+	owner, lastOwner Owner
 	peer             peerID
 	port, altPort    PortID
 
@@ -142,6 +143,7 @@ func (m *Manager) own(e *endpoint, owner Owner) {
 	}
 	if e.owner = owner; owner != 0 {
 		m.owned[owner]++
+		e.lastOwner = owner
 	}
 }
 
@@ -198,7 +200,7 @@ func (m *Manager) reset(e *endpoint) {
 	m.drop(&e.answer)
 	m.enter(e, cm.Idle)
 	m.unindex(e)
-	*e = endpoint{slot: e.slot, serial: e.serial, owner: e.owner, changed: e.changed,
+	*e = endpoint{slot: e.slot, serial: e.serial, owner: e.owner, lastOwner: e.owner, changed: e.changed,
 		flags: e.flags & (timeWaitEvent | noFailover), turnaround: e.turnaround}
 	if e.owner == 0 {
 		e.serial = 0

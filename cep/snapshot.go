@@ -78,7 +78,8 @@ const (
 
 // Snapshot is an endpoint as inspection sees it.
 type Snapshot struct {
-	Handle  cm.Handle
+	Handle cm.Handle
+	// Owner is the last one, if the endpoint has been destroyed.
 	Owner   Owner
 	Port    PortID
 	Info    cm.Info
@@ -112,7 +113,7 @@ func (s *Snapshot) Ladder() []Rung {
 }
 
 func (e *endpoint) snapshot() Snapshot {
-	return Snapshot{Handle: e.handle(), Owner: e.owner, Port: e.port, Info: e.info(), Version: e.version,
+	return Snapshot{Handle: e.handle(), Owner: e.lastOwner, Port: e.port, Info: e.info(), Version: e.version,
 		Born: e.ladder.born, ladder: e.ladder}
 }
 

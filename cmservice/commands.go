@@ -78,7 +78,6 @@ func (c *conn) command(frame []byte) error {
 		var old cep.Owner
 		if other := p.byToken[from]; other != nil {
 			old = other.owner
-			other.touch()
 		}
 		p.deliver()
 		p.ids.Execute(s.owner, old, r.Buf, result)

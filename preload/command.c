@@ -124,12 +124,24 @@ static bool answer_locally(struct channel *c, const struct command *cmd)
 	return false;
 }
 
-static int run(struct channel *c, int fd, const struct command *cmd)
+/* A thread cancelled halfway would leave the lock held and the line out of step. */
+static int lock(struct channel *c)
 {
-	/* A thread cancelled halfway would leave the lock held and the line out of step. */
-	int cancellation, error = 0;
+	int cancellation;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 	pthread_mutex_lock(&c->lock);
+	return cancellation;
+}
+
+static void unlock(struct channel *c, int cancellation)
+{
+	pthread_mutex_unlock(&c->lock);
+	pthread_setcancelstate(cancellation, NULL);
+}
+
+static int run(struct channel *c, int fd, const struct command *cmd)
+{
+	int cancellation = lock(c), error = 0;
 	if (!answer_locally(c, cmd)) {
 		struct reply r;
 		error = line_call(c, fd, cmd->from, cmd->bytes, cmd->size, &r);
@@ -141,9 +153,20 @@ static int run(struct channel *c, int fd, const struct command *cmd)
 		if (error == EAGAIN && recv(fd, &ring, 1, MSG_PEEK | MSG_DONTWAIT) >= 0)
 			line_resync(c, fd);
 	}
-	pthread_mutex_unlock(&c->lock);
-	pthread_setcancelstate(cancellation, NULL);
+	unlock(c, cancellation);
 	return error;
+}
+
+/* An ID takes its events along, so its old channel may have none left. */
+static void resync(int fd)
+{
+	struct channel *c = channel_get(fd);
+	if (c) {
+		int cancellation = lock(c);
+		line_resync(c, fd);
+		unlock(c, cancellation);
+		channel_put(c);
+	}
 }
 
 ssize_t channel_write(struct channel *c, int fd, const void *buf, size_t size)
@@ -156,6 +179,8 @@ ssize_t channel_write(struct channel *c, int fd, const void *buf, size_t size)
 		if (cmd.number == GET_EVENT && recv(fd, &ring, 1, MSG_PEEK) < 0)
 			return -1;
 		error = run(c, fd, &cmd);
+		if (error == 0 && cmd.number == MIGRATE_ID)
+			resync((int)u32_at(cmd.bytes + AT_ARGUMENT));
 		if (error == 0)
 			return (ssize_t)size;
 		/* Another thread took the event. */

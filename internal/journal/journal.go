@@ -34,8 +34,9 @@ const (
 )
 
 var (
-	le         = binary.LittleEndian
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	le = binary.LittleEndian
+	// Built on first use: the CNI plugin is the same program, and must start fast.
+	castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
 )
 
 // ErrLocked means that another process has the journal open.
@@ -157,7 +158,7 @@ func (j *Journal) entry(k Key, length int) []byte {
 func (j *Journal) seal() []byte {
 	b := j.batch
 	le.PutUint32(b, uint32(len(b)-batchHeader))
-	le.PutUint32(b[4:], crc32.Checksum(b[batchHeader:], castagnoli))
+	le.PutUint32(b[4:], crc32.Checksum(b[batchHeader:], castagnoli()))
 	if j.batch = b[:batchHeader]; cap(b) > 4<<20 {
 		j.batch = make([]byte, batchHeader)
 	}

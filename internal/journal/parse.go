@@ -44,7 +44,7 @@ func Parse(data []byte, bootID string) (*Content, error) {
 			break
 		}
 		body := rest[batchHeader : batchHeader+int(le.Uint32(rest))]
-		if crc32.Checksum(body, castagnoli) != le.Uint32(rest[4:]) {
+		if crc32.Checksum(body, castagnoli()) != le.Uint32(rest[4:]) {
 			break
 		}
 		c.apply(body)

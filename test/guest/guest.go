@@ -57,7 +57,8 @@ func Command(dir, script string, qemuArgs ...string) (*exec.Cmd, error) {
 	if err := os.WriteFile(filepath.Join(dir, "boot.sh"), fmt.Appendf(nil, prologue, Cache(), script), 0o600); err != nil {
 		return nil, err
 	}
-	cmd := exec.Command("qemu-system-x86_64", append([]string{"-M", "q35", "-cpu", "max", "-smp", "2", "-m", "4096",
+	// With more memory the VFs' registers land above 4 GiB, where QEMU does not map them.
+	cmd := exec.Command("qemu-system-x86_64", append([]string{"-M", "q35", "-cpu", "max", "-smp", "2", "-m", "2048",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(Cache(), "vmlinuz"), "-initrd", filepath.Join(Cache(), "initrd"),
 		"-append", "console=ttyS0 loglevel=2 mitigations=off panic=-1 net.ifnames=0 tsc=reliable",

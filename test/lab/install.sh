@@ -38,9 +38,8 @@ fi
 "${sudo[@]}" apt-get update -qq 2>/dev/null || true
 [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 
-# shellcheck disable=SC2016 # apt expands $(REPO_URI)
-mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p)
-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+# shellcheck source=test/lab/suite.sh
+. "$(dirname "$0")/suite.sh"
 
 # QEMU emulates an SR-IOV NIC (igb) from version 8 on.
 if ! has_igb; then
@@ -57,15 +56,9 @@ fi
 [ ! -f "$cache/initrd" ] || exit 0
 
 # Soft-RoCE works outside the initial network namespace only on recent kernels.
-# A private apt list keeps that suite away from the machine's own packages.
 apt_install debian-archive-keyring
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-mkdir -p "$work"/{lists/partial,cache,debs,initrd/{bin,mod}} "$cache"
-echo "deb [signed-by=$keyring] $mirror trixie-backports main" >"$work/sources.list"
-private=(-o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=/dev/null
-	-o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o APT::Sandbox::User=root)
-apt-get "${private[@]}" update -qq
+use_suite trixie-backports
+mkdir -p "$work"/initrd/{bin,mod} "$cache"
 version=$(apt-cache "${private[@]}" pkgnames linux-binary- |
 	sed -n 's/^linux-binary-\([0-9][^-]*-amd64\)$/\1/p' | sort -V | tail -n 1)
 (cd "$work/debs" && apt-get "${private[@]}" download -qq "linux-binary-$version" "linux-modules-$version")

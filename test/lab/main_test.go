@@ -25,7 +25,7 @@ import (
 
 func TestMain(m *testing.M) {
 	if os.Getenv("RDMA_CM_IN_GUEST") != "" {
-		Patience = 90 * time.Second
+		Patience = 40 * time.Second
 		os.Exit(m.Run())
 	}
 	if err := boot(); err != nil {

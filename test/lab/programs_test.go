@@ -46,7 +46,7 @@ var programs = []program{
 	{name: "ib_read_lat", server: "ib_read_lat -R -F -d DEV -n 20", client: "ib_read_lat -R -F -d DEV -n 20 IP", want: "t_typical"},
 	{name: "qperf", server: "qperf", client: "qperf IP -cm1 -t 1 -to 30 rc_lat", want: "latency", tcpPort: 19765, stays: true},
 	{name: "fi_pingpong", server: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64", client: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64 IP", want: "usec/xfer", tcpPort: 47592},
-	{name: "ucx", server: ucx + " -l IP", client: ucx + " -a IP", want: "sent", stays: true},
+	{name: "ucx", server: ucx + " -l IP", client: ucx + " -a IP", want: "ABCDEFGHIJKLMNO", stays: true},
 }
 
 func (p *program) run(t *testing.T, server, client *host) {

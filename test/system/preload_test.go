@@ -42,13 +42,18 @@ func TestPreloadChannel(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			p, args := newPair(t), build(t)
-			l := listen(t, p.cb, ":1")
+			l, accepted := listen(t, p.cb, ":1"), make(chan *client.Conn, 2)
+			go func() {
+				for conn, err := l.Accept(t.Context()); err == nil; conn, err = l.Accept(t.Context()) {
+					accepted <- conn
+				}
+			}()
 			cmd := exec.Command(args[0], append(args[1:], ipA, ipB)...)
 			in := Must(cmd.StdinPipe())(t)
 			program := Start(t, p.a.NS, cmd)
 			for _, step := range []string{"first", "second"} {
-				conn := Must(l.Accept(Context(t)))(t)
 				program.Await(t, step+" is up")
+				conn := <-accepted
 				if step == "second" {
 					program.Kill()
 					ended(t, conn, client.ErrDisconnected)

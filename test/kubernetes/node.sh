@@ -1,0 +1,49 @@
+#!/bin/sh
+# Makes the guest a node: node.sh CACHE ADDRESS. Then runs the commands that the
+# test leaves in /mnt/command, one at a time.
+set -eu
+export PATH="$1/containerd/usr/bin:$1/containerd/usr/sbin:$1/kubernetes/bin:$PATH"
+modprobe -a virtio_net overlay veth bridge
+ip addr add "$2/24" dev "$(ls /sys/bus/virtio/drivers/virtio_net/*/net)"
+ip link set "$(ls /sys/bus/virtio/drivers/virtio_net/*/net)" up
+hostname node
+for dir in /var/lib /var/log /opt /tmp; do mount -t tmpfs tmpfs $dir; done
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mount -t devpts devpts /dev/pts
+mount --make-rshared /
+mkdir -p /opt/cni/bin /run/cni /run/cdi
+cp /usr/lib/cni/loopback /usr/lib/cni/ptp /usr/lib/cni/host-local /mnt/multus /opt/cni/bin/
+cp /mnt/cluster.conflist /run/cni/
+
+cat >/run/containerd.toml <<END
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "lab.invalid/pause:1"
+enable_cdi = true
+disable_apparmor = true
+cni = {bin_dir = "/opt/cni/bin", conf_dir = "/run/cni"}
+[plugins."io.containerd.nri.v1.nri"]
+disable = false
+plugin_request_timeout = "30s"
+plugin_registration_timeout = "30s"
+END
+cat >/run/kubelet.yaml <<END
+{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, cgroupDriver: cgroupfs, resolvConf: "",
+ localStorageCapacityIsolation: false, makeIPTablesUtilChains: false, evictionHard: {memory.available: 1Mi},
+ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}, authorization: {mode: AlwaysAllow}}
+END
+containerd -c /run/containerd.toml >/mnt/containerd.log 2>&1 &
+until ctr version >/dev/null 2>&1; do sleep 1; done
+for image in /mnt/*.tar; do ctr -n k8s.io images import "$image"; done
+while :; do
+	kubelet --config /run/kubelet.yaml --kubeconfig /mnt/kubeconfig --node-ip "$2" --housekeeping-interval 50s >>/mnt/kubelet.log 2>&1 &
+	echo $! >/run/kubelet.pid
+	wait $! || true
+done &
+
+while sleep 0.5; do
+	if mv /mnt/command /run/command 2>/dev/null; then
+		sh /run/command >/mnt/output.new 2>&1 || true
+		mv /mnt/output.new /mnt/output
+	fi
+done

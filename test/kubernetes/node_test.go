@@ -1,0 +1,173 @@
+//go:build kubernetes
+
+package kubernetes
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/oci"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/test/guest"
+	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+const agent = "kubectl -n kube-system exec ds/rdma-cm-plugin -- rdma-cm-plugin"
+
+func conflist(last string) string {
+	return `{"cniVersion": "1.0.0", "name": "cluster", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "198.18.1.0/24"}}, ` + last + "]}"
+}
+
+// images gives the guest ours as make image built it, and two made of this machine's programs.
+func (c *cluster) images() {
+	t := c.t
+	tools := map[string]string{"/etc/libibverbs.d/rxe.driver": "/etc/libibverbs.d/rxe.driver"}
+	programs := append(Must(filepath.Glob("/usr/lib/*/libibverbs/librxe-*"))(t), "/usr/bin/rping")
+	for _, file := range slices.Concat(programs, regexp.MustCompile(`/\S+ \(`).FindAllString(Sh(t, c.ns, "ldd %s", strings.Join(programs, " ")), -1),
+		Must(filepath.Glob("/usr/lib/*/libgcc_s.so.1"))(t)) {
+		file = strings.TrimSuffix(file, " (")
+		tools[file] = file
+	}
+	tools["/usr/bin/busybox"] = "/bin/busybox"
+	OK(t, oci.Write(c.dir+"/tools.tar", "lab.invalid/rdma-tools:latest", oci.Image{Architecture: "amd64", Files: tools, Uncompressed: true}))
+	OK(t, oci.Write(c.dir+"/pause.tar", "lab.invalid/pause:1", oci.Image{Architecture: "amd64", Uncompressed: true,
+		Files: map[string]string{"/sleep": "/bin/busybox"}, Entrypoint: []string{"/sleep", "inf"}}))
+	Sh(t, c.ns, "cp %s/dist/rdma-cm-plugin-image.tar %s; cp %s %[2]s/multus", Root(), c.dir, Must(os.Executable())(t))
+}
+
+// onNode runs a shell command in the guest.
+func (c *cluster) onNode(script string) string {
+	c.t.Helper()
+	_ = os.Remove(c.dir + "/output")
+	c.write("command", script)
+	var out []byte
+	Eventually(c.t, "the node runs "+script, func() bool {
+		var err error
+		out, err = os.ReadFile(c.dir + "/output")
+		return err == nil
+	})
+	return string(out)
+}
+
+func (c *cluster) boot() {
+	t := c.t
+	c.images()
+	c.write("cluster.conflist", conflist(`{"type": "multus", "capabilities": {"io.kubernetes.cri.pod-annotations": true}}`))
+	c.start("kube-controller-manager", "--kubeconfig %s/kubeconfig --leader-elect=false --node-monitor-grace-period 10m --secure-port 0", c.dir)
+	c.start("kube-scheduler", "--kubeconfig %s/kubeconfig --leader-elect=false --secure-port 0", c.dir)
+	qemu := Start(t, c.ns, Must(guest.Command(c.dir, fmt.Sprintf("%s/test/kubernetes/node.sh %s %s", Root(), guest.Cache(), guestIP),
+		"-netdev", "tap,id=up,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=up"))(t))
+	t.Cleanup(func() {
+		if t.Failed() {
+			events, _ := c.try("kubectl", "", "get", "events,pods", "-A")
+			logs, _ := c.try("kubectl", "", "-n", "kube-system", "logs", "ds/rdma-cm-plugin", "--all-containers", "--tail", "30")
+			t.Logf("%s\n%s\n%s\n%s", qemu.Output(), Sh(t, c.ns, "tail -n 15 %s/*.log || true", c.dir), events, logs)
+		}
+	})
+	c.onNode("ctr -n k8s.io images tag rdma-cm-plugin:0.1.0 lab.invalid/rdma-cm-plugin:0.1.0")
+	Eventually(t, "the node is ready", func() bool { return strings.Contains(c.run("kubectl get nodes"), " Ready") })
+}
+
+// pod starts one of the pods of examples/rping.yaml, changed by the given replacements.
+func (c *cluster) pod(index int, name string, replace ...string) {
+	example := strings.Split(string(Must(os.ReadFile(Root()+"/examples/rping.yaml"))(c.t)), "---\n")[index]
+	Must(c.try("kubectl", strings.NewReplacer(append(replace, "image: ", "image: lab.invalid/", "name: rping-client", "name: "+name)...).Replace(example), "apply", "-f", "-"))(c.t)
+	c.run("kubectl wait --for condition=Ready --timeout 4m pod/%s", name)
+}
+
+func (c *cluster) offers(resource, count string) {
+	Eventually(c.t, "the node offers "+resource, func() bool {
+		return c.run(`kubectl get node node -o jsonpath={.status.allocatable.rdma-cm-plugin\.io/%s}`, resource) == count
+	})
+}
+
+func TestCluster(t *testing.T) {
+	defer func(was time.Duration) { Patience = was }(Patience)
+	Patience = 4 * time.Minute
+	c := newCluster(t)
+	c.boot()
+	began := time.Now()
+	step := func(name string) { fmt.Printf("%4.0f s  %s\n", time.Since(began).Seconds(), name) }
+
+	step("helm install")
+	values := c.write("values.yaml", string(Must(os.ReadFile(Root()+"/examples/roce.yaml"))(t))+`
+  - {name: other, namespace: default, resourceName: rdma-cm-plugin.io/roce, config: {pkey: "0x8002", ipam: {type: host-local, subnet: 192.0.2.0/24, rangeStart: 192.0.2.100}}}
+  - {name: software, namespace: default, config: {bridge: rdma0, createBridge: true}}
+image: {repository: lab.invalid/rdma-cm-plugin}
+`)
+	c.run("helm install rdma-cm-plugin deploy/helm -n kube-system -f %s --wait --timeout 4m", values)
+	c.write("networks.json", string(Must(json.Marshal(c.networks()))(t)))
+	c.offers("roce", "7")
+	c.offers("software", "64")
+	c.run("helm test rdma-cm-plugin -n kube-system")
+
+	step("rping between two pods")
+	c.pod(0, "rping-server")
+	Eventually(t, "the server listens", func() bool { return strings.Contains(c.run(agent+" listeners"), "rping") })
+	c.pod(1, "rping-client", "-V, -v]", "-V]")
+	connected := func() (conns []nodeapi.Conn) {
+		Eventually(t, "both ends are established", func() bool {
+			return json.Unmarshal([]byte(c.run(agent+" conns --state established -o json")), &conns) == nil && len(conns) == 2
+		})
+		slices.SortFunc(conns, func(a, b nodeapi.Conn) int { return strings.Compare(a.Pod, b.Pod) })
+		return conns
+	}
+	before := connected()
+	Equal(t, "the client", before[0].Identity, nodeapi.Identity{Pod: "rping-client", Namespace: "default", UID: c.run("kubectl get pod rping-client -o jsonpath={.metadata.uid}")})
+	if devices := c.run("kubectl exec rping-client -- busybox ls /dev/infiniband"); !regexp.MustCompile(`^uverbs\d+\n$`).MatchString(devices) {
+		t.Fatalf("the container has %q, and should have one verbs device", devices)
+	}
+
+	step("a pod of another partition")
+	sleeper := []string{"[rping, -c, -a, 192.0.2.2, -V, -v]", "[busybox, sleep, inf]"}
+	c.pod(1, "outsider", append(sleeper, "networks: rdma", "networks: other")...)
+	Eventually(t, "it is refused", func() bool {
+		out, _ := c.try("kubectl", "", "exec", "outsider", "--", "/opt/rdma-cm-plugin/rdma-cm-plugin", "ping", "192.0.2.2", "--port", "7174")
+		return strings.Contains(out, "nothing listens on port 7174 in partition 0x8002")
+	})
+
+	step("helm upgrade")
+	old := c.run("kubectl -n kube-system get pods -o name")
+	c.run("helm upgrade rdma-cm-plugin deploy/helm -n kube-system -f %s --set settings.window=32,nri.enabled=true --wait --timeout 4m", values)
+	c.run("kubectl -n kube-system rollout status ds/rdma-cm-plugin")
+	Equal(t, "the agent is a new one", c.run("kubectl -n kube-system get pods -o name") != old, true)
+	Equal(t, "the connection", connected()[0].ID, before[0].ID)
+	const traffic = "cat /sys/class/infiniband/*/ports/1/hw_counters/rcvd_pkts"
+	Equal(t, "data still moves", c.onNode(traffic) != c.onNode(traffic), true)
+	Equal(t, "rping's restarts", c.run("kubectl get pod rping-client -o jsonpath={.status.containerStatuses[0].restartCount}"), "0")
+	c.run("kubectl delete pods --all")
+
+	step("NRI, without a resource request")
+	c.pod(1, "injected", append(sleeper, "networks: rdma", "networks: software", "limits: {rdma-cm-plugin.io/roce: 1}", "")...)
+	Contains(t, c.run("kubectl exec injected -- busybox env"), "LD_PRELOAD="+kube.PreloadPath)
+	c.run("kubectl delete pods --all")
+
+	step("a kubelet restart, and chaining without Multus")
+	c.write("cluster.conflist", conflist(string(Must(os.ReadFile(Root()+"/examples/chained.json"))(t))))
+	c.onNode("cp /mnt/cluster.conflist /run/cni/; kill $(cat /run/kubelet.pid)")
+	Eventually(t, "the device plugin registers again", func() bool {
+		out, _ := c.try("kubectl", "", "-n", "kube-system", "logs", "ds/rdma-cm-plugin")
+		return strings.Count(out, "registered with the kubelet") >= 6
+	})
+	c.offers("roce", "7")
+	c.pod(1, "chained", sleeper...)
+	Contains(t, c.run(agent+" pods"), "default/chained", "rdma0", "umad")
+	c.run("kubectl delete pods --all")
+	Eventually(t, "the VFs are free", func() bool {
+		return c.onNode("ls /sys/bus/pci/drivers/igbvf/*/net | grep -c ^eth; ls /sys/class/infiniband /var/lib/rdma-cm-plugin/attachments | grep -vc -e : -e ^$") == "7\n0\n"
+	})
+
+	step("helm uninstall")
+	c.run("helm uninstall rdma-cm-plugin -n kube-system --wait")
+	Eventually(t, "no process or socket is left", func() bool {
+		return c.onNode("grep -lx rdma-cm-plugin /proc/[0-9]*/comm; find /run/rdma-cm-plugin /var/lib/kubelet/device-plugins -type s ! -name kubelet.sock") == ""
+	})
+}
