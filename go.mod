@@ -20,6 +20,7 @@ require (
 	golang.org/x/sys v0.51.0
 	google.golang.org/grpc v1.82.1
 	k8s.io/kubelet v0.37.2
+	pgregory.net/rapid v1.3.0
 	sigs.k8s.io/yaml v1.6.0
 	tags.cncf.io/container-device-interface/specs-go v1.1.1
 )

@@ -81,6 +81,7 @@ func (c *conn) command(frame []byte) error {
 		}
 		p.deliver()
 		p.ids.Execute(s.owner, old, r.Buf, result)
+		p.releaseEarly(false)
 		p.deliver()
 		l.seq, l.reply = seq, append(append(l.reply[:0], byte(result.Errno)), result.Response...)
 		s.saveLine(l)

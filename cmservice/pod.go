@@ -34,6 +34,7 @@ type pod struct {
 	devices []ucma.Device
 	routes  routes
 	history history
+	early   []cep.Datagram
 
 	// The sockets in the pod: its two listeners, the one that rings beacons, and
 	// the one that hears of link, address and route changes.

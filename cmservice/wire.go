@@ -205,7 +205,7 @@ func (s *scope) receive(in *gsi.Datagram, local mad.GID) {
 	s.capture(&d, false)
 	reply, ok := gsi.Screen(&in.MAD, s.pod.agent.cfg.cm.ResponseTimeout)
 	switch counters := m.Counters(s.id); {
-	case ok && !s.screenMode(&d):
+	case ok && !s.screenMode(&d) && !s.pod.holdEarly(&d):
 		m.Receive(&d)
 	case ok:
 	case reply != nil && reply.Header().Status == 0:

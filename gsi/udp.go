@@ -57,6 +57,8 @@ func (p *udpPort) open() (err error) {
 		unix.SetsockoptInt(p.fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, p.ifindex),
 		// This fixes the IP ID at zero, without which the ICRC could not be computed.
 		unix.SetsockoptInt(p.fd, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO),
+		// RoCE senders leave the UDP checksum zero, on IPv6 too: the ICRC covers more.
+		unix.SetsockoptInt(p.fd, unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1),
 		// An IPv6 address may still be in duplicate address detection.
 		unix.SetsockoptInt(p.fd, unix.IPPROTO_IP, unix.IP_FREEBIND, 1),
 		unix.Bind(p.fd, sa))

@@ -21,14 +21,14 @@ import (
 // deviceWait is how long a driver, or a dying namespace, may take to give an interface back.
 const deviceWait = 5 * time.Second
 
-// hostLink finds a device's interface by PCI address, since udev may rename it at any time.
+// hostLink finds a device's interface by PCI address and index, since udev may rename it at any time.
 func (h *Host) hostLink(pci sysfs.PCI, patience time.Duration) (link netlink.Link, err error) {
 	err = await(patience, func() (err error) {
-		name := h.sys.Netdev(pci)
-		if name == "" {
+		index := h.sys.IfIndex(pci)
+		if index == 0 {
 			return fmt.Errorf("%s has no interface in the host's namespace; another pod may have it", pci)
 		}
-		link, err = netlink.LinkByName(name)
+		link, err = netlink.LinkByIndex(index)
 		return err
 	})
 	return link, err

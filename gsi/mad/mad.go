@@ -138,6 +138,9 @@ func (m *MAD) IDs() (sender, receiver CommID) {
 	}
 }
 
+// ServiceID is a short cut to the service that a REQ or SIDR_REQ asks for.
+func (m *MAD) ServiceID() ServiceID { return ServiceID(be.Uint64(m[headerSize+8:])) }
+
 // PrivateData is the message's whole room for private data, in place. The wire
 // has no length for it: what the sender did not fill is zero.
 func (m *MAD) PrivateData() []byte { return m[Size-m.Attr().PrivateDataSize():] }

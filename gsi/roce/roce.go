@@ -106,14 +106,14 @@ func (p *Packet) icrc(from, to netip.AddrPort) uint32 {
 }
 
 // explainedByIPID reports whether a CRC mismatch is only the sender's choice of
-// IP ID and don't-fragment bit, which a UDP socket does not show. A CRC is
-// linear, so running it backwards to those fields yields their difference; the
-// 15 bits that must then be zero still catch damage.
+// IP ID, which a UDP socket does not show. A CRC is linear, so running it
+// backwards to that field yields the difference there; the other
+// 16 bits that must then be zero still catch damage.
 func explainedByIPID(syndrome uint32) bool {
-	const bytesFromID, dontFragment = 16 + udpSize + icrcOffset, 0x40 << 16
+	const bytesFromID = 16 + udpSize + icrcOffset
 	for range 8 * bytesFromID {
 		top := syndrome >> 31
 		syndrome = (syndrome^crc32.IEEE*top)<<1 | top
 	}
-	return syndrome&^(0xffff|dontFragment) == 0
+	return syndrome>>16 == 0
 }

@@ -116,11 +116,15 @@ func Parse(b []byte) (*Policy, error) {
 		if r.Direction != "" && r.Direction != In && r.Direction != Out {
 			return nil, fmt.Errorf("rule %d: direction is %q: write in or out, or leave it out for both", i+1, r.Direction)
 		}
+		// An empty list, as a template may leave, must not be read as "anyone".
+		if empty(r.Peers) || empty(r.Ports) || empty(r.Namespaces) || slices.Contains(r.Peers, Peers{}) {
+			return nil, fmt.Errorf("rule %d has an empty list or entry: fill it, or leave the condition out to match everything", i+1)
+		}
 		entries += 1 + len(r.Peers) + len(r.Ports) + len(r.Namespaces)
 	}
 	for i, part := range p.Partitions {
-		if part.PKey == 0 {
-			return nil, fmt.Errorf("partition %d has no pkey", i+1)
+		if part.PKey == 0 || empty(part.Addresses) || slices.Contains(slices.Concat(part.Addresses, part.DefaultPartitionPeers), Peers{}) {
+			return nil, fmt.Errorf("partition %d has no pkey, or an empty list or entry", i+1)
 		}
 		entries += 1 + len(part.Addresses) + len(part.DefaultPartitionPeers)
 	}
@@ -129,6 +133,8 @@ func Parse(b []byte) (*Policy, error) {
 	}
 	return &p, nil
 }
+
+func empty[T any](list []T) bool { return list != nil && len(list) == 0 }
 
 // Request is what a policy judges.
 type Request struct {

@@ -118,6 +118,9 @@ func (s FS) Netdev(a PCI) string {
 	return ""
 }
 
+// IfIndex is the number of the device's Netdev, or zero.
+func (s FS) IfIndex(a PCI) int { return s.number(a.dir(), "net", s.Netdev(a), "ifindex") }
+
 // InfiniBand reports whether a netdev is IPoIB.
 func (s FS) InfiniBand(netdev string) bool {
 	return s.number("class/net", netdev, "type") == unix.ARPHRD_INFINIBAND

@@ -166,6 +166,7 @@ func (s *Space) listen(c *call) unix.Errno {
 		return errno
 	}
 	i.state, i.reuseAddr = listening, false
+	delete(s.vacated, i.service(&i.src))
 	return 0
 }
 

@@ -1,6 +1,7 @@
 package ucma
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -134,16 +135,19 @@ type Space struct {
 	byHandle map[cm.Handle]*id
 	bindings map[binding][]*id
 	queues   map[cep.Owner][]*event
-	events   int
-	nextID   idNumber
-	serial   uint64
-	scratch  []byte
+	// vacated has the services whose listener was destroyed, and its channel.
+	vacated map[mad.ServiceID]cep.Owner
+	events  int
+	nextID  idNumber
+	serial  uint64
+	scratch []byte
 }
 
 // New makes an empty space.
 func New(cfg Config, manager *cep.Manager, host Host, rand cep.Rand) *Space {
 	return &Space{cfg: cfg, cm: manager, host: host, rand: rand, ids: map[idNumber]*id{},
-		byHandle: map[cm.Handle]*id{}, bindings: map[binding][]*id{}, queues: map[cep.Owner][]*event{}}
+		byHandle: map[cm.Handle]*id{}, bindings: map[binding][]*id{}, queues: map[cep.Owner][]*event{},
+		vacated: map[mad.ServiceID]cep.Owner{}}
 }
 
 // Queued is how many events wait on a channel.
@@ -190,6 +194,9 @@ func (s *Space) destroy(i *id) {
 			s.destroy(request)
 		}
 	}
+	if i.state == listening && len(s.vacated) < maxVacated {
+		s.vacated[i.service(&i.src)] = i.channel
+	}
 	s.unbind(i)
 	s.detach(i)
 	delete(s.ids, i.number)
@@ -229,4 +236,10 @@ func (s *Space) CloseChannel(channel cep.Owner) {
 			s.destroy(i)
 		}
 	}
+	maps.DeleteFunc(s.vacated, func(_ mad.ServiceID, c cep.Owner) bool { return c == channel })
 }
+
+const maxVacated = 64
+
+// MayListenAgain reports a service whose listener has gone, while its program has not.
+func (s *Space) MayListenAgain(service mad.ServiceID) bool { return s.vacated[service] != 0 }

@@ -58,7 +58,48 @@ func Build(dir string) error {
 }
 
 // Main builds the program if asked to, and runs the tests in a network namespace of their own.
-func Main(m *testing.M, build bool) int {
+func Main(m *testing.M, build bool) int { return sandboxed(m.Run, build) }
+
+// InPod is Main for examples: they run in a pod with the address 192.0.2.1.
+func InPod(m *testing.M) int {
+	const inPod = "RDMA_CM_IN_POD"
+	if os.Getenv(inPod) != "" || slices.ContainsFunc(os.Args, func(arg string) bool { return strings.HasPrefix(arg, "-test.list") }) {
+		return m.Run()
+	}
+	return sandboxed(func() int {
+		if unavailable != nil && os.Getenv("CI") != "true" {
+			fmt.Println("skipping the examples:", unavailable)
+			return 0
+		}
+		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
+		cmd.Env = append(os.Environ(), inPod+"=1")
+		out, err := runInPod(cmd)
+		if fmt.Print(out); err != nil {
+			fmt.Println(err)
+			return 1
+		}
+		return 0
+	}, true)
+}
+
+func runInPod(cmd *exec.Cmd) (string, error) {
+	c, err := testnet.New(Binary(), Bin(""))
+	if err != nil {
+		return "", err
+	}
+	defer c.Close()
+	n, err := c.AddNode("node")
+	if err != nil {
+		return "", err
+	}
+	p, err := n.AddPod("pod", "", "192.0.2.1/24")
+	if err != nil {
+		return "", err
+	}
+	return testnet.Output(p.NS, cmd)
+}
+
+func sandboxed(run func() int, build bool) int {
 	if build && os.Getenv(binEnv) == "" {
 		dir, err := os.MkdirTemp("", "rdma-cm-bin-")
 		if err == nil {
@@ -72,7 +113,7 @@ func Main(m *testing.M, build bool) int {
 	}
 	inside, status, err := testnet.Sandbox()
 	if unavailable = err; inside || err != nil {
-		return m.Run()
+		return run()
 	}
 	return status
 }

@@ -22,7 +22,7 @@ static struct rdma_event_channel *channels[2];
 static char seen[SLOTS][4096];
 static const char *own4, *own6;
 static int next_request = FIRST_REQUEST;
-static bool show_time_wait;
+static bool show_time_wait, awaiting[SLOTS];
 static char alphabet[256];
 
 static struct sockaddr *address(const char *name, int port)
@@ -71,12 +71,13 @@ static void note(struct rdma_cm_event *e)
 		ids[slot] = e->id;
 		e->id->context = (void *)(long)slot;
 	}
+	awaiting[slot] = false;
 	char *s = seen[slot] + strlen(seen[slot]);
 	struct rdma_conn_param *p = &e->param.conn;
 	if (e->event != RDMA_CM_EVENT_TIMEWAIT_EXIT || show_time_wait) {
 		s += sprintf(s, "  %d: %s status %d", slot, rdma_event_str(e->event) + strlen("RDMA_CM_EVENT_"), e->status);
 		if (e->id->qp_type == IBV_QPT_UD && e->event == RDMA_CM_EVENT_ESTABLISHED)
-			s += sprintf(s, " qp %u qkey %#x to %s hops %u", e->param.ud.qp_num, e->param.ud.qkey,
+			s += sprintf(s, " qp %u qkey %#x to %s hops %u", e->param.ud.qp_num % 100, e->param.ud.qkey,
 				     name_of(AF_INET6, &e->param.ud.ah_attr.grh.dgid), e->param.ud.ah_attr.grh.hop_limit);
 		if (p->private_data)
 			s += sprintf(s, " data %u \"%.8s\"", p->private_data_len, (const char *)p->private_data);
@@ -168,6 +169,16 @@ static int call(const char *verb, int slot, const char *word, int number)
 	exit(2);
 }
 
+/* librdmacm crashes on some calls without a device. Others make the kernel reject
+ * while its own message is unanswered, and then hang at exit until the retries end. */
+static bool harmful(const char *verb, int slot)
+{
+	if (!ids[slot])
+		return false;
+	return (!ids[slot]->verbs && (IS("route") || IS("connect") || IS("accept") || IS("disconnect"))) ||
+	       (awaiting[slot] && (IS("accept") || IS("reject") || IS("establish")));
+}
+
 int main(int argc, char **argv)
 {
 	if (argc != 4 || !(channels[0] = rdma_create_event_channel()) || !(channels[1] = rdma_create_event_channel()))
@@ -186,10 +197,11 @@ int main(int argc, char **argv)
 			show_time_wait = IS("wait");
 			events(IS("wait") ? slot : -1, IS("next"));
 			show_time_wait = false;
-		} else if (!ids[slot] == IS("create")) {
+		} else if (!ids[slot] == IS("create") && !harmful(verb, slot)) {
 			fputs(line, stdout);
 			int rc = call(verb, slot, word, number);
 			printf(" = %s\n", rc ? strerrorname_np(errno) : "0");
+			awaiting[slot] = IS("create") ? false : awaiting[slot] || (rc == 0 && (IS("connect") || IS("accept")));
 			if (quiet_ms && strstr("resolve route connect accept reject establish disconnect notify destroy", verb))
 				events(quiet_ms, false);
 		}

@@ -1,0 +1,10 @@
+package dat_test
+
+import (
+	"os"
+	"testing"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+func TestMain(m *testing.M) { os.Exit(harness.InPod(m)) }

@@ -1,0 +1,103 @@
+package ucma
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+)
+
+// loopback is a pod whose every route leads to itself. The lab compares this
+// package's results with the kernel's; here it only has to survive.
+type loopback struct {
+	*Space
+	devices []Device
+	records journal.Records
+}
+
+var own = netip.MustParseAddr("192.0.2.1")
+
+func (l *loopback) Devices() []Device        { return l.devices }
+func (*loopback) IsLocal(ip netip.Addr) bool { return ip.IsLoopback() }
+func (*loopback) Terms(*cm.Path) cep.Terms   { return cep.Terms{} }
+func (*loopback) Pending(cep.Owner)          {}
+
+func (*loopback) Resolve(_ Destination, _ time.Duration, done func(Route, error)) error {
+	done(Route{Port: 1, Source: own, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
+	return nil
+}
+
+func (l *loopback) Store(kind journal.Kind, n uint64, record []byte) {
+	if l.records[kind][n] = bytes.Clone(record); record == nil {
+		delete(l.records[kind], n)
+	}
+}
+
+func (l *loopback) settle() {
+	for ready := &l.cm.Ready; len(ready.Send)+len(ready.Events) > 0; {
+		send, events := slices.Clone(ready.Send), slices.Clone(ready.Events)
+		l.cm.Advance()
+		for i := range events {
+			l.Deliver(&events[i].Event)
+		}
+		for i := range send {
+			l.cm.Receive(&send[i])
+		}
+	}
+}
+
+func written(cmd command, size int, fields map[int]uint32) []byte {
+	b := append(le.AppendUint16(le.AppendUint16(le.AppendUint32(nil, uint32(cmd)), uint16(size)), eventSize), make([]byte, size)...)
+	for at, v := range fields {
+		le.PutUint32(b[8+at:], v)
+	}
+	return append(le.AppendUint16(nil, uint16(len(b))), b...)
+}
+
+func FuzzCommands(f *testing.F) {
+	const inet7, valid = unix.AF_INET | 7<<24, 1 << 24
+	for _, space := range []uint32{uint32(mad.SpaceTCP), uint32(mad.SpaceUDP)} {
+		create := written(cmdCreateID, 24, map[int]uint32{0: 1, 16: space})
+		f.Add(slices.Concat(create, create, written(cmdBindIP, 40, map[int]uint32{8: inet7, 36: 1}), written(cmdListen, 8, map[int]uint32{0: 1}),
+			written(cmdResolveIP, 64, map[int]uint32{28: inet7, 32: le.Uint32(own.AsSlice()), 56: 2}), written(cmdResolveRoute, 8, map[int]uint32{0: 2, 4: 1}),
+			written(cmdConnect, 288, map[int]uint32{0: 5, 268: valid, 272: 2}), bytes.Repeat(written(cmdGetEvent, 8, nil), 3),
+			written(cmdAccept, 296, map[int]uint32{0: 1, 8: 6, 276: valid, 280: 3}), written(cmdAccept, 296, map[int]uint32{280: 2}),
+			written(cmdQueryRoute, 16, map[int]uint32{8: 2}), written(cmdMigrateID, 16, map[int]uint32{8: 2}), written(cmdDisconnect, 4, map[int]uint32{0: 3})))
+	}
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		random, addresses := rand.New(rand.NewPCG(1, 1)), []cep.Address{{GID: own.As16(), IP: own}}
+		m := cep.New(cep.DefaultConfig(), random)
+		_ = m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionStandard, Addresses: addresses})
+		l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}}}
+		l.Space = New(Config{MaxIDs: 16}, m, l, random)
+		var r Result
+		for frame, rest, _ := podproto.Next(stream); frame != nil; frame, rest, _ = podproto.Next(rest) {
+			l.Execute(1, 1, frame, &r)
+			if l.settle(); len(r.Response)+len(r.Foreseen) > podproto.MaxFrame-4 {
+				t.Fatal("the reply does not fit a frame")
+			}
+		}
+		// What was stored must come back, and closing the channel must free it all.
+		before := fmt.Sprint(l.Usage())
+		l.Space = New(Config{MaxIDs: 16}, m, l, random)
+		if err := l.Restore(&l.records, func(cep.Owner) bool { return true }); err != nil || len(l.ids) != len(l.records[journal.CMID]) {
+			t.Fatalf("had %s, restored %s: %v", before, fmt.Sprint(l.Usage()), err)
+		}
+		l.CloseChannel(1)
+		l.settle()
+		if n := len(l.ids) + l.events + len(l.bindings) + len(l.byHandle) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent]) + len(m.Owners()); n > 0 {
+			t.Fatalf("%d things are left", n)
+		}
+	})
+}
