@@ -7,6 +7,8 @@ import (
 	"runtime"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -22,6 +24,9 @@ type outbox struct {
 	received, acked uint32
 	quietRun        int
 	ackDue          bool
+	// writing is set while the writer is at the socket; burst is how many frames the last read brought.
+	writing bool
+	burst   int
 }
 
 // call is a request that awaits its reply.
@@ -52,8 +57,24 @@ func (c *Client) enqueue(r *podproto.Request) (frame []byte) {
 	w, at := podproto.Begin(c.log)
 	r.Walk(&w)
 	c.log = podproto.End(&w, at)
-	signal(c.wake)
+	if !c.writeNow(at) {
+		signal(c.wake)
+	}
 	return c.log[at:]
+}
+
+// writeNow spares a quiet client the trip through the writer, which only pays
+// when there is something to batch with. It never blocks.
+func (c *Client) writeNow(from int) bool {
+	if c.writing || c.written != from || len(c.calls) > 0 || c.burst > 2 {
+		return false
+	}
+	_ = c.raw.Write(func(fd uintptr) bool { // on a failure the writer tries, and the reader finds out
+		n, _ := unix.SendmsgN(int(fd), c.log[from:], nil, nil, unix.MSG_NOSIGNAL)
+		c.written += max(n, 0)
+		return true
+	})
+	return c.written == len(c.log)
 }
 
 // tell sends a request whose outcome does not matter, or shows as an event.
@@ -145,11 +166,11 @@ func (c *Client) replied(f *podproto.Frame) {
 }
 
 // acknowledge lets the agent forget frames, if no request has told it lately.
-func (c *Client) acknowledge() {
+func (c *Client) acknowledge(frames int) {
 	const every = 16
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.received-c.acked >= every {
+	if c.burst = frames; c.received-c.acked >= every {
 		c.ackDue = true
 		signal(c.wake)
 	}
@@ -196,9 +217,13 @@ func (c *Client) write() {
 			}
 			c.ackDue = false
 		}
+		c.writing = len(batch) > 0
 		c.mu.Unlock()
 		if len(batch) > 0 {
 			_, _ = socket.Write(batch) // a failure shows at the next read
+			c.mu.Lock()
+			c.writing = false
+			c.mu.Unlock()
 		}
 	}
 }

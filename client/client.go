@@ -17,6 +17,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -48,6 +49,7 @@ type Client struct {
 	mu        sync.Mutex
 	err       error
 	socket    net.Conn
+	raw       syscall.RawConn
 	calls     map[uint32]*call
 	endpoints map[cm.Handle]*Endpoint
 	routes    map[[2]netip.Addr]*cachedRoute
@@ -136,6 +138,7 @@ func (c *Client) attach(resume bool) (socket net.Conn, err error) {
 	}
 	c.mu.Lock()
 	c.socket, c.written, err = socket, -1, c.err
+	c.raw, _ = socket.(*net.UnixConn).SyscallConn() // it fails only for a nil socket
 	hello := podproto.Hello{Version: podproto.Version, Dialect: podproto.Verbs, Resume: resume, Token: c.token, Position: c.received}
 	c.mu.Unlock()
 	if err = cmp.Or(err, greet(socket, &hello)); err != nil {
@@ -200,7 +203,7 @@ func (c *Client) consume(socket net.Conn) error {
 		if err != nil {
 			return nil //nolint:nilerr // the agent is restarting
 		}
-		stream := buf[:have+n]
+		stream, frames := buf[:have+n], 0
 		for {
 			frame, rest, err := podproto.Next(stream)
 			if err != nil {
@@ -214,9 +217,10 @@ func (c *Client) consume(socket net.Conn) error {
 				return r.Err()
 			}
 			c.dispatch(&f)
+			frames++
 		}
 		have = copy(buf, stream)
-		c.acknowledge()
+		c.acknowledge(frames)
 	}
 }
 

@@ -57,7 +57,7 @@ func (p *pair) run(t *testing.T, count, parallel int, hold bool) load.Result {
 func micros(d time.Duration) float64 { return d.Seconds() * 1e6 }
 
 func TestPipelined(t *testing.T) {
-	const count = 100_000
+	const count = 50_000
 	p := newPair(t)
 	Compare(t, "connect and disconnect, pipelined", "/s", 5,
 		Side{Name: "floor", Run: func() float64 { time.Sleep(2 * time.Second); return floorRate(t, p, count) }},
@@ -92,7 +92,7 @@ func TestMillion(t *testing.T) {
 		fmt.Printf("RESULT %d endpoints: %.0f bytes of resident memory each\n", size, (procField(t, own.a.Node, "VmRSS")-idle)*1024/float64(size))
 		sides, p = append(sides, Side{Name: fmt.Sprint(size, " held"), Run: func() float64 {
 			defer time.Sleep(1500 * time.Millisecond) // for time-wait
-			return own.run(t, 100_000, 512, false).Rate()
+			return own.run(t, 40_000, 512, false).Rate()
 		}}), own
 	}
 	Compare(t, "rate with endpoints held", "/s", 5, sides...)

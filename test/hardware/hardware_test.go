@@ -32,7 +32,7 @@ func TestAdapter(t *testing.T) {
 		Skip(t, "run it as root, as: make hardware-test PF=ib0")
 	}
 	Need(t, "ip", "rping", "/usr/lib/cni/static")
-	if Bin("") == "" {
+	if os.Getenv("RDMA_CM_TEST_BIN") == "" {
 		OK(t, Build(TempDir(t)))
 	}
 	host := Must(netns.Current())(t)

@@ -257,3 +257,9 @@ func TestDeviceFaults(t *testing.T) {
 	Sh(t, a.ns, "rdma link add %s type rxe netdev net1", device)
 	Eventually(t, "the device serves again", func() bool { return Err(dialer.Dial(t.Context(), b.ip+":1")) == nil })
 }
+
+// The suite for real adapters must at least pass on emulated ones.
+func TestHardwareSuite(t *testing.T) {
+	l := newLab(t)
+	Contains(t, Sh(t, l.root, `%s -test.v -pf pf0 -keys '"softRoCE": true,'`, Bin("hardware.test")), "--- PASS: TestAdapter ")
+}

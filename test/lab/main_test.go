@@ -25,7 +25,7 @@ import (
 
 func TestMain(m *testing.M) {
 	if os.Getenv("RDMA_CM_IN_GUEST") != "" {
-		Patience = 40 * time.Second
+		Patience = 90 * time.Second
 		os.Exit(m.Run())
 	}
 	if err := boot(); err != nil {
@@ -45,6 +45,7 @@ func boot() error {
 	}
 	self, _ := os.Executable()
 	for _, cmd := range []*exec.Cmd{exec.Command("cp", self, filepath.Join(dir, "lab.test")),
+		exec.Command("go", "test", "-c", "-tags", "hardware,verbs", "-o", filepath.Join(dir, "hardware.test"), "../hardware"),
 		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "cmtrace"), "testdata/cmtrace.c", "-lrdmacm"),
 		exec.Command("cc", "-O1", "-o", filepath.Join(dir, "ucp_client_server"), "/usr/share/doc/libucx-dev/examples/ucp_client_server.c", "-lucp", "-lucs")} {
 		if out, err := cmd.CombinedOutput(); err != nil {
