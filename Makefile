@@ -26,7 +26,7 @@ test: ## Run the tests with the race detector; needs Go and a C compiler
 lint: ## Run golangci-lint, go vet and shellcheck; needs what test/lab/install.sh installs
 	$(GOLANGCI_LINT) run
 	go vet -tags verbs,lab,kubernetes,bench,hardware ./...
-	shellcheck .ci/run preload/*.sh test/*/*.sh test/lab/init
+	shellcheck -x .ci/run preload/*.sh test/*/*.sh test/lab/init
 
 soak: ## Run a million simulated histories, and the long chaos test
 	go test -timeout 0 ./cep -run Simulation -histories 1000000

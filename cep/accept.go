@@ -184,7 +184,7 @@ func admitRequest(m *Manager, owner *endpoint, in *stimulus) error {
 	}
 	if err := m.room(); err != nil {
 		m.turnAway(in, refusal{reason: mad.RejectNoResources, drop: DropQuota, err: err})
-		return nil
+		return nil //nolint:nilerr // the peer gets the error, as a REJ
 	}
 	e := m.allocate(0)
 	m.joinBacklog(e, l, owner)

@@ -1,9 +1,11 @@
 package cep
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -126,6 +128,10 @@ func TestBadRequests(t *testing.T) {
 	if _, err := a.m.Create(1, cm.Options{}); !errors.Is(err, cm.ErrLimit) {
 		t.Errorf("over the node's limit: %v", err)
 	}
+	a.m.cfg.Node.Share = 2
+	if _, err := a.m.Create(1, cm.Options{}); err != nil {
+		t.Errorf("within the pod's share: %v", err)
+	}
 }
 
 // FuzzRestore gives a manager a damaged record, and then every input.
@@ -151,4 +157,26 @@ func FuzzRestore(f *testing.F) {
 			t.Errorf("left over: %+v", u)
 		}
 	})
+}
+
+// testdata/records-v1 has a record of each state as journal version 1 stores it,
+// and must never be edited.
+func TestVersion1RecordsOpenWhole(t *testing.T) {
+	stored, err := os.ReadFile("testdata/records-v1")
+	if n := bytes.Count(stored, []byte("\n")); err != nil || n != cm.NumStates {
+		t.Fatal(n, err)
+	}
+	for line := range strings.Lines(string(stored)) {
+		var node, state string
+		var record []byte
+		_, _ = fmt.Sscanf(line, "%s %s %x", &state, &node, &record)
+		s := started("start")
+		n := s.node(node)
+		n.journal[1] = record
+		err := s.boot(n)
+		snap, _ := n.m.Inspect(1)
+		if again, _ := n.m.Record(nil, 1); err != nil || snap.Info.State.String() != state || !bytes.Equal(again, record) {
+			t.Errorf("%s came back as %v, %x: %v", state, snap.Info.State, again, err)
+		}
+	}
 }

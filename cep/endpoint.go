@@ -113,7 +113,7 @@ func (m *Manager) room() error {
 	switch {
 	case m.slots.used >= m.cfg.MaxEndpoints:
 		return cm.ErrLimit.With("the pod has its %d endpoints (setting pod-endpoints)", m.cfg.MaxEndpoints)
-	case m.cfg.Node.Used >= m.cfg.Node.Max:
+	case m.cfg.Node.Used >= m.cfg.Node.Max && m.slots.used >= m.cfg.Node.Share:
 		return cm.ErrLimit.With("the node has its %d endpoints (setting max-endpoints)", m.cfg.Node.Max)
 	}
 	return nil

@@ -61,8 +61,9 @@ func DefaultConfig() Config {
 	}
 }
 
-// Budget counts endpoints across managers.
-type Budget struct{ Used, Max int }
+// Budget counts endpoints across managers. Each may have Share of them whatever
+// the others hold, so that no crowd of pods can shut one out.
+type Budget struct{ Used, Max, Share int }
 
 // Admission is a request as policy sees it.
 type Admission struct {

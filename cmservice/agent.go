@@ -63,7 +63,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 		return err
 	}
 	a := &agent{loop: l, cfg: cfg, log: log, rand: rand.NewChaCha8(seed), pool: gsi.NewPool(cfg.pool),
-		budget: cep.Budget{Max: cfg.maxEndpoints}, wires: map[wireKey]*wire{}, podAPI: newConnQueue()}
+		budget: cep.Budget{Max: cfg.maxEndpoints, Share: cfg.maxEndpoints / cfg.maxPods}, wires: map[wireKey]*wire{}, podAPI: newConnQueue()}
 	defer a.close()
 	if err := a.loadPolicy(); err != nil {
 		return err
@@ -142,12 +142,8 @@ func (a *agent) expire() {
 // something that a restart would take back.
 func (a *agent) flush() {
 	for len(a.touched) > 0 {
-		touched := a.touched
-		for i := 0; i < len(touched); i++ {
-			touched[i].settle()
-			touched = a.touched
-		}
 		a.commit()
+		touched := a.touched
 		for _, w := range a.sending {
 			w.send()
 		}

@@ -64,7 +64,7 @@ func (c *conn) command(frame []byte) error {
 	var from podproto.Token
 	r := codec.Reader(frame)
 	codec.Int(&r, &seq)
-	if codec.Int(&r, &from); r.Err() != nil || len(c.out) > 0 && c.congested {
+	if codec.Int(&r, &from); r.Err() != nil || len(c.out) > podproto.MaxFrame {
 		return podproto.ErrFrame
 	}
 	result := &p.agent.result

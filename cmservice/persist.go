@@ -22,7 +22,11 @@ func (p *pod) store(kind journal.Kind, n uint64, record []byte) {
 	}
 }
 
+// commit stores all that has happened so far, as one batch.
 func (a *agent) commit() {
+	for _, p := range a.touched {
+		p.settle()
+	}
 	failing := a.journal.Err() != nil
 	if a.journal.Commit(); !failing && a.journal.Err() != nil {
 		a.log.Error("the journal cannot be written; connections go on, but a restart now would lose the changes from here on", zap.Error(a.journal.Err()))

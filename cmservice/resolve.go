@@ -22,9 +22,9 @@ import (
 
 const (
 	routeKnownFor = 30 * time.Second
-	// One pod's limits: routes remembered, look-ups running, and askers waiting.
-	maxRoutes, maxLookUps, maxAskers = 1 << 14, 64, 1 << 16
-	defaultResolveTimeout            = 3 * time.Second
+	// One pod's limits: routes remembered, look-ups running, look-ups waiting, and their askers.
+	maxRoutes, maxLookUps, maxWaiting, maxAskers = 1 << 14, 64, 4096, 1 << 16
+	defaultResolveTimeout                        = 3 * time.Second
 )
 
 type knownRoute struct {
@@ -54,8 +54,8 @@ func (p *pod) resolve(d ucma.Destination, timeout time.Duration, done func(ucma.
 		done(k.Route, nil)
 		return nil
 	}
-	if r.askers >= maxAskers {
-		return cm.ErrLimit.With("%d address look-ups are waiting", maxAskers)
+	if r.askers >= maxAskers || len(r.asking) >= maxWaiting {
+		return cm.ErrLimit.With("%d calls are waiting for %d addresses to resolve", r.askers, len(r.asking))
 	}
 	if r.asking[d] == nil {
 		p.charge(routeLookUp)

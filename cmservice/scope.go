@@ -244,7 +244,6 @@ func (s *scope) takeDown(why error) {
 	p.agent.retired.Add(p.touch().Counters(s.id))
 	p.cm.RemovePort(s.id)
 	// The last DREQs must leave while the wires are still there.
-	p.settle()
 	p.agent.commit()
 	s.unplug(func(*wire) bool { return true })
 	s.link, s.leaving = nil, leaving

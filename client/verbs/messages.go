@@ -195,7 +195,7 @@ func (q *QP) Send(ctx context.Context, message []byte) error {
 func (q *QP) Receive(ctx context.Context) (message []byte, err error) {
 	err = q.complete(ctx, true, func(r *resources, wc *C.struct_ibv_wc) error {
 		message = bytes.Clone(r.memory[wc.wr_id:][:wc.byte_len])
-		_ = posted(C.post_receive(q.qp, r.mr, C.size_t(wc.wr_id), C.uint32_t(q.cfg.MessageSize))) // fails only after the end
+		_ = posted(C.post_receive(q.qp, r.mr, wc.wr_id, C.uint32_t(q.cfg.MessageSize))) // fails only after the end
 		return nil
 	})
 	return message, err

@@ -12,7 +12,7 @@ import (
 
 func main() {
 	output := flag.String("o", "image.tar", "the archive to write")
-	name := flag.String("name", "rdma-cm-plugin:0.1.0", "the image's name")
+	name := flag.String("tag", "0.1.0", "the image's tag; the chart's appVersion")
 	flag.Parse()
 	var images []oci.Image
 	for _, dir := range flag.Args() {

@@ -59,7 +59,7 @@ func Decode(b []byte, from, to netip.AddrPort) (*mad.MAD, error) {
 	}
 	p := (*Packet)(b)
 	syndrome := p.icrc(from, to) ^ binary.LittleEndian.Uint32(p[icrcOffset:])
-	if syndrome != 0 && !(to.Addr().Is4() && explainedByIPID(syndrome)) {
+	if syndrome != 0 && (!to.Addr().Is4() || !explainedByIPID(syndrome)) {
 		return nil, ErrMalformed
 	}
 	if mad.QPN(be.Uint32(p[4:]))&mad.MaxQPN != mad.GSIQPN || mad.QPN(be.Uint32(p[bthSize+4:]))&mad.MaxQPN != mad.GSIQPN ||

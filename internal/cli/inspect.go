@@ -188,7 +188,7 @@ func connsCommand() *cobra.Command {
 		})
 		switch {
 		case watch && ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // Ctrl-C is how a watch ends
 		case watch && errors.Is(err, io.EOF), watch && errors.Is(err, io.ErrUnexpectedEOF):
 			return errors.New("the watch ended: the agent stopped, or changes came faster than they were read")
 		case err != nil:

@@ -41,7 +41,7 @@ func listenCommand() *cobra.Command {
 		for {
 			conn, err := l.Accept(ctx)
 			if ctx.Err() != nil {
-				return nil
+				return nil //nolint:nilerr // Ctrl-C is how it ends
 			} else if err != nil {
 				return err
 			} else if !*quiet {

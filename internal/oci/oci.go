@@ -67,7 +67,7 @@ func (i *Image) build() (v1.Image, error) {
 	return mutate.AppendLayers(image, layer)
 }
 
-// Write saves the images as one multi-arch image with the given name.
+// Write saves the images as one multi-arch image with the given tag or full name.
 func Write(archive, name string, images ...Image) error {
 	index := v1.ImageIndex(empty.Index)
 	for _, i := range images {
@@ -87,7 +87,7 @@ func Write(archive, name string, images ...Image) error {
 	if err != nil {
 		return err
 	}
-	if err := path.AppendIndex(index, layout.WithAnnotations(map[string]string{"org.opencontainers.image.ref.name": name, "io.containerd.image.name": name})); err != nil {
+	if err := path.AppendIndex(index, layout.WithAnnotations(map[string]string{"org.opencontainers.image.ref.name": name})); err != nil {
 		return err
 	}
 	var b bytes.Buffer

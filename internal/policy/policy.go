@@ -27,9 +27,10 @@ type Policy struct {
 	Partitions []Partition `json:"partitions,omitempty"`
 }
 
-// Action is "allow" or "deny"; Direction is "in" or "out".
 type (
-	Action    string
+	// Action is "allow" or "deny".
+	Action string
+	// Direction is "in" or "out".
 	Direction string
 )
 

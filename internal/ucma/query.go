@@ -27,7 +27,7 @@ func (s *Space) foresee(i *id, kind eventType, r *Result) {
 	var questions []question
 	switch kind {
 	case evAddrResolved:
-		questions = append(addresses, attributes[0])
+		questions = slices.Concat(addresses, attributes[:1])
 	case evRouteResolved:
 		questions = []question{{cmdQuery, queryPath}, attributes[0]}
 	case evConnectRequest:

@@ -170,7 +170,7 @@ func announce(link netlink.Link, lease *current.Result) {
 			_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 255)
 			_ = unix.Sendto(fd, b, 0, to)
 			// Closing a packet socket waits for the kernel's readers, which takes milliseconds.
-			go unix.Close(fd) //nolint:errcheck // nothing is lost
+			go unix.Close(fd)
 		}
 	}
 	for _, ip := range lease.IPs {

@@ -51,7 +51,7 @@ func multus() {
 func callNetwork(args *skel.CmdArgs, n network) error {
 	var pod struct {
 		types.CommonArgs
-		K8S_POD_NAME, K8S_POD_NAMESPACE, K8S_POD_UID types.UnmarshallableString //nolint:revive,staticcheck // CNI_ARGS are matched by field name
+		K8S_POD_NAME, K8S_POD_NAMESPACE, K8S_POD_UID types.UnmarshallableString //nolint:revive // CNI_ARGS are matched by field name
 	}
 	if err := types.LoadArgs(args.Args, &pod); err != nil {
 		return err

@@ -28,13 +28,15 @@ plugin_request_timeout = "30s"
 plugin_registration_timeout = "30s"
 END
 cat >/run/kubelet.yaml <<END
+---
 {apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, cgroupDriver: cgroupfs, resolvConf: "",
  localStorageCapacityIsolation: false, makeIPTablesUtilChains: false, evictionHard: {memory.available: 1Mi},
  authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}, authorization: {mode: AlwaysAllow}}
 END
 containerd -c /run/containerd.toml >/mnt/containerd.log 2>&1 &
 until ctr version >/dev/null 2>&1; do sleep 1; done
-for image in /mnt/*.tar; do ctr -n k8s.io images import "$image"; done
+for image in /mnt/pause.tar /mnt/tools.tar; do ctr -n k8s.io images import "$image"; done
+ctr -n k8s.io images import --base-name lab.invalid/rdma-cm-plugin /mnt/rdma-cm-plugin-image.tar
 while :; do
 	kubelet --config /run/kubelet.yaml --kubeconfig /mnt/kubeconfig --node-ip "$2" --housekeeping-interval 50s >>/mnt/kubelet.log 2>&1 &
 	echo $! >/run/kubelet.pid

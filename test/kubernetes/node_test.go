@@ -72,8 +72,7 @@ func (c *cluster) boot() {
 			t.Logf("%s\n%s\n%s\n%s", qemu.Output(), Sh(t, c.ns, "tail -n 15 %s/*.log || true", c.dir), events, logs)
 		}
 	})
-	c.onNode("ctr -n k8s.io images tag rdma-cm-plugin:0.1.0 lab.invalid/rdma-cm-plugin:0.1.0")
-	Eventually(t, "the node is ready", func() bool { return strings.Contains(c.run("kubectl get nodes"), " Ready") })
+	Eventually(t, "the node is ready", func() bool { return strings.Contains(c.run("kubectl get nodes"), " Ready ") })
 }
 
 // pod starts one of the pods of examples/rping.yaml, changed by the given replacements.
@@ -141,7 +140,8 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 	Equal(t, "the agent is a new one", c.run("kubectl -n kube-system get pods -o name") != old, true)
 	Equal(t, "the connection", connected()[0].ID, before[0].ID)
 	const traffic = "cat /sys/class/infiniband/*/ports/1/hw_counters/rcvd_pkts"
-	Equal(t, "data still moves", c.onNode(traffic) != c.onNode(traffic), true)
+	packets := c.onNode(traffic)
+	Equal(t, "data still moves", c.onNode(traffic) != packets, true)
 	Equal(t, "rping's restarts", c.run("kubectl get pod rping-client -o jsonpath={.status.containerStatuses[0].restartCount}"), "0")
 	c.run("kubectl delete pods --all")
 
