@@ -17,7 +17,10 @@ import (
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
-var compare = flag.Bool("compare", false, "run the benchmarks against the kernel's CM and host-device")
+var (
+	compare = flag.Bool("compare", false, "run the benchmarks against the kernel's CM and host-device")
+	rounds  = flag.Int("rounds", 5, "how many times each side of the cmtime comparison runs")
+)
 
 func needCompare(t *testing.T) {
 	if !*compare {
@@ -75,7 +78,7 @@ func TestCompareCmtime(t *testing.T) {
 		OK(t, devices[1].Close()) // cmtime's time includes destroying its QPs
 		return time.Since(began).Seconds()
 	}
-	Compare(t, "1,000 connections", "s", 5, Side{Name: "kernel cmtime", Run: cmtime(k1, k2)}, Side{Name: "our cmtime", Run: cmtime(a, b)}, Side{Name: "Go client", Run: goClient})
+	Compare(t, "1,000 connections", "s", *rounds, Side{Name: "kernel cmtime", Run: cmtime(k1, k2)}, Side{Name: "our cmtime", Run: cmtime(a, b)}, Side{Name: "Go client", Run: goClient})
 }
 
 func TestCompareCNI(t *testing.T) {
