@@ -292,6 +292,7 @@ func repeatREP(m *Manager, e *endpoint, in *stimulus) error {
 }
 
 func takeRTU(m *Manager, e *endpoint, in *stimulus) error {
+	m.answered(e)
 	m.established(e, &in.datagram.MAD)
 	return nil
 }

@@ -24,6 +24,8 @@ type peer struct {
 	connections int
 	heard       Time
 	roundTrip   time.Duration
+	// The peer last answered at answeredAt, and has answered what was sent at answeredUpTo.
+	answeredAt, answeredUpTo Time
 	// route reaches the peer, under version.
 	route   cm.Path
 	version mad.Version

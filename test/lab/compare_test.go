@@ -31,7 +31,7 @@ func needCompare(t *testing.T) {
 func TestCompareCmtime(t *testing.T) {
 	needCompare(t)
 	const connections = 1000
-	l := newLab(t)
+	l := newLab(t, "--pprof")
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
 	linked(t, a, b, k1, k2)
