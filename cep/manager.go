@@ -32,8 +32,8 @@ type Config struct {
 	ResponseTimeout mad.Timeout
 	// REQRetries counts for REQ, DREQ and LAP. The wire has four bits for it.
 	REQRetries, REPRetries uint8
-	// RetryFloor is the earliest that a message is sent again, however short
-	// the measured round trip. Zero retries only at the spec's interval.
+	// RetryFloor is the earliest that a message is sent again.
+	// Zero retries only at the spec's interval.
 	RetryFloor time.Duration
 	// Window bounds the unanswered REQs and DREQs towards one peer; zero is no bound.
 	Window      int
@@ -45,8 +45,8 @@ type Config struct {
 	// ReuseQP lets a QP connect while it is in a connection or in time-wait.
 	ReuseQP bool
 
-	// Node, if set, is a budget shared with other managers.
-	Node *Budget
+	// Node, if set, is shared with other managers.
+	Node *Node
 	// Admit, if set, judges every request in either direction.
 	Admit func(Admission) error
 }
@@ -61,9 +61,16 @@ func DefaultConfig() Config {
 	}
 }
 
-// Budget counts endpoints across managers. Each may have Share of them whatever
-// the others hold, so that no crowd of pods can shut one out.
-type Budget struct{ Used, Max, Share int }
+// Node is what the managers of one node share.
+type Node struct {
+	// Used counts their endpoints. Each may have Share of them whatever the
+	// others hold, so that no crowd of pods can shut one out.
+	Used, Max, Share int
+
+	// A storm slows every pod of a node, so its round trips are averaged together.
+	roundTrip  time.Duration
+	answeredAt Time
+}
 
 // Admission is a request as policy sees it.
 type Admission struct {
@@ -136,7 +143,7 @@ type Manager struct {
 func New(cfg Config, rand Rand) *Manager {
 	m := &Manager{cfg: cfg, rand: rand, turnaround: cfg.TurnaroundInitial, serial: uint32(rand.Uint64())}
 	if cfg.Node == nil {
-		m.cfg.Node = &Budget{Max: math.MaxInt}
+		m.cfg.Node = &Node{Max: math.MaxInt}
 	}
 	m.resetTables(0)
 	return m

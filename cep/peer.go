@@ -23,9 +23,6 @@ type peer struct {
 	endpoints   int
 	connections int
 	heard       Time
-	roundTrip   time.Duration
-	// The peer last answered at answeredAt, and has answered what was sent at answeredUpTo.
-	answeredAt, answeredUpTo Time
 	// route reaches the peer, under version.
 	route   cm.Path
 	version mad.Version

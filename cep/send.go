@@ -65,25 +65,20 @@ func (m *Manager) transmit(e *endpoint) {
 	if e.tries == 0 {
 		e.since = m.now
 	}
-	gap := m.gap(e, e.tries)
+	gap := e.patience
+	if floor := m.cfg.RetryFloor; floor > 0 && e.service == 0 && e.tries < 16 {
+		gap = min(gap, floor<<e.tries)
+	}
 	e.tries = min(e.tries, 254) + 1
 	m.send(e, m.messages.at(e.question))
 	m.arm(e, min(m.now.add(gap), e.giveUp))
 }
 
-// gap is how long to wait after a send that has had so many before it.
-func (m *Manager) gap(e *endpoint, before uint8) time.Duration {
-	if floor := m.cfg.RetryFloor; floor > 0 && e.service == 0 && before < 16 {
-		return min(e.patience, max(floor, 4*m.peers.at(e.peer).roundTrip)<<before)
-	}
-	return e.patience
-}
-
 func retry(m *Manager, e *endpoint, _ *stimulus) error {
-	// A peer that is still answering older questions is busy, and has lost
-	// nothing. Asking again would only make it busier.
-	if p := m.peers.at(e.peer); e.tries == 1 && p.answeredUpTo <= e.since {
-		if later := min(p.answeredAt.add(m.gap(e, 0)), e.since.add(e.patience), e.giveUp); later > m.now {
+	// While answers keep coming, and take about as long as this one has so far,
+	// the network is busy and not lossy. Asking again would only make it busier.
+	if n := m.cfg.Node; m.now < e.since.add(min(4*n.roundTrip, e.patience)) {
+		if later := min(n.answeredAt.add(m.cfg.RetryFloor), e.since.add(e.patience), e.giveUp); later > m.now {
 			m.arm(e, later)
 			return nil
 		}
@@ -98,9 +93,9 @@ func retry(m *Manager, e *endpoint, _ *stimulus) error {
 // answered notes the first word from the peer about our question.
 func (m *Manager) answered(e *endpoint) {
 	// After a retry we cannot tell which send was answered.
-	if p := m.peers.at(e.peer); e.tries == 1 && e.service == 0 {
-		p.roundTrip += (time.Duration(m.now-e.since) - p.roundTrip) / 8
-		p.answeredAt, p.answeredUpTo = m.now, max(p.answeredUpTo, e.since)
+	if n := m.cfg.Node; e.tries == 1 && e.service == 0 {
+		n.roundTrip += (time.Duration(m.now-e.since) - n.roundTrip) / 8
+		n.answeredAt = m.now
 	}
 	m.leaveWindow(e)
 }

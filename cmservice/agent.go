@@ -31,7 +31,7 @@ type agent struct {
 	pool    *gsi.Pool
 	journal *journal.Journal
 	rewrite rewrite
-	budget  cep.Budget
+	budget  cep.Node
 	policy  policyFile
 
 	pods  []*pod
@@ -63,7 +63,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 		return err
 	}
 	a := &agent{loop: l, cfg: cfg, log: log, rand: rand.NewChaCha8(seed), pool: gsi.NewPool(cfg.pool),
-		budget: cep.Budget{Max: cfg.maxEndpoints, Share: cfg.maxEndpoints / cfg.maxPods}, wires: map[wireKey]*wire{}, podAPI: newConnQueue()}
+		budget: cep.Node{Max: cfg.maxEndpoints, Share: cfg.maxEndpoints / cfg.maxPods}, wires: map[wireKey]*wire{}, podAPI: newConnQueue()}
 	defer a.close()
 	if err := a.loadPolicy(); err != nil {
 		return err

@@ -3,7 +3,9 @@ package cli
 import (
 	"context"
 	"os"
+	"runtime"
 	"runtime/debug"
+	"runtime/metrics"
 	"sync"
 	"time"
 
@@ -51,11 +53,20 @@ func newLogger(level zapcore.Level) *zap.Logger {
 	return zap.New(zapcore.NewSamplerWithOptions(core, time.Second, 20, 0))
 }
 
+// keepHeapTight runs after each collection, and allows a fixed amount of garbage
+// instead of as much again. Most of a large heap is endpoints without pointers,
+// so collecting it often is cheap.
+func keepHeapTight(int) {
+	const garbage = 8 << 20
+	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	metrics.Read(live)
+	debug.SetGCPercent(int(min(max(100*garbage/(live[0].Value.Uint64()+1), 3), 100)))
+	runtime.AddCleanup(new([64]byte), keepHeapTight, 0)
+}
+
 func runAgent(ctx context.Context, cfg *cmservice.Config, node *kube.Config, log *zap.Logger) error {
-	// Most of the heap is endpoints without pointers, so collecting often is
-	// cheap, and keeps a full node's memory close to what it holds.
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(25)
+		keepHeapTight(0)
 	}
 	stateDir, _ := cfg.Flags().GetString("state-dir")
 	services, err := kube.New(node, record.Store(stateDir), log)

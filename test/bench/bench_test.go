@@ -169,7 +169,7 @@ func TestAllToAll(t *testing.T) {
 			return took
 		}
 	}
-	Compare(t, "64 pods, each 16 connections to every other", "s", 5, Side{Name: "no loss", Run: storm(0)}, Side{Name: "1% loss", Run: storm(1)})
+	Compare(t, "64 pods, each 16 connections to every other", "s", 3, Side{Name: "no loss", Run: storm(0)}, Side{Name: "1% loss", Run: storm(1)})
 }
 
 func TestIdlePods(t *testing.T) {
