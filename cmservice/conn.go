@@ -128,7 +128,9 @@ func (c *conn) ready() {
 		c.queue()
 	}
 	buf := append(p.agent.input[:0], c.partial...)
-	n, errno := rawIO(unix.SYS_READ, c.fd, buf[len(buf):len(buf)+readSize])
+	// A low rate is served in small helpings, or it would still come in bursts that others wait for.
+	helping := min(max(p.agent.cfg.podRate/50, 128), readSize)
+	n, errno := rawIO(unix.SYS_READ, c.fd, buf[len(buf):len(buf)+helping])
 	if errno == unix.EAGAIN || errno == unix.EINTR {
 		return
 	}

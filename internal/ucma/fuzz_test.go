@@ -28,13 +28,22 @@ type loopback struct {
 
 var own = netip.MustParseAddr("192.0.2.1")
 
+func newLoopback() *loopback {
+	random, addresses := rand.New(rand.NewPCG(1, 1)), []cep.Address{{GID: own.As16(), IP: own}}
+	m := cep.New(cep.DefaultConfig(), random)
+	_ = m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionStandard, Addresses: addresses})
+	l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}}}
+	l.Space = New(Config{MaxIDs: 16}, m, l, random)
+	return l
+}
+
 func (l *loopback) Devices() []Device        { return l.devices }
 func (*loopback) IsLocal(ip netip.Addr) bool { return ip.IsLoopback() }
 func (*loopback) Terms(*cm.Path) cep.Terms   { return cep.Terms{} }
 func (*loopback) Pending(cep.Owner)          {}
 
-func (*loopback) Resolve(_ Destination, _ time.Duration, done func(Route, error)) error {
-	done(Route{Port: 1, Source: own, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
+func (*loopback) Resolve(d Destination, _ time.Duration, done func(Route, error)) error {
+	done(Route{Port: 1, Source: d.To, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
 	return nil
 }
 
@@ -76,11 +85,8 @@ func FuzzCommands(f *testing.F) {
 			written(cmdQueryRoute, 16, map[int]uint32{8: 2}), written(cmdMigrateID, 16, map[int]uint32{8: 2}), written(cmdDisconnect, 4, map[int]uint32{0: 3})))
 	}
 	f.Fuzz(func(t *testing.T, stream []byte) {
-		random, addresses := rand.New(rand.NewPCG(1, 1)), []cep.Address{{GID: own.As16(), IP: own}}
-		m := cep.New(cep.DefaultConfig(), random)
-		_ = m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionStandard, Addresses: addresses})
-		l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}}}
-		l.Space = New(Config{MaxIDs: 16}, m, l, random)
+		l := newLoopback()
+		m, random := l.cm, l.rand
 		var r Result
 		for frame, rest, _ := podproto.Next(stream); frame != nil; frame, rest, _ = podproto.Next(rest) {
 			l.Execute(1, 1, frame, &r)

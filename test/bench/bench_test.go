@@ -188,12 +188,16 @@ func TestIdlePods(t *testing.T) {
 
 // The neighbour connects to itself through the same agent, as fast as it can.
 func TestQuietNeighbour(t *testing.T) {
-	p := newPair(t)
+	t.Run("default", func(t *testing.T) { besideAFlood(t, newPair(t)) })
+	t.Run("limited", func(t *testing.T) { besideAFlood(t, newPair(t, "--pod-rate", "10000")) })
+}
+
+func besideAFlood(t *testing.T, p *pair) {
 	loud := Must(p.a.Node.AddPod("loud", "", "198.18.0.3/16"))(t)
 	p99 := func() float64 {
 		var r load.Result
-		for range 2000 {
-			time.Sleep(time.Millisecond)
+		for range 1000 {
+			time.Sleep(2 * time.Millisecond) // which keeps this pod under the limit
 			r.Connects = append(r.Connects, p.run(t, 1, 1, false).Connects...)
 		}
 		slices.Sort(r.Connects)

@@ -172,5 +172,5 @@ func Lose(t testing.TB, ns *netns.NS, percent int) {
 		return
 	}
 	Need(t, "nft")
-	Sh(t, ns, "nft 'flush ruleset; add table inet loss; add chain inet loss in { type filter hook input priority 0; }; add rule inet loss in udp dport 4791 numgen random mod 100 < %d drop'", percent)
+	Sh(t, ns, "nft 'flush ruleset; add table inet loss; add chain inet loss in { type filter hook input priority 0; }; add rule inet loss in udp dport 4791 numgen random mod 100 <= %d drop'", percent-1)
 }

@@ -224,3 +224,17 @@ func testSlowAccept(t *testing.T, c *client.Client, pod, k *host) {
 	Eventually(t, "we send an MRA", func() bool { return Totals(t, pod.pod.Node).Sent["mra_req"] > before.Sent["mra_req"] })
 	Must(request.Accept(ctx, nil, nil))(t)
 }
+
+func TestDeadKernelPeer(t *testing.T) {
+	l := newLab(t, "--peer-timeout", "4s")
+	pod := l.pod(t, 0, 0, softRoCE)
+	k := l.kernel(t, 1)
+	linked(t, pod, k)
+	k.trace(t, "create 0 tcp; bind 0 any4 1000; listen 0; next; accept 10 0").Await(t, "listen 0 = 0")
+	conn := Must((&client.Dialer{Client: Client(t, pod.pod)}).Dial(Context(t), k.ip+":1000"))(t)
+	Eventually(t, "the kernel has answered probes for longer than the timeout", func() bool { return Totals(t, pod.pod.Node).Received["drep"] > 4 })
+	OK(t, conn.Err())
+	Lose(t, pod.ns, 100)
+	<-conn.Done()
+	Is(t, conn.Err(), client.ErrBroken)
+}

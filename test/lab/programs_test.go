@@ -64,7 +64,7 @@ func (p *program) run(t *testing.T, server, client *host) {
 	} else {
 		Eventually(t, "the server listens", func() bool { return s.Exited() || Sh(t, server.ns, "ss -Hltn sport = :%d", p.tcpPort) != "" })
 	}
-	// rping -P serves its clients side by side, but takes their requests one at a time.
+	// One after another: rping -P has room for only one pending request.
 	for range max(p.clients, 1) {
 		Contains(t, client.start(t, "%s", fill(p.client, client)).Wait(t), p.want)
 	}
