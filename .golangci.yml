@@ -6,8 +6,7 @@ linters:
   enable: [bodyclose, copyloopvar, depguard, errorlint, gocritic, misspell, nilerr, nolintlint, revive, unconvert]
   settings:
     errcheck:
-      exclude-functions: [golang.org/x/sys/unix.Close, golang.org/x/sys/unix.Munmap,
-        github.com/rdma-cm-plugin/rdma-cm-plugin/test/system.rejection]
+      exclude-functions: [golang.org/x/sys/unix.Close, golang.org/x/sys/unix.Munmap]
     gocritic:
       # The first two misread cgo and examples; the third is taste.
       disabled-checks: [dupSubExpr, exitAfterDefer, ifElseChain]

@@ -360,11 +360,12 @@ func (s *scenario) settle(a args) {
 		if a["dup"] == attr {
 			s.flight, a["dup"] = slices.Insert(s.flight, 0, p), ""
 		}
-		if a["drop"] == attr {
+		switch a["drop"] {
+		case attr:
 			arrow, a["drop"] = "-x", ""
-		} else if a["drop"] == "all" {
+		case "all":
 			arrow = "-x"
-		} else {
+		default:
 			s.arrive(&p)
 		}
 		s.printf("%s", strings.TrimSpace(fmt.Sprintf("%s %s %c  %-5s %s", p.from.name, arrow, 'a'-1+p.Path.RemoteGID[15], describe(&p.MAD), s.changes())))

@@ -75,7 +75,7 @@ func httpGet(t *testing.T, n *testnet.Node, path string) string {
 func TestMetricsAndProbes(t *testing.T) {
 	p := newPair(t)
 	p.connect(t)
-	rejection(t, Err(dial(t, p.cb, ipA+":1")))
+	Fails(t, Err(dial(t, p.cb, ipA+":1")), "nothing listens")
 	const pod = `namespace="default",pod="a"`
 	metrics := httpGet(t, p.a.Node, "/metrics")
 	Contains(t, metrics, `rdma_cm_messages_total{direction="sent",`+pod+`,type="rtu"}`, `rdma_cm_drops_total{`+pod+`,reason="no_listener"} 1`,

@@ -55,7 +55,7 @@ func TestMembership(t *testing.T) {
 	one, two := limited("one", "192.0.2.3"), limited("two", "192.0.2.4")
 	Serve(t, two, ":1")
 	Serve(t, p.cb, ":1")
-	rejection(t, Err(dial(t, one, "192.0.2.4:1")))
+	Fails(t, Err(dial(t, one, "192.0.2.4:1")), "nothing listens")
 	Equal(t, "the P_Key", Must(dial(t, one, ipB+":1"))(t).Info().Primary.PKey, 1)
 }
 
@@ -197,6 +197,6 @@ func TestPolicy(t *testing.T) {
 	Eventually(t, "the peer hears", func() bool { return far.Err() != nil })
 	Fails(t, Err(dial(t, p.ca, ipB+":3")), "the address ranges of partition 0x8001")
 	Equal(t, "the partition", Must(dial(t, p.ca, "192.0.2.200:1"))(t).Info().Primary.PKey, mad.DefaultPKey)
-	rejection(t, Err(dial(t, p.ca, "192.0.2.200:2")))
+	Fails(t, Err(dial(t, p.ca, "192.0.2.200:2")), "denied by policy")
 	Contains(t, cli(t, p.b.Node, "why", "--pod", "storage"), "rule 1 of the network's policy")
 }
