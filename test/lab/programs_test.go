@@ -25,6 +25,8 @@ type program struct {
 	name, server, client string
 	// want must be in the client's output.
 	want string
+	// abort is a known crash of the client as it closes, which earns it one more run.
+	abort string
 	// tcpPort is set if the server first waits on a TCP socket, and stays if it does not end by itself.
 	tcpPort, clients int
 	stays            bool
@@ -46,7 +48,7 @@ var programs = []program{
 	{name: "ib_read_lat", server: "ib_read_lat -R -F -d DEV -n 20", client: "ib_read_lat -R -F -d DEV -n 20 IP", want: "t_typical"},
 	{name: "qperf", server: "qperf", client: "qperf IP -cm1 -t 1 -to 30 rc_lat", want: "latency", tcpPort: 19765, stays: true},
 	{name: "fi_pingpong", server: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64", client: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64 IP", want: "usec/xfer", tcpPort: 47592},
-	{name: "ucx", server: ucx + " -l IP", client: ucx + " -a IP", want: "ABCDEFGHIJKLMNO", stays: true},
+	{name: "ucx", server: ucx + " -l IP", client: ucx + " -a IP", want: "ABCDEFGHIJKLMNO", stays: true, abort: "wait_ctx->cb_id == (-1)"},
 }
 
 func (p *program) run(t *testing.T, server, client *host) {
@@ -66,7 +68,13 @@ func (p *program) run(t *testing.T, server, client *host) {
 	}
 	// One after another: rping -P has room for only one pending request.
 	for range max(p.clients, 1) {
-		Contains(t, client.start(t, "%s", fill(p.client, client)).Wait(t), p.want)
+		c := client.start(t, "%s", fill(p.client, client))
+		if p.abort != "" && c.Status(t) != 0 {
+			Contains(t, c.Output(), p.want, p.abort)
+			t.Logf("running the client again after its known abort:\n%s", c.Output())
+			c = client.start(t, "%s", fill(p.client, client))
+		}
+		Contains(t, c.Wait(t), p.want)
 	}
 	if !p.stays {
 		s.Wait(t)
