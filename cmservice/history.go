@@ -107,7 +107,7 @@ func (p *pod) failureOf(e *ending) nodeapi.Failure {
 	f := nodeapi.Failure{Time: p.agent.wallClock(s.At), Identity: p.identity, PKey: s.Info.Primary.PKey,
 		Peer: addressOf(s.Info.Remote, s.Info.Primary.RemoteGID), Reason: p.explain(s), Count: e.failure.Count}
 	if s.Info.LocalID != 0 {
-		f.ID = idOf(s.Info.LocalID)
+		f.ID = nodeapi.ConnID(s.Info.LocalID)
 	}
 	return f
 }

@@ -2,7 +2,6 @@ package cmservice
 
 import (
 	"encoding"
-	"fmt"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -180,8 +179,6 @@ func (a *agent) listStats(r *http.Request, f *filter) ([]nodeapi.Stats, error) {
 	return all, nil
 }
 
-func idOf(id mad.CommID) string { return fmt.Sprintf("%08x", uint32(id)) }
-
 func addressOf(ip netip.AddrPort, gid mad.GID) string {
 	if ip.IsValid() {
 		return ip.String()
@@ -209,7 +206,7 @@ func (a *agent) connOf(s *sighting) nodeapi.Conn {
 	if i.Active {
 		role = "active"
 	}
-	return nodeapi.Conn{ID: idOf(i.LocalID), Identity: s.identity, Interface: s.ifName, State: i.State, Role: role,
+	return nodeapi.Conn{ID: nodeapi.ConnID(i.LocalID), Identity: s.identity, Interface: s.ifName, State: i.State, Role: role,
 		Transport: i.Transport.String(), PKey: i.Primary.PKey,
 		Local: addressOf(i.Local, i.Primary.LocalGID), Remote: addressOf(i.Remote, i.Primary.RemoteGID),
 		LocalQPN: i.LocalQPN, RemoteQPN: i.RemoteQPN, LocalCommID: i.LocalID, RemoteCommID: i.RemoteID, Started: a.wallClock(s.Born)}
@@ -239,15 +236,15 @@ func (a *agent) describe(r *http.Request, f *filter) (d nodeapi.Description, err
 		return !live && !ended
 	})
 	if len(pods) == 0 {
-		return d, failure(http.StatusNotFound, "no connection has ID %s, now or lately", idOf(id))
+		return d, failure(http.StatusNotFound, "no connection has ID %s, now or lately", nodeapi.ConnID(id))
 	} else if len(pods) > 1 {
-		return d, failure(http.StatusConflict, "%d pods have a connection with ID %s: name the pod", len(pods), idOf(id))
+		return d, failure(http.StatusConflict, "%d pods have a connection with ID %s: name the pod", len(pods), nodeapi.ConnID(id))
 	}
 	p := pods[0]
 	snap, live := p.cm.Lookup(id)
 	if r.Method == http.MethodDelete {
 		if !snap.Info.State.Connected() || p.touch().Break(snap.Handle, cep.ByOperator) != nil {
-			return d, failure(http.StatusConflict, "connection %s is not established", idOf(id))
+			return d, failure(http.StatusConflict, "connection %s is not established", nodeapi.ConnID(id))
 		}
 		snap, _ = p.cm.Lookup(id)
 	}

@@ -216,7 +216,7 @@ func connsTable(out *bufio.Writer, watch bool) (begin func(), each func(*nodeapi
 	return func() { row("ID", "POD", "STATE", "PKEY", "LOCAL", "REMOTE", "QPN", "REMOTE-QPN", "REMOTE-ID") },
 		func(c *nodeapi.Conn) error {
 			row(c.ID, c.String(), c.State.String(), c.PKey.String(), c.Local, c.Remote,
-				fmt.Sprintf("0x%06x", uint32(c.LocalQPN)), fmt.Sprintf("0x%06x", uint32(c.RemoteQPN)), fmt.Sprintf("%08x", uint32(c.RemoteCommID)))
+				fmt.Sprintf("0x%06x", uint32(c.LocalQPN)), fmt.Sprintf("0x%06x", uint32(c.RemoteQPN)), nodeapi.ConnID(c.RemoteCommID))
 			return nil
 		}, t.flush
 }
@@ -265,7 +265,7 @@ func printDescription(out io.Writer, d *nodeapi.Description) error {
 	t.row("Pod", fmt.Sprintf("%s, %s on %s, P_Key %v", d.String(), d.Interface, cmp.Or(d.RDMADevice, "no RDMA device"), d.PKey))
 	t.row("Process", processName(d.Process))
 	t.row("Local", fmt.Sprintf("%s, QP 0x%06x, PSN 0x%06x", d.Local, uint32(d.LocalQPN), uint32(a.ReceivePSN)))
-	t.row("Remote", fmt.Sprintf("%s, QP 0x%06x, PSN 0x%06x, ID %08x", d.Remote, uint32(d.RemoteQPN), uint32(a.SendPSN), uint32(d.RemoteCommID)))
+	t.row("Remote", fmt.Sprintf("%s, QP 0x%06x, PSN 0x%06x, ID %s", d.Remote, uint32(d.RemoteQPN), uint32(a.SendPSN), nodeapi.ConnID(d.RemoteCommID)))
 	path("Path", &a.Primary)
 	path("Alternate", &a.Alternate)
 	t.row("Limits", fmt.Sprintf("responder resources %d, initiator depth %d, retries %d, RNR retries %d", a.ResponderResources, a.InitiatorDepth, a.RetryCount, a.RNRRetryCount))

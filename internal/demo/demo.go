@@ -152,7 +152,7 @@ func (d *demo) inspect(ctx context.Context, pod *testnet.Pod) error {
 		return err
 	}
 	d.say("5. It disconnects. The agent still has its message ladder.")
-	return d.show(ctx, "node-1", pod.Node.NS, socket, "describe", fmt.Sprintf("%08x", uint32(conn.Info().LocalID)))
+	return d.show(ctx, "node-1", pod.Node.NS, socket, "describe", nodeapi.ConnID(conn.Info().LocalID))
 }
 
 // record captures until the pod is deleted, which wait waits for.

@@ -3,6 +3,7 @@
 package nodeapi
 
 import (
+	"fmt"
 	"net/netip"
 	"path"
 	"time"
@@ -84,6 +85,9 @@ type Conn struct {
 	RemoteCommID mad.CommID `json:"remoteCommID"`
 	Started      time.Time  `json:"started"`
 }
+
+// ConnID writes a communication ID as Conn.ID has it, and as commands take it.
+func ConnID(id mad.CommID) string { return fmt.Sprintf("%08x", uint32(id)) }
 
 // Description is all that is known of one connection.
 type Description struct {
