@@ -144,8 +144,9 @@ func TestAgainstOpenSM(t *testing.T) {
 	OK(t, askers.Wait())
 	r := Must(sa.Path(ctx, full.gid, limited.gid, 0x8001))(t)
 	Equal(t, "the path", fmt.Sprint(r.SLID, r.DLID, r.DGID, r.PKey.Partition(), r.MTU.Valid(), r.Reversible), fmt.Sprint(full.link.LID, limited.link.LID, limited.gid, mad.PKey(1), true, true))
-	Eventually(t, "the relay has told of the query", func() bool { return queries() > 0 })
-	Equal(t, "queries for 21 askers", queries(), 1)
+	// This asker missed the cache, and got to ask only after the others' query had ended.
+	Equal(t, "a latecomer's path", Must(sa.query(pathKey{full.gid, limited.gid, 0x8001}, sa.epoch))(t), r)
+	Equal(t, "queries for 22 askers", sa.nextTID, 1)
 	Is(t, Err(sa.Path(ctx, full.gid, other.gid, 0x8001)), ErrNoPath)
 
 	// With the SM gone only the cache answers, until the port's LID changes.

@@ -123,11 +123,9 @@ func (sa *SA) read() {
 // Path finds a reversible path. Concurrent askers share one query.
 func (sa *SA) Path(ctx context.Context, from, to mad.GID, pkey mad.PKey) (mad.PathRecord, error) {
 	key := pathKey{from, to, pkey}
-	sa.mu.Lock()
-	known, epoch := sa.paths[key], sa.epoch
-	sa.mu.Unlock()
-	if time.Now().Before(known.until) {
-		return known.PathRecord, nil
+	record, epoch, ok := sa.recall(key)
+	if ok {
+		return record, nil
 	}
 	select {
 	case r := <-sa.flights.DoChan(fmt.Sprint(key, epoch), func() (any, error) { return sa.query(key, epoch) }):
@@ -137,7 +135,18 @@ func (sa *SA) Path(ctx context.Context, from, to mad.GID, pkey mad.PKey) (mad.Pa
 	}
 }
 
+func (sa *SA) recall(key pathKey) (_ mad.PathRecord, epoch int, ok bool) {
+	sa.mu.Lock()
+	defer sa.mu.Unlock()
+	known := sa.paths[key]
+	return known.PathRecord, sa.epoch, time.Now().Before(known.until)
+}
+
 func (sa *SA) query(key pathKey, epoch int) (mad.PathRecord, error) {
+	// Another query may have ended between this asker's look at the cache and now.
+	if record, _, ok := sa.recall(key); ok {
+		return record, nil
+	}
 	for range saTries {
 		reply, err := sa.exchange(key)
 		switch status := reply.Header().Status; {
