@@ -45,7 +45,7 @@ echo 7 > /sys/class/net/pf0/device/sriov_numvfs
 echo $? > /mnt/status
 sync
 echo o > /proc/sysrq-trigger
-sleep 60
+read -r _
 `
 
 // Command runs a shell script in a guest whose /mnt is dir. The physical
