@@ -91,14 +91,22 @@ func (p *umadPort) Receive(batch []Datagram) (int, error) {
 	return len(batch), nil
 }
 
-func (p *umadPort) write(packet *umadPacket, d *Datagram) error {
+func (p *umadPort) pack(packet *umadPacket, d *Datagram) []byte {
 	agent := p.private
 	if d.MAD.Version() == mad.VersionStandard && p.hasStandard {
 		agent = p.standard
 	}
 	packet.pack(agent, d)
-	_, err := unix.Write(p.fd, packet.bytes())
-	return err
+	return packet.bytes()
+}
+
+// writeNow is for a write that will not block, and skips the scheduler's bookkeeping.
+func (p *umadPort) writeNow(d *Datagram) error {
+	b := p.pack(&p.packet, d)
+	if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(p.fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b))); errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 // Send writes at once where that cannot block. On RoCE the kernel resolves the
@@ -113,7 +121,7 @@ func (p *umadPort) Send(batch []*Datagram) (failed int) {
 		to := lane{d.GIDIndex, d.RemoteGID}
 		queue, busy := p.lanes[to]
 		if !busy && (!p.ethernet || now.Sub(p.warm[to]) < warmFor) {
-			err := p.write(&p.packet, d)
+			err := p.writeNow(d)
 			if p.note(to, err, now); !errors.Is(err, unix.EINVAL) {
 				p.finish(d, err)
 				continue
@@ -157,12 +165,13 @@ func (p *umadPort) drain(to lane) {
 		d := p.lanes[to][0]
 		p.mu.Unlock()
 		began := time.Now()
-		err := p.write(&packet, d)
+		b := p.pack(&packet, d)
+		_, err := unix.Write(p.fd, b)
 		// A write that failed slowly was a neighbour that did not answer.
 		unreachable := err != nil && time.Since(began) > time.Second/2
 		for pause := 100 * time.Microsecond; !unreachable && errors.Is(err, unix.EINVAL) && pause < time.Second/8; pause *= 2 {
 			time.Sleep(pause)
-			err = p.write(&packet, d)
+			_, err = unix.Write(p.fd, b)
 		}
 		p.mu.Lock()
 		p.lanes[to] = p.lanes[to][1:]

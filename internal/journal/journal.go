@@ -4,6 +4,7 @@
 // The file is a header (magic, version, boot ID) and then batches. A batch is
 // its length, its CRC-32C and its entries, and counts whole or not at all. An
 // entry is a key, a length plus one, and the record; length zero deletes.
+// Zeros after the last batch are room for the next.
 //
 // Nothing is synced: the page cache outlives the agent, and nothing that the
 // journal describes outlives the kernel.
@@ -74,19 +75,6 @@ type Journal struct {
 	batch         []byte
 	err           error
 	closing       sync.WaitGroup
-}
-
-type logFile struct {
-	*os.File
-	size int64
-}
-
-func (f *logFile) append(b []byte) error {
-	_, err := f.WriteAt(b, f.size)
-	if err == nil {
-		f.size += int64(len(b))
-	}
-	return err
 }
 
 // Open locks the journal in a directory and passes its content to load. The
@@ -201,7 +189,11 @@ func (j *Journal) BeginRewrite() {
 }
 
 // CommitCopy writes the batch to the new log alone.
-func (j *Journal) CommitCopy() { j.extendRewrite(j.seal()) }
+func (j *Journal) CommitCopy() {
+	if len(j.batch) > batchHeader {
+		j.extendRewrite(j.seal())
+	}
+}
 
 func (j *Journal) extendRewrite(b []byte) {
 	if j.Rewriting() && j.next.append(b) != nil {
@@ -210,7 +202,7 @@ func (j *Journal) extendRewrite(b []byte) {
 }
 
 func (j *Journal) abandonRewrite() {
-	_ = j.next.Close()
+	j.next.close()
 	_ = os.Remove(j.path + ".new")
 	j.next = logFile{}
 }
@@ -227,8 +219,8 @@ func (j *Journal) FinishRewrite() {
 		return
 	}
 	_ = os.Remove(j.path + ".new")
-	old := j.current.File
-	j.closing.Go(func() { _ = old.Close() }) // freeing a large file takes a while
+	old := j.current
+	j.closing.Go(old.close) // freeing a large file takes a while
 	j.current, j.next, j.live, j.err = j.next, logFile{}, j.next.size, nil
 }
 
@@ -238,6 +230,6 @@ func (j *Journal) Close() {
 		j.abandonRewrite()
 	}
 	j.closing.Wait()
-	_ = j.current.Close()
+	j.current.close()
 	_ = j.lock.Close()
 }

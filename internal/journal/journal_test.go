@@ -2,8 +2,10 @@ package journal
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
@@ -40,9 +42,14 @@ func TestTornTail(t *testing.T) {
 	ends = append(ends, j.Size())
 	Is(t, Err(Open(dir, "boot", nil)), ErrLocked)
 	j.Close()
-	whole := Must(os.ReadFile(dir + "/journal"))(t)
-	for size := range len(whole) + 1 {
-		OK(t, os.WriteFile(dir+"/journal", whole[:size], 0o600))
+	whole := Must(os.ReadFile(dir + "/journal"))(t)[:ends[2]]
+	for cut := range 2 * (len(whole) + 1) {
+		// A write that is cut short ends the file, and a copy into the mapping leaves zeros.
+		size, zeros := cut/2, cut%2*len(whole)
+		OK(t, os.WriteFile(dir+"/journal", slices.Concat(whole[:size], make([]byte, zeros)), 0o600))
+		for zeros > 0 && size < len(whole) && whole[size] == 0 {
+			size++
+		}
 		batches, _ := slices.BinarySearch(ends, int64(size)+1)
 		j, held, _ := open(t, dir, "boot")
 		Equal(t, fmt.Sprint("cut at ", size), held, states[batches-1])
@@ -61,6 +68,22 @@ func TestTornTail(t *testing.T) {
 	Fails(t, Err(Parse(whole, "boot")), "version 2")
 }
 
+// Small batches and large ones take different ways into the file, and cross its windows.
+func TestBatchesOfAnySize(t *testing.T) {
+	dir, random, want := t.TempDir(), rand.New(rand.NewPCG(1, 1)), map[uint64]string{}
+	for range 3 {
+		j, held, note := open(t, dir, "boot")
+		Equal(t, "the note", note, "")
+		Equal(t, "the records", held, want)
+		for end := j.Size() + 2*windowSize; j.Size() < end; j.Commit() {
+			n := uint64(len(want))
+			want[n] = strings.Repeat(string(rune('a'+n%26)), random.IntN(smallBatch*3/2))
+			j.Put(key(n), []byte(want[n]))
+		}
+		j.Close()
+	}
+}
+
 func TestRewriteKeepsWhatChangesMeanwhile(t *testing.T) {
 	dir := t.TempDir()
 	j, _, _ := open(t, dir, "boot")
@@ -72,6 +95,7 @@ func TestRewriteKeepsWhatChangesMeanwhile(t *testing.T) {
 	j.Put(key(1), []byte("copied"))
 	j.Put(key(2), []byte("copied"))
 	j.CommitCopy()
+	j.CommitCopy() // an empty batch would read as the end
 	j.Delete(key(1))
 	j.Commit()
 	j.FinishRewrite()
@@ -87,7 +111,7 @@ func FuzzParse(f *testing.F) {
 	j.Put(key(1), []byte("one"))
 	f.Add(j.batch[batchHeader:], []byte{})
 	f.Fuzz(func(t *testing.T, entries, tail []byte) {
-		j.batch = append(make([]byte, batchHeader), entries...)
+		j.batch = append(append(make([]byte, batchHeader), entries...), 0)
 		good := append(j.header(), j.seal()...)
 		if c := Must(Parse(append(good, tail...), "boot"))(t); c.valid < len(good) {
 			t.Errorf("only %d of %d good bytes were read", c.valid, len(good))

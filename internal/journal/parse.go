@@ -40,7 +40,7 @@ func Parse(data []byte, bootID string) (*Content, error) {
 	}
 	for c.valid = headerSize; c.valid < len(data); {
 		rest := data[c.valid:]
-		if len(rest) < batchHeader || int64(le.Uint32(rest)) > int64(len(rest)-batchHeader) {
+		if len(rest) < batchHeader || le.Uint32(rest) == 0 || int64(le.Uint32(rest)) > int64(len(rest)-batchHeader) {
 			break
 		}
 		body := rest[batchHeader : batchHeader+int(le.Uint32(rest))]
@@ -50,8 +50,8 @@ func Parse(data []byte, bootID string) (*Content, error) {
 		c.apply(body)
 		c.valid += batchHeader + len(body)
 	}
-	if c.valid < len(data) {
-		c.Note = fmt.Sprintf("its last %d bytes are torn or damaged, and were discarded", len(data)-c.valid)
+	if torn := len(bytes.TrimRight(data[c.valid:], "\x00")); torn > 0 {
+		c.Note = fmt.Sprintf("its last %d bytes are torn or damaged, and were discarded", torn)
 	}
 	for _, records := range c.Pods {
 		for _, table := range records {
