@@ -6,6 +6,6 @@ COPY . .
 RUN make build VERSION=$VERSION
 
 FROM scratch
-COPY --from=build /src/bin/rdma-cm-plugin /src/bin/librdma-cm-preload.so /usr/bin/
+COPY --from=build /src/bin/ /usr/bin/
 ENV PATH=/usr/bin
 ENTRYPOINT ["/usr/bin/rdma-cm-plugin"]

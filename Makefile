@@ -4,20 +4,19 @@ PRELOAD = librdma-cm-preload.so
 GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 10m
 
-.PHONY: help build binary demo test lint soak fuzz lab hardware-test e2e bench image dist clean
+.PHONY: help build demo test lint soak fuzz lab hardware-test e2e bench image dist clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
 
-build: binary bin/$(PRELOAD) ## Build the program and the preload library into bin/
-
-binary:
-	$(GO_BUILD) -o bin/rdma-cm-plugin ./cmd/rdma-cm-plugin
+build: bin/$(PRELOAD) ## Build the program, the CNI plugin alone and the preload library into bin/
+	$(GO_BUILD) -o bin/ ./cmd/...
 
 bin/$(PRELOAD): $(wildcard preload/*.[ch]) preload/build.sh
 	preload/build.sh $@
 
-demo: binary ## Connect pods across two nodes made of namespaces; needs only Go
+demo: ## Connect pods across two nodes made of namespaces; needs only Go
+	$(GO_BUILD) -o bin/ ./cmd/rdma-cm-plugin
 	@bin/rdma-cm-plugin demo
 
 test: ## Run the tests with the race detector; needs Go and a C compiler
@@ -55,7 +54,7 @@ bench: ## Run every comparison of docs/performance.md
 	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare
 
 image: ## Build the amd64 and arm64 image as an OCI archive, without Docker
-	for arch in amd64 arm64; do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/rdma-cm-plugin ./cmd/rdma-cm-plugin || exit; done
+	for arch in amd64 arm64; do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ ./cmd/... || exit; done
 	CC=x86_64-linux-gnu-gcc preload/build.sh dist/amd64/$(PRELOAD)
 	CC=aarch64-linux-gnu-gcc preload/build.sh dist/arm64/$(PRELOAD)
 	go run ./deploy/image -o dist/rdma-cm-plugin-image.tar dist/amd64 dist/arm64

@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
 )
 
@@ -48,30 +47,5 @@ func runCommand() *cobra.Command {
 			return fmt.Errorf("running %s: %w", program, syscall.Exec(program, args, os.Environ()))
 		}}
 	cmd.Flags().SetInterspersed(false)
-	return cmd
-}
-
-func installCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "install", Short: "Copy the CNI plugin and the preload library onto the node", Args: cobra.NoArgs}
-	cniDir := cmd.Flags().String("cni-bin-dir", "/opt/cni/bin", "where the runtime looks for CNI plugins")
-	libDir := cmd.Flags().String("lib-dir", kube.DefaultLibDir, "where containers get the preload library and this program from")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		library, err := findPreload()
-		if err != nil {
-			return err
-		}
-		for _, file := range [][2]string{{library, filepath.Join(*libDir, kube.PreloadName)},
-			{"/proc/self/exe", filepath.Join(*libDir, "rdma-cm-plugin")}, {"/proc/self/exe", filepath.Join(*cniDir, "rdma-cm-plugin")}} {
-			content, err := os.ReadFile(file[0])
-			if err == nil {
-				err = atomicfile.Write(file[1], content, 0o755)
-			}
-			if err != nil {
-				return err
-			}
-			fmt.Fprintln(cmd.OutOrStdout(), "installed", file[1])
-		}
-		return nil
-	}
 	return cmd
 }

@@ -39,10 +39,10 @@ func Binary() string { return Bin("rdma-cm-plugin") }
 // Preload is the library under test.
 func Preload() string { return Bin("librdma-cm-preload.so") }
 
-// Build makes the program and the library in dir, the program with the race
+// Build makes the programs and the library in dir, the programs with the race
 // detector if the test has it.
 func Build(dir string) error {
-	goBuild := exec.Command("go", "build", "-tags", "nri_no_wasm,grpcnotrace", "-o", dir, "./cmd/rdma-cm-plugin")
+	goBuild := exec.Command("go", "build", "-tags", "nri_no_wasm,grpcnotrace", "-o", dir, "./cmd/...")
 	goBuild.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		goBuild.Args, goBuild.Env = slices.Insert(goBuild.Args, 2, "-race"), nil

@@ -28,57 +28,69 @@ func needCompare(t *testing.T) {
 	}
 }
 
+const connections = 1000
+
+func timeCmtime(t *testing.T, server, client *host, port int) float64 {
+	s := server.start(t, "cmtime -p %d", port)
+	defer s.Kill()
+	server.listening(t, s)
+	began := time.Now()
+	out := client.start(t, "cmtime -s %s -p %d -c %d", server.ip, port, connections).Wait(t)
+	took := time.Since(began).Seconds()
+	if strings.Contains(out, "error") || strings.Contains(out, "failure") {
+		t.Fatal(out)
+	}
+	t.Logf("to %s:\n%s", server.ip, out)
+	return took
+}
+
+// With QPs, like cmtime, it makes a real one on each side of each connection, and takes it to RTS.
+func timeGoClient(t *testing.T, a, b *host, port int, withQPs bool) float64 {
+	ctx, near, far := Context(t), Client(t, b.pod), Client(t, a.pod)
+	devices := [2]*verbs.Device{}
+	for i, h := range []*host{a, b} {
+		devices[i] = Must(verbs.Open(sysfs.Host.NodeGUID(h.device(t))))(t)
+		defer devices[i].Close()
+	}
+	defer far.Close()
+	defer near.Close()
+	server := client.ListenConfig{Client: far}
+	job := load.Job{Client: near, Addresses: []string{fmt.Sprint(a.ip, ":", port)}, Count: connections, Parallel: 64}
+	if withQPs {
+		server.NewQP = func() (client.QP, error) { return devices[0].NewQP(verbs.Config{Depth: 1}), nil }
+		job.NewQP = func() client.QP { return devices[1].NewQP(verbs.Config{Depth: 1}) }
+	}
+	listener := Must(server.Listen(ctx, fmt.Sprint(":", port)))(t)
+	go func() {
+		for err := error(nil); err == nil; {
+			_, err = listener.Accept(ctx)
+		}
+	}()
+	began := time.Now()
+	Must(job.Run(ctx))(t)
+	OK(t, devices[1].Close()) // cmtime's time includes destroying its QPs
+	return time.Since(began).Seconds()
+}
+
 func TestCompareCmtime(t *testing.T) {
 	needCompare(t)
-	const connections = 1000
-	l := newLab(t, "--pprof")
+	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
 	linked(t, a, b, k1, k2)
 	port := 7000
-	cmtime := func(server, client *host) func() float64 {
-		return func() float64 {
+	side := func(name string, run func() float64) Side {
+		return Side{Name: name, Run: func() float64 {
 			port++
-			s := server.start(t, "cmtime -p %d", port)
 			defer time.Sleep(2 * time.Second) // for time-wait, and the server's QPs
-			defer s.Kill()
-			server.listening(t, s)
-			began := time.Now()
-			out := client.start(t, "cmtime -s %s -p %d -c %d", server.ip, port, connections).Wait(t)
-			took := time.Since(began).Seconds()
-			if strings.Contains(out, "error") || strings.Contains(out, "failure") {
-				t.Fatal(out)
-			}
-			t.Logf("to %s:\n%s", server.ip, out)
-			return took
-		}
+			return run()
+		}}
 	}
-	// Like cmtime, this makes a real QP on each side of each connection, and takes it to RTS.
-	goClient := func() float64 {
-		port++
-		defer time.Sleep(2 * time.Second)
-		ctx, near, far := Context(t), Client(t, b.pod), Client(t, a.pod)
-		devices := [2]*verbs.Device{}
-		for i, h := range []*host{a, b} {
-			devices[i] = Must(verbs.Open(sysfs.Host.NodeGUID(h.device(t))))(t)
-			defer devices[i].Close()
-		}
-		listener := Must((&client.ListenConfig{Client: far, NewQP: func() (client.QP, error) { return devices[0].NewQP(verbs.Config{Depth: 1}), nil }}).Listen(ctx, fmt.Sprint(":", port)))(t)
-		go func() {
-			for err := error(nil); err == nil; {
-				_, err = listener.Accept(ctx)
-			}
-		}()
-		began := time.Now()
-		job := load.Job{Client: near, Addresses: []string{fmt.Sprint(a.ip, ":", port)}, Count: connections, Parallel: 64,
-			NewQP: func() client.QP { return devices[1].NewQP(verbs.Config{Depth: 1}) }}
-		defer far.Close()
-		defer near.Close()
-		Must(job.Run(ctx))(t)
-		OK(t, devices[1].Close()) // cmtime's time includes destroying its QPs
-		return time.Since(began).Seconds()
-	}
-	Compare(t, "1,000 connections", "s", *rounds, Side{Name: "kernel cmtime", Run: cmtime(k1, k2)}, Side{Name: "our cmtime", Run: cmtime(a, b)}, Side{Name: "Go client", Run: goClient})
+	Compare(t, "1,000 connections", "s", *rounds,
+		side("kernel cmtime", func() float64 { return timeCmtime(t, k1, k2, port) }),
+		side("our cmtime", func() float64 { return timeCmtime(t, a, b, port) }),
+		side("Go client", func() float64 { return timeGoClient(t, a, b, port, true) }),
+		side("Go, without QPs", func() float64 { return timeGoClient(t, a, b, port, false) }))
 }
 
 func TestCompareCNI(t *testing.T) {
@@ -97,7 +109,8 @@ func TestCompareCNI(t *testing.T) {
 			return time.Since(began).Seconds()
 		}
 	}
+	ours := l.nodes[0].Config(fmt.Sprintf(`"deviceID": %q`, l.vfs[0]))
 	Compare(t, "ADD and DEL of a VF", "s", 15,
 		Side{Name: "host-device", Run: cycle("host-device", fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "rdma", "type": "host-device", "pciBusID": %q}`, l.vfs[0]))},
-		Side{Name: "ours", Run: cycle("rdma-cm-plugin", l.nodes[0].Config(fmt.Sprintf(`"deviceID": %q`, l.vfs[0])))})
+		Side{Name: "as installed", Run: cycle("rdma-cm-plugin-cni", ours)}, Side{Name: "whole program", Run: cycle("rdma-cm-plugin", ours)})
 }

@@ -168,3 +168,24 @@ func TestLinkDownAndAddressLoss(t *testing.T) {
 	Eventually(t, "CHECK fails", func() bool { return strings.Contains(cli(t, p.a.Node, "pods"), "is gone") })
 	Fails(t, Err(p.a.CNI("CHECK", "net1", tenant+","+bridged)), "net1")
 }
+
+// The runtime gets the plugin alone where that was built, and else the whole program.
+func TestInstall(t *testing.T) {
+	n, alone := Node(t, Cluster(t), "node"), TempDir(t)
+	Sh(t, n.NS, "cp %s %s %s", Binary(), Preload(), alone)
+	for program, plugin := range map[string]string{Binary(): Bin("rdma-cm-plugin-cni"), alone + "/rdma-cm-plugin": Binary()} {
+		dir := TempDir(t)
+		Sh(t, n.NS, "%s install --cni-bin-dir %s/cni --lib-dir %[2]s/lib", program, dir)
+		Sh(t, n.NS, "cd %s; cmp cni/rdma-cm-plugin %s; cmp lib/rdma-cm-plugin %s; cmp lib/librdma-cm-preload.so %s", dir, plugin, Binary(), Preload())
+		pod := Must(n.NewPod(filepath.Base(dir)))(t)
+		for _, step := range []struct {
+			verb string
+			pods int
+		}{{"ADD", 1}, {"DEL", 0}} {
+			cmd := pod.CNICommand(step.verb, "net1", n.Config(`"bridge": "br0"`))
+			cmd.Path = dir + "/cni/rdma-cm-plugin"
+			Must(testnet.Output(n.NS, cmd))(t)
+			Equal(t, "the pods after "+step.verb, Must(n.Status())(t).Pods, step.pods)
+		}
+	}
+}
