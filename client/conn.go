@@ -41,7 +41,7 @@ type Conn struct {
 	private []byte
 	err     error
 	// closing means that we have sent the DREQ; engaged, that the QP may have seen packets.
-	closing, engaged bool
+	closing, engaged, failed bool
 }
 
 func newConn(e *Endpoint, qp QP) *Conn {
@@ -84,9 +84,8 @@ func (c *Conn) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.err == nil && !c.closing {
-		if c.closing = true; c.qp != nil {
-			c.qp.Fail()
-		}
+		c.closing = true
+		c.failQP()
 		c.endpoint.tell(podproto.OpDisconnect, podproto.Request{})
 	}
 	return nil
@@ -129,7 +128,7 @@ func (c *Conn) take(ev *Event) {
 	case cm.EventMRA:
 	default:
 		if ev.Kind == cm.EventDisconnectRequest && c.qp != nil {
-			c.qp.Fail()
+			c.failQP()
 			c.endpoint.tell(podproto.OpDisconnect, podproto.Request{})
 		}
 		// No time-wait follows the loss of a port or of the session.
@@ -142,15 +141,21 @@ func (c *Conn) take(ev *Event) {
 	}
 }
 
+// failQP needs c.mu. A QP's change of state is a firmware command, so it is made once.
+func (c *Conn) failQP() {
+	if c.qp != nil && !c.failed {
+		c.failed = true
+		c.qp.Fail()
+	}
+}
+
 // end needs c.mu. A QP that was engaged stays in error until time-wait is over.
 func (c *Conn) end(err error) {
 	if c.err != nil {
 		return
 	}
-	if c.err = err; c.qp != nil {
-		c.qp.Fail()
-	}
-	if c.qp == nil || !c.engaged {
+	c.err = err
+	if c.failQP(); c.qp == nil || !c.engaged {
 		c.release()
 	}
 	close(c.done)
