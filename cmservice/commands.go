@@ -16,8 +16,9 @@ import (
 )
 
 // The Commands dialect carries librdmacm's writes, one at a time on each line.
-// A channel's beacon holds a datagram exactly while the channel has events: the
-// agent rings it, and the reply that empties the queue says to take the ring back.
+// A channel's beacon is readable exactly while the channel has events. The agent
+// keeps one ring in it for those that it has not lent to the library, and the
+// reply that leaves none of those says to take the ring back.
 
 // maxLines bounds the processes that share one channel.
 const maxLines = 256
@@ -47,57 +48,105 @@ func (s *session) dropLine(l *line) {
 	s.pod.store(journal.Line, s.subKey(l.number), nil)
 }
 
+// waiting counts the events that the library does not know of.
+func (s *session) waiting() int { return s.pod.ids.Queued(s.owner) - int(s.lent) }
+
 func (s *session) ring() {
-	if !s.rung && s.pod.ids.Queued(s.owner) > 0 {
-		s.rung = true
-		// If this fails the beacon is gone, or full of rings already.
-		_ = unix.Sendto(s.pod.bell, []byte{0}, unix.MSG_DONTWAIT, &unix.SockaddrUnix{Name: s.token.Beacon()})
+	if s.rung || s.waiting() <= 0 {
+		return
+	}
+	if s.rung = true; s.beacon == nil {
+		s.beacon = abstractAddress(s.token.Beacon())
+	}
+	// If this fails the beacon is gone, or full of rings already.
+	rawSendTo(s.pod.bell, []byte{s.epoch}, s.beacon)
+}
+
+func (s *session) setLent(count int) {
+	s.dirty = s.dirty || count != int(s.lent)
+	s.lent = uint8(count)
+}
+
+// collect drops the lent events that the program has had.
+func (s *session) collect(taken uint32) {
+	if count := int(min(taken-s.taken, uint32(s.lent))); taken != s.taken {
+		s.pod.ids.Taken(s.owner, count)
+		s.setLent(int(s.lent) - count)
+		s.taken, s.dirty = taken, true
 	}
 }
 
-// command runs a frame: a sequence number, the token of the channel that
-// MIGRATE_ID names, and what the program wrote. If it wrote nothing, the library
-// has emptied the beacon and wants it rung again if events wait.
+// outdate tells a channel's processes, but for one, to forget their foreseen answers.
+func (s *session) outdate(except *conn) {
+	for _, c := range s.conns {
+		if c != except && !c.outdated {
+			w, at := podproto.Begin(c.out)
+			c.out, c.outdated = podproto.End(&w, at), true
+			c.queue()
+		}
+	}
+}
+
+// command runs one frame, and replies.
 func (c *conn) command(frame []byte) error {
-	s, p, l := c.session, c.pod, c.line
-	var seq uint32
-	var from podproto.Token
+	var cmd podproto.Command
 	r := codec.Reader(frame)
-	codec.Int(&r, &seq)
-	if codec.Int(&r, &from); r.Err() != nil || len(c.out) > podproto.MaxFrame {
+	if cmd.Walk(&r); r.Err() != nil || len(c.out) > podproto.MaxFrame {
 		return podproto.ErrFrame
 	}
-	result := &p.agent.result
-	result.Errno, result.Response, result.Foreseen = 0, result.Response[:0], result.Foreseen[:0]
+	s, l, result := c.session, c.line, &c.pod.agent.result
+	s.collect(cmd.Taken)
+	result.Reset()
+	recall := len(r.Buf) == 0
 	switch {
-	case len(r.Buf) == 0:
+	case recall:
 		s.rung = false
-	case seq == l.seq && l.reply != nil:
+		s.epoch++
+	case cmd.Seq == l.seq && l.reply != nil:
 		result.Errno, result.Response = unix.Errno(l.reply[0]), append(result.Response, l.reply[1:]...)
 	default:
-		var old cep.Owner
-		if other := p.byToken[from]; other != nil {
-			old = other.owner
-		}
-		p.deliver()
-		p.ids.Execute(s.owner, old, r.Buf, result)
-		p.releaseEarly(false)
-		p.deliver()
-		l.seq, l.reply = seq, append(append(l.reply[:0], byte(result.Errno)), result.Response...)
-		s.saveLine(l)
+		recall = c.execute(&cmd, r.Buf, result)
 	}
-	takeBack := s.rung && p.ids.Queued(s.owner) == 0
+	if recall {
+		s.setLent(0)
+	} else if cmd.Borrow {
+		s.setLent(c.pod.ids.Lend(s.owner, int(s.lent), result))
+	}
+	takeBack := s.rung && s.waiting() <= 0
 	s.rung = s.rung && !takeBack
 	s.touch()
 
 	w, at := podproto.Begin(c.out)
-	w.Buf = append(w.Buf, byte(result.Errno))
+	w.Buf = append(w.Buf, byte(result.Errno), s.epoch)
 	w.Bool(&takeBack)
+	w.Bool(&recall)
+	codec.Int(&w, &result.Changed)
 	w.Bytes(&result.Response)
+	w.Bytes(&result.Lent)
 	w.Array(result.Foreseen)
-	c.out = podproto.End(&w, at)
+	c.out, c.outdated = podproto.End(&w, at), false
 	c.queue()
 	return nil
+}
+
+// execute reports whether the command may have removed an event that is lent.
+func (c *conn) execute(cmd *podproto.Command, written []byte, result *ucma.Result) (recall bool) {
+	s, p, l := c.session, c.pod, c.line
+	var from cep.Owner
+	if other := p.byToken[cmd.From]; other != nil {
+		from = other.owner
+	}
+	p.deliver()
+	queued := p.ids.Queued(s.owner)
+	p.ids.Execute(s.owner, from, written, result)
+	recall = s.lent > 0 && p.ids.Queued(s.owner) < queued
+	p.releaseEarly(false)
+	p.deliver()
+	l.seq, l.reply = cmd.Seq, append(append(l.reply[:0], byte(result.Errno)), result.Response...)
+	if s.saveLine(l); result.Changed != 0 {
+		s.outdate(c)
+	}
+	return recall
 }
 
 // commandHost is a pod as package ucma sees it.
@@ -121,5 +170,11 @@ func (h commandHost) Resolve(d ucma.Destination, timeout time.Duration, done fun
 func (h commandHost) Pending(channel cep.Owner) {
 	if s := h.sessions[channel]; s != nil {
 		s.touch()
+	}
+}
+
+func (h commandHost) Outdated(channel cep.Owner) {
+	if s := h.sessions[channel]; s != nil {
+		s.outdate(nil)
 	}
 }

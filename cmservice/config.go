@@ -104,7 +104,7 @@ func NewConfig() *Config {
 	number(&c.reqRetries, "req-retries", 0, 15, "retries of a REQ, DREQ or LAP")
 	number(&c.repRetries, "rep-retries", 0, 15, "retries of a REP, if the peer's REQ allows as many")
 	duration(&c.cm.RetryFloor, "retry-floor", ms, time.Minute, true, "the earliest retry; 0 retries only at the response timeout")
-	number(&c.cm.Window, "window", 0, 1<<16, "unanswered REQs and DREQs towards one peer; 0 is no limit")
+	number(&c.cm.Window, "window", 0, 1<<16, "unanswered REQs and DREQs towards one peer, less beyond four peers; 0 is no limit")
 	duration(&c.cm.SIDRTimeout, "sidr-timeout", 10*ms, 10*time.Minute, false, "time for a SIDR query")
 	duration(&c.cm.TurnaroundInitial, "turnaround-initial", ms, time.Minute, false, "the first guess at a consumer's time to answer")
 	duration(&c.cm.TurnaroundMin, "turnaround-min", ms, time.Minute, false, "the least that the guess becomes")

@@ -8,7 +8,6 @@ import (
 	"os"
 	"strings"
 	"sync"
-	"unsafe"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -35,6 +34,8 @@ type conn struct {
 	// out has the greeting and command replies; a Verbs session keeps its own.
 	out               []byte
 	queued, congested bool
+	// outdated means that the library has been told so since its last reply.
+	outdated bool
 	// last closes the socket once out is written.
 	last bool
 }
@@ -130,7 +131,7 @@ func (c *conn) ready() {
 	buf := append(p.agent.input[:0], c.partial...)
 	// A low rate is served in small helpings, or it would still come in bursts that others wait for.
 	helping := min(max(p.agent.cfg.podRate/50, 128), readSize)
-	n, errno := rawIO(unix.SYS_READ, c.fd, buf[len(buf):len(buf)+helping])
+	n, errno := rawRead(c.fd, buf[len(buf):len(buf)+helping])
 	if errno == unix.EAGAIN || errno == unix.EINTR {
 		return
 	}
@@ -151,16 +152,6 @@ func (c *conn) ready() {
 			c.close()
 		}
 	}
-}
-
-// rawIO is for calls that cannot block, and skips the scheduler's bookkeeping.
-func rawIO(trap uintptr, fd int, b []byte) (int, unix.Errno) {
-	flags := uintptr(0)
-	if trap == unix.SYS_SENDTO {
-		flags = unix.MSG_NOSIGNAL
-	}
-	n, _, errno := unix.RawSyscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), flags, 0, 0)
-	return int(n), errno
 }
 
 func (c *conn) handle(frame []byte) error {
@@ -201,19 +192,11 @@ func (p *pod) writeClients() {
 }
 
 func (c *conn) write() {
-	put := func(b []byte) (n int) {
-		if len(b) > 0 {
-			// An error other than a full socket shows at the next read.
-			if n, _ = rawIO(unix.SYS_SENDTO, c.fd, b); n < 0 {
-				return 0
-			}
-		}
-		return n
-	}
-	c.out = c.out[:copy(c.out, c.out[put(c.out):])]
+	// An error other than a full socket shows at the next read.
+	c.out = c.out[:copy(c.out, c.out[rawSendTo(c.fd, c.out, nil):])]
 	congested := len(c.out) > 0
 	if s := c.session; s != nil && c.line == nil && !congested {
-		s.written += put(s.frames.bytes[s.written:])
+		s.written += rawSendTo(c.fd, s.frames.bytes[s.written:], nil)
 		congested = s.written < len(s.frames.bytes)
 	}
 	if c.last {

@@ -31,7 +31,7 @@ type loop struct {
 	epoll, wake int
 	handlers    map[int32]func()
 	events      [128]unix.EpollEvent
-	busy        bool
+	busyUntil   cep.Time
 	background  sync.WaitGroup
 
 	mu     sync.Mutex
@@ -149,7 +149,9 @@ func (l *loop) turn(deadline cep.Time) error {
 	if err != nil && !errors.Is(err, unix.EINTR) {
 		return fmt.Errorf("epoll: %w", err)
 	}
-	l.now, l.busy = l.origin+cep.Time(time.Since(l.started)), n > 0
+	if l.now = l.origin + cep.Time(time.Since(l.started)); n > 0 {
+		l.busyUntil = l.now + linger*cep.Time(time.Millisecond)
+	}
 	l.turns++
 	for _, ev := range l.events[:max(n, 0)] {
 		if ready := l.handlers[ev.Fd]; ready != nil {
@@ -159,13 +161,16 @@ func (l *loop) turn(deadline cep.Time) error {
 	return nil
 }
 
+// linger is in milliseconds.
+const linger = 50
+
 // wait keeps its processor for a short while after work, since more usually
-// follows: handing it to Go's scheduler and back costs two thread wake-ups.
+// follows. Handing it to Go's scheduler and back costs two thread wake-ups, and
+// dozens more of the runtime's monitor. The collector's signal ends the wait.
 func (l *loop) wait(timeout int) (int, error) {
-	if !l.busy || !severalProcessors() {
+	if l.now >= l.busyUntil || !severalProcessors() {
 		return unix.EpollWait(l.epoll, l.events[:], timeout)
 	}
-	const linger = 5
 	if timeout < 0 || timeout > linger {
 		timeout = linger
 	}

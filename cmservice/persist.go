@@ -49,6 +49,8 @@ func (s *session) walk(c *codec.Coder) {
 	codec.Int(c, &s.dialect)
 	codec.Int(c, &s.lastSeq)
 	codec.Int(c, &s.frames.next)
+	codec.Int(c, &s.lent)
+	codec.Int(c, &s.taken)
 	codec.Int(c, &s.process.PID)
 	codec.Int(c, &s.process.UID)
 	c.String(&s.process.Command)

@@ -34,8 +34,14 @@ type session struct {
 	written int
 
 	// Commands.
-	lines map[uint32]*line
-	rung  bool
+	lines  map[uint32]*line
+	beacon []byte
+	rung   bool
+	// epoch tells a ring from one sent while the library was emptying the beacon.
+	epoch uint8
+	// lent counts the events that the library holds, and taken all that it has passed on.
+	lent  uint8
+	taken uint32
 
 	isChanged, dirty, closed, probing bool
 }

@@ -12,26 +12,60 @@
 #define RDMA_CM_PRELOAD_CHANNEL_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
+#include <sys/socket.h>
 #include <sys/types.h>
+#include <sys/un.h>
 
-enum { MAX_FRAME = 2048 };
+enum { MAX_FRAME = 2048, MAX_REPLY = 16384, EVENT_SIZE = 336, MAX_LENT = 32 };
+
+static inline size_t u16_at(const uint8_t *b) { return (size_t)b[0] | (size_t)b[1] << 8; }
+static inline uint32_t u32_at(const uint8_t *b) { return (uint32_t)(u16_at(b) | u16_at(b + 2) << 16); }
+
+/* What the agent has sent ahead of its asking. The lock is never held across a wait. */
+struct ahead {
+	pthread_mutex_t lock;
+	/* A tree of each ID's foreseen answers. */
+	void *answers;
+	/* Lent events, in a circle. The beacon holds a ring of ours while there are any. */
+	uint32_t taken, count;
+	/* While paused, events are neither borrowed nor passed on. A fork pauses for good. */
+	int pauses;
+	_Atomic bool forked;
+	uint8_t events[MAX_LENT][EVENT_SIZE];
+};
 
 struct channel {
+	/* Held across a trip to the agent. */
 	pthread_mutex_t lock;
 	uint64_t token;
 	/* The beacon's inode, which tells it from whatever reuses its descriptor. */
 	ino_t inode;
 	int users;
 	/* This process's connection to the agent, or -1. */
-	int line;
+	_Atomic int line;
 	uint32_t line_number, seq;
 	bool known;
-	/* Answers that came with the last event, and when, in milliseconds. */
-	uint8_t foreseen[MAX_FRAME];
-	size_t foreseen_size;
-	int64_t foreseen_at;
+	struct ahead ahead;
+	/* The last reply, and room for an empty frame on either side. */
+	uint8_t input[6 + MAX_REPLY];
+};
+
+struct span {
+	const uint8_t *at;
+	size_t size;
+};
+
+/* Its spans are valid until the channel's next trip. */
+struct reply {
+	int error;
+	uint8_t epoch;
+	bool take_back, recall;
+	uint32_t changed;
+	struct span response, lent, foreseen;
 };
 
 /* table.c: which descriptors are channels. channel_get takes a reference. */
@@ -41,19 +75,26 @@ void channel_put(struct channel *c);
 bool channel_maybe(int fd);
 void channel_alias(int old_fd, int new_fd);
 void channel_forget(int fd);
+socklen_t beacon_name(uint64_t token, struct sockaddr_un *name);
 
 /* line.c: talking to the agent, with the channel locked. Errors are errno values. */
-struct reply {
-	int error;
-	const uint8_t *response;
-	size_t response_size;
-	uint8_t frame[2 + MAX_FRAME];
-};
 uint64_t random_word(void);
 int line_connect(struct channel *c, char *why, size_t why_size);
 void line_close(struct channel *c);
 int line_call(struct channel *c, int beacon, uint64_t from, const void *command, size_t size, struct reply *r);
 int line_resync(struct channel *c, int beacon);
+
+/* ahead.c: answering without the agent. */
+bool ahead_event(struct channel *c, int beacon, void *response, size_t room);
+bool ahead_answer(struct channel *c, uint32_t command, uint32_t id, uint32_t argument, void *response, size_t room);
+bool ahead_wanted(struct channel *c, uint32_t *taken);
+void ahead_store(struct channel *c, int beacon, const struct reply *r);
+bool ahead_is_stuck(struct channel *c);
+void ahead_pause(struct channel *c, int by);
+void ahead_forget_answers(struct channel *c);
+void ahead_forget(struct channel *c);
+void ahead_before_fork(struct channel *c);
+void ahead_in_child(struct channel *c);
 
 /* command.c: what write does on a channel. */
 ssize_t channel_write(struct channel *c, int fd, const void *buf, size_t size);

@@ -3,9 +3,9 @@
 #include "channel.h"
 
 #include <errno.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <time.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* From rdma_user_cm.h. Offsets count from the start of the 8-byte header. */
 enum {
@@ -24,8 +24,6 @@ enum {
 	AT_OPTION_SIZE = 28,
 	MAX_COMMAND = 512,
 	MAX_OPTION = 1024,
-	/* An answer that came with an event is not used once it is this old. */
-	FORESEEN_MS = 40,
 };
 
 struct command {
@@ -36,25 +34,11 @@ struct command {
 	uint64_t from;
 };
 
-static uint32_t u32_at(const uint8_t *b)
-{
-	uint32_t v;
-	memcpy(&v, b, sizeof v);
-	return v;
-}
-
 static void *pointer_at(const uint8_t *b)
 {
 	uint64_t v;
 	memcpy(&v, b, sizeof v);
 	return (void *)(uintptr_t)v;
-}
-
-static int64_t now_ms(void)
-{
-	struct timespec now;
-	clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-	return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
 static int parse(struct command *cmd, const uint8_t *buf, size_t size)
@@ -84,14 +68,7 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 		cmd->size += length;
 		return 0;
 	}
-	case MIGRATE_ID: {
-		struct channel *old = channel_get((int)u32_at(cmd->bytes + AT_ARGUMENT));
-		if (!old)
-			return EINVAL;
-		cmd->from = old->token;
-		channel_put(old);
-		break;
-	}
+	case MIGRATE_ID:
 	case CREATE_ID:
 	case DESTROY_ID:
 	case QUERY_ROUTE:
@@ -106,87 +83,126 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 	return cmd->response ? 0 : EFAULT;
 }
 
-/* Each foreseen answer is a command, an ID, an argument, a length and a response. */
-static bool answer_locally(struct channel *c, const struct command *cmd)
+static bool answer_locally(struct channel *c, int fd, const struct command *cmd)
 {
-	if ((cmd->number != QUERY && cmd->number != INIT_QP_ATTR) || now_ms() - c->foreseen_at > FORESEEN_MS)
-		return false;
-	for (size_t at = 0; at + 16 <= c->foreseen_size;) {
-		const uint8_t *entry = c->foreseen + at;
-		size_t length = u32_at(entry + 12);
-		at += 16 + length;
-		if (at <= c->foreseen_size && length <= cmd->room && u32_at(entry) == cmd->number &&
-		    memcmp(entry + 4, cmd->bytes + AT_ID, 8) == 0) {
-			memcpy(cmd->response, entry + 16, length);
-			return true;
-		}
-	}
-	return false;
+	if (cmd->number == GET_EVENT)
+		return ahead_event(c, fd, cmd->response, cmd->room);
+	return (cmd->number == QUERY || cmd->number == INIT_QP_ATTR) &&
+	       ahead_answer(c, cmd->number, u32_at(cmd->bytes + AT_ID), u32_at(cmd->bytes + AT_ARGUMENT), cmd->response, cmd->room);
 }
 
-/* A thread cancelled halfway would leave the lock held and the line out of step. */
-static int lock(struct channel *c)
-{
+/* One trip at a time, or the count of rings goes wrong. After a fork that takes a
+ * record lock too, which a process gives up if it dies. */
+struct turn {
 	int cancellation;
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
-	pthread_mutex_lock(&c->lock);
-	return cancellation;
+	bool shared;
+};
+
+static void lock_record(int fd, short type)
+{
+	while (syscall(SYS_fcntl, fd, F_SETLKW, &(struct flock){.l_type = type}) < 0 && (errno == EINTR || errno == EDEADLK))
+		continue;
 }
 
-static void unlock(struct channel *c, int cancellation)
+static struct turn begin_turn(struct channel *c, int fd)
 {
+	/* A thread cancelled halfway would leave the lock held and the line out of step. */
+	struct turn t;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &t.cancellation);
+	pthread_mutex_lock(&c->lock);
+	if ((t.shared = c->ahead.forked))
+		lock_record(fd, F_WRLCK);
+	if (ahead_is_stuck(c))
+		line_resync(c, fd);
+	return t;
+}
+
+static void end_turn(struct channel *c, int fd, struct turn t)
+{
+	/* Another thread has forked meanwhile, and the child did not wait for us. */
+	if (!t.shared && (t.shared = c->ahead.forked)) {
+		lock_record(fd, F_WRLCK);
+		line_resync(c, fd);
+	}
+	if (t.shared)
+		lock_record(fd, F_UNLCK);
 	pthread_mutex_unlock(&c->lock);
-	pthread_setcancelstate(cancellation, NULL);
+	pthread_setcancelstate(t.cancellation, NULL);
+}
+
+static int ask_agent(struct channel *c, int fd, const struct command *cmd)
+{
+	struct reply r = {0};
+	int error = line_call(c, fd, cmd->from, cmd->bytes, cmd->size, &r);
+	if (error == 0 && (error = r.error) == 0 && cmd->response)
+		memcpy(cmd->response, r.response.at, r.response.size < cmd->room ? r.response.size : cmd->room);
+	/* A ring without an event must not keep the descriptor readable. */
+	char ring;
+	if (r.recall || (error == EAGAIN && recv(fd, &ring, 1, MSG_PEEK | MSG_DONTWAIT) >= 0))
+		line_resync(c, fd);
+	return error;
 }
 
 static int run(struct channel *c, int fd, const struct command *cmd)
 {
-	int cancellation = lock(c), error = 0;
-	if (!answer_locally(c, cmd)) {
-		struct reply r;
-		error = line_call(c, fd, cmd->from, cmd->bytes, cmd->size, &r);
-		c->foreseen_at = now_ms();
-		if (error == 0 && (error = r.error) == 0 && cmd->response)
-			memcpy(cmd->response, r.response, r.response_size < cmd->room ? r.response_size : cmd->room);
-		/* A ring without an event must not keep the descriptor readable. */
-		char ring;
-		if (error == EAGAIN && recv(fd, &ring, 1, MSG_PEEK | MSG_DONTWAIT) >= 0)
-			line_resync(c, fd);
+	struct turn t = begin_turn(c, fd);
+	int error = 0;
+	/* The reply that another thread has just had may hold our answer. */
+	if (!answer_locally(c, fd, cmd)) {
+		/* DESTROY_ID counts the ID's events that the program has had, and removes the rest. */
+		ahead_pause(c, cmd->number == DESTROY_ID);
+		error = ask_agent(c, fd, cmd);
+		ahead_pause(c, -(cmd->number == DESTROY_ID));
 	}
-	unlock(c, cancellation);
+	end_turn(c, fd, t);
 	return error;
 }
 
-/* An ID takes its events along, so its old channel may have none left. */
-static void resync(int fd)
+static void resync(struct channel *c, int fd)
 {
-	struct channel *c = channel_get(fd);
-	if (c) {
-		int cancellation = lock(c);
-		line_resync(c, fd);
-		unlock(c, cancellation);
-		channel_put(c);
+	struct turn t = begin_turn(c, fd);
+	line_resync(c, fd);
+	end_turn(c, fd, t);
+}
+
+/* An ID takes its events along, so its old channel gives back those that it has
+ * borrowed, and may have none left afterwards. */
+static int migrate(struct channel *c, int fd, struct command *cmd)
+{
+	int old_fd = (int)u32_at(cmd->bytes + AT_ARGUMENT);
+	struct channel *old = channel_get(old_fd);
+	if (!old)
+		return EINVAL;
+	cmd->from = old->token;
+	ahead_pause(old, 1);
+	resync(old, old_fd);
+	int error = run(c, fd, cmd);
+	resync(old, old_fd);
+	ahead_pause(old, -1);
+	channel_put(old);
+	return error;
+}
+
+static int get_event(struct channel *c, int fd, const struct command *cmd)
+{
+	/* EAGAIN means that another thread took the event. */
+	int error = EAGAIN;
+	while (error == EAGAIN) {
+		/* This waits, fails or is interrupted just as the kernel's device would. */
+		char ring;
+		if (recv(fd, &ring, 1, MSG_PEEK) < 0)
+			return errno;
+		error = answer_locally(c, fd, cmd) ? 0 : run(c, fd, cmd);
 	}
+	return error;
 }
 
 ssize_t channel_write(struct channel *c, int fd, const void *buf, size_t size)
 {
 	struct command cmd;
-	int error = parse(&cmd, buf, size);
-	while (error == 0) {
-		/* This waits, fails or is interrupted just as the kernel's device would. */
-		char ring;
-		if (cmd.number == GET_EVENT && recv(fd, &ring, 1, MSG_PEEK) < 0)
-			return -1;
-		error = run(c, fd, &cmd);
-		if (error == 0 && cmd.number == MIGRATE_ID)
-			resync((int)u32_at(cmd.bytes + AT_ARGUMENT));
-		if (error == 0)
-			return (ssize_t)size;
-		/* Another thread took the event. */
-		if (cmd.number == GET_EVENT && error == EAGAIN)
-			error = 0;
-	}
-	errno = error;
-	return -1;
+	int before = errno, error = parse(&cmd, buf, size);
+	if (error == 0 && !answer_locally(c, fd, &cmd))
+		error = cmd.number == GET_EVENT ? get_event(c, fd, &cmd) : cmd.number == MIGRATE_ID ? migrate(c, fd, &cmd) : run(c, fd, &cmd);
+	errno = error ? error : before;
+	return error ? -1 : (ssize_t)size;
 }

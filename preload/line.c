@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
@@ -33,9 +34,9 @@ uint64_t random_word(void)
 
 void line_close(struct channel *c)
 {
-	if (c->line >= 0)
-		syscall(SYS_close, c->line);
-	c->line = -1;
+	int line = atomic_exchange(&c->line, -1);
+	if (line >= 0)
+		syscall(SYS_close, line);
 }
 
 static bool send_all(int fd, const uint8_t *b, size_t size)
@@ -52,87 +53,123 @@ static bool send_all(int fd, const uint8_t *b, size_t size)
 	return true;
 }
 
-static size_t u16_at(const uint8_t *b) { return (size_t)b[0] | (size_t)b[1] << 8; }
-
-/* Only one frame is ever on its way, so this cannot read past its end. */
-static ssize_t receive_frame(int fd, uint8_t frame[2 + MAX_FRAME])
+/* One frame is on its way. An empty one, before or after it, says that the
+ * foreseen answers are outdated. */
+static bool receive_frame(struct channel *c, struct span *frame, bool *outdated_since)
 {
-	size_t have = 0;
-	while (have < 2 || have < 2 + u16_at(frame)) {
-		ssize_t n = recv(fd, frame + have, 2 + MAX_FRAME - have, 0);
+	const uint8_t *start = c->input, *end = c->input;
+	while (end - start < 2 || (size_t)(end - start) < 2 + u16_at(start)) {
+		/* A wait in recv is also woken, for nothing, when the agent reads the command. */
+		poll(&(struct pollfd){.fd = c->line, .events = POLLIN}, 1, -1);
+		ssize_t n = recv(c->line, (void *)end, (size_t)(c->input + sizeof c->input - end), 0);
 		if (n == 0 || (n < 0 && errno != EINTR))
-			return -1;
+			return false;
 		if (n > 0)
-			have += (size_t)n;
+			end += n;
+		if (start == c->input && end - start >= 2 && u16_at(start) == 0) {
+			ahead_forget_answers(c);
+			start += 2;
+		}
 	}
-	return (ssize_t)u16_at(frame);
+	*frame = (struct span){start + 2, u16_at(start)};
+	*outdated_since = end > frame->at + frame->size;
+	return true;
 }
 
 /* ECONNREFUSED means that no agent answered, and ENODEV that one refused us. */
 int line_connect(struct channel *c, char *why, size_t why_size)
 {
 	static const char name[] = "\0rdma-cm";
+	ahead_forget_answers(c);
 	struct sockaddr_un agent = {.sun_family = AF_UNIX};
 	memcpy(agent.sun_path, name, sizeof name - 1);
 	c->line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 	if (c->line < 0)
 		return errno;
 
-	uint8_t frame[2 + MAX_FRAME] = {15, 0, PROTOCOL_VERSION, DIALECT_COMMANDS, c->known};
-	memcpy(frame + 5, &c->token, 8);
-	memcpy(frame + 13, &c->line_number, 4);
-	ssize_t size = -1;
+	uint8_t hello[17] = {15, 0, PROTOCOL_VERSION, DIALECT_COMMANDS, c->known};
+	memcpy(hello + 5, &c->token, 8);
+	memcpy(hello + 13, &c->line_number, 4);
+	struct span answer = {0};
+	bool outdated;
 	int rc;
 	do
 		rc = connect(c->line, (struct sockaddr *)&agent, offsetof(struct sockaddr_un, sun_path) + sizeof name - 1);
 	while (rc < 0 && errno == EINTR);
 	if (rc == 0) {
 		/* A refusal can be there to read even if the send fails. */
-		send_all(c->line, frame, 17);
-		size = receive_frame(c->line, frame);
+		send_all(c->line, hello, sizeof hello);
+		receive_frame(c, &answer, &outdated);
 	}
-	if (size >= 1 && frame[2] == 0) {
+	if (answer.size >= 1 && answer.at[0] == 0) {
 		c->known = true;
 		return 0;
 	}
 	line_close(c);
-	if (size >= 3)
-		snprintf(why, why_size, "the agent refused: %.*s", (int)size - 3, (const char *)frame + 5);
-	return size < 1 ? ECONNREFUSED : ENODEV;
+	if (answer.size >= 3)
+		snprintf(why, why_size, "the agent refused: %.*s", (int)answer.size - 3, (const char *)answer.at + 3);
+	return answer.size < 1 ? ECONNREFUSED : ENODEV;
+}
+
+/* cut takes a 16-bit length, and that many bytes, off the front. */
+static bool cut(struct span *from, struct span *part)
+{
+	if (from->size < 2 || from->size < 2 + u16_at(from->at))
+		return false;
+	*part = (struct span){from->at + 2, u16_at(from->at)};
+	*from = (struct span){part->at + part->size, from->size - 2 - part->size};
+	return true;
+}
+
+static bool parse_reply(struct span frame, struct reply *r)
+{
+	if (frame.size < 8)
+		return false;
+	*r = (struct reply){.error = frame.at[0], .epoch = frame.at[1], .take_back = frame.at[2], .recall = frame.at[3],
+			    .changed = u32_at(frame.at + 4), .foreseen = {frame.at + 8, frame.size - 8}};
+	return cut(&r->foreseen, &r->response) && cut(&r->foreseen, &r->lent);
 }
 
 static bool exchange(struct channel *c, int beacon, uint64_t from, const void *command, size_t size, struct reply *r)
 {
-	uint16_t length = (uint16_t)(12 + size);
-	memcpy(r->frame, &length, 2);
-	memcpy(r->frame + 2, &c->seq, 4);
-	memcpy(r->frame + 6, &from, 8);
+	uint8_t out[2 + MAX_FRAME];
+	uint16_t length = (uint16_t)(17 + size);
+	uint32_t taken;
+	out[18] = ahead_wanted(c, &taken);
+	memcpy(out, &length, 2);
+	memcpy(out + 2, &c->seq, 4);
+	memcpy(out + 6, &from, 8);
+	memcpy(out + 14, &taken, 4);
 	if (size > 0)
-		memcpy(r->frame + 14, command, size);
-	ssize_t got = send_all(c->line, r->frame, 2u + length) ? receive_frame(c->line, r->frame) : -1;
-	if (got < 4 || 4 + u16_at(r->frame + 4) > (size_t)got) {
+		memcpy(out + 19, command, size);
+	struct span frame;
+	bool outdated;
+	if (!send_all(c->line, out, 2u + length) || !receive_frame(c, &frame, &outdated) || !parse_reply(frame, r)) {
 		line_close(c);
 		return false;
 	}
-	r->error = r->frame[2];
-	r->response = r->frame + 6;
-	r->response_size = u16_at(r->frame + 4);
-	if (r->frame[3]) {
-		char ring;
-		recv(beacon, &ring, 1, MSG_DONTWAIT);
+	if (outdated) {
+		ahead_forget_answers(c);
+		r->foreseen.size = 0;
 	}
-	c->foreseen_size = (size_t)got - 4 - r->response_size;
-	memcpy(c->foreseen, r->response + r->response_size, c->foreseen_size);
+	ahead_store(c, beacon, r);
 	return true;
 }
 
+/* resync gives back the lent events, and has the agent ring the beacon afresh. */
 static bool resync(struct channel *c, int beacon)
 {
 	struct reply r;
-	char ring;
+	uint8_t ring;
+	ahead_forget(c);
 	while (recv(beacon, &ring, 1, MSG_DONTWAIT) >= 0)
 		continue;
-	return exchange(c, beacon, 0, NULL, 0, &r);
+	if (!exchange(c, beacon, 0, NULL, 0, &r))
+		return false;
+	/* The agent may have rung once more before it heard of this. */
+	if (recv(beacon, &ring, 1, MSG_PEEK | MSG_DONTWAIT) == 1 && ring != r.epoch)
+		recv(beacon, &ring, 1, MSG_DONTWAIT);
+	return true;
 }
 
 /* After a restart neither side knows how many rings the beacon holds. */

@@ -49,6 +49,7 @@ void channel_put(struct channel *c)
 	pthread_mutex_unlock(&table_lock);
 	if (last) {
 		line_close(c);
+		ahead_forget(c);
 		free(c);
 	}
 }
@@ -113,24 +114,35 @@ void channel_alias(int old_fd, int new_fd)
 		channel_put(c);
 }
 
-static void before_fork(void) { pthread_mutex_lock(&table_lock); }
+static void each_channel(void (*visit)(struct channel *))
+{
+	for (int page = 0; page < PAGES; page++)
+		for (int i = 0; pages[page] && i < PAGE; i++)
+			if (pages[page][i])
+				visit(pages[page][i]);
+}
+
+static void before_fork(void)
+{
+	pthread_mutex_lock(&table_lock);
+	each_channel(ahead_before_fork);
+}
+
 static void in_parent(void) { pthread_mutex_unlock(&table_lock); }
 
 /* The child shares the beacons, and makes lines of its own when it needs them. */
+static void inherit(struct channel *c)
+{
+	pthread_mutex_init(&c->lock, NULL);
+	line_close(c);
+	c->line_number = (uint32_t)random_word();
+	ahead_in_child(c);
+}
+
 static void in_child(void)
 {
 	owner = getpid();
-	for (int page = 0; page < PAGES; page++) {
-		for (int i = 0; pages[page] && i < PAGE; i++) {
-			struct channel *c = pages[page][i];
-			if (c) {
-				pthread_mutex_init(&c->lock, NULL);
-				line_close(c);
-				c->line_number = (uint32_t)random_word();
-				c->foreseen_size = 0;
-			}
-		}
-	}
+	each_channel(inherit);
 	pthread_mutex_unlock(&table_lock);
 }
 
@@ -151,12 +163,19 @@ static void watch_forks(void)
 		dynamic_atfork(before_fork, in_parent, in_child);
 }
 
+socklen_t beacon_name(uint64_t token, struct sockaddr_un *name)
+{
+	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
+	int size = snprintf(name->sun_path + 1, sizeof name->sun_path - 1, "rdma-cm/%016" PRIx64, token);
+	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)size);
+}
+
 static int open_beacon(uint64_t token, int flags)
 {
-	struct sockaddr_un name = {.sun_family = AF_UNIX};
-	int size = snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "rdma-cm/%016" PRIx64, token);
+	struct sockaddr_un name;
+	socklen_t size = beacon_name(token, &name);
 	int fd = socket(AF_UNIX, SOCK_DGRAM | (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0) | (flags & O_NONBLOCK ? SOCK_NONBLOCK : 0), 0);
-	if (fd >= 0 && bind(fd, (struct sockaddr *)&name, (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)size)) < 0) {
+	if (fd >= 0 && bind(fd, (struct sockaddr *)&name, size) < 0) {
 		int error = errno;
 		syscall(SYS_close, fd);
 		errno = error;
@@ -173,6 +192,7 @@ int channel_open(int flags, char *why, size_t why_size)
 	if (!c)
 		return -1;
 	pthread_mutex_init(&c->lock, NULL);
+	pthread_mutex_init(&c->ahead.lock, NULL);
 	c->token = random_word();
 	c->line_number = 1;
 	c->users = 1;

@@ -23,6 +23,9 @@ const Version = 1
 // MaxFrame bounds a frame's payload, which follows two bytes of length.
 const MaxFrame = 2048
 
+// MaxReply takes MaxFrame's place for the agent's replies in the Commands dialect.
+const MaxReply = 16 << 10
+
 // MaxInFlight is how many unanswered requests a client allows itself.
 const MaxInFlight = 1024
 
@@ -129,4 +132,25 @@ func (f *Failure) Walk(c *codec.Coder) {
 	if codec.Int(c, &f.Code); f.Code != 0 {
 		c.String(&f.Detail)
 	}
+}
+
+// Command heads a frame of the Commands dialect; what the program wrote follows.
+// Without that, it says that the library has emptied the beacon and holds no event.
+type Command struct {
+	// Seq counts a line's commands, so that one sent again after a restart runs only once.
+	Seq uint32
+	// From is the channel that MIGRATE_ID names.
+	From Token
+	// Taken counts the lent events that the library has ever passed to the program.
+	Taken uint32
+	// Borrow asks for the events that wait.
+	Borrow bool
+}
+
+// Walk reads or writes the message.
+func (m *Command) Walk(c *codec.Coder) {
+	codec.Int(c, &m.Seq)
+	codec.Int(c, &m.From)
+	codec.Int(c, &m.Taken)
+	c.Bool(&m.Borrow)
 }

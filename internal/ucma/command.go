@@ -37,9 +37,16 @@ func (c *call) respond(size int) []byte {
 type Result struct {
 	Errno    unix.Errno
 	Response []byte
-	// Foreseen holds the answers to the queries that librdmacm makes after this
-	// event: for each, the command, ID and argument, a length, and the response.
-	Foreseen []byte
+	// Changed is the ID, if any, whose foreseen answers the command has outdated.
+	Changed uint32
+	// Lent and Foreseen are events and answers ahead of their asking;
+	// docs/pod-protocol.md has their form.
+	Lent, Foreseen []byte
+}
+
+// Reset empties the result, and keeps its buffers.
+func (r *Result) Reset() {
+	*r = Result{Response: r.Response[:0], Lent: r.Lent[:0], Foreseen: r.Foreseen[:0]}
 }
 
 const noID = -1
@@ -84,20 +91,28 @@ func fails(errno unix.Errno) func(*Space, *call) unix.Errno {
 // Execute runs what a program wrote to a channel. An option's value follows
 // its command; from is the channel that MIGRATE_ID's descriptor stands for.
 func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
-	r.Response, r.Foreseen = r.Response[:0], r.Foreseen[:0]
+	r.Reset()
 	const header = 8
 	if len(written) < header || command(le.Uint32(written)) >= numCommands || header+int(le.Uint16(written[4:])) > len(written) {
 		r.Errno = unix.EINVAL
 		return
 	}
 	cmd, end := command(le.Uint32(written)), header+int(le.Uint16(written[4:]))
-	c := call{channel: channel, from: from, out: int(le.Uint16(written[6:])), option: written[end:], result: r}
+	c := &s.running
+	*c = call{channel: channel, from: from, out: int(le.Uint16(written[6:])), option: written[end:], result: r}
 	copy(c.in[:], written[header:end])
-	if r.Errno = s.run(cmd, &c); r.Errno != 0 {
+	if r.Errno = s.run(cmd, c); r.Errno != 0 {
 		r.Response = r.Response[:0]
 	}
 	r.Response = r.Response[:min(len(r.Response), c.out)]
-	if c.id != nil && s.ids[c.id.number] == c.id && cmd != cmdQuery && cmd != cmdQueryRoute && cmd != cmdInitQPAttr {
+	if c.id == nil || cmd == cmdQuery || cmd == cmdQueryRoute || cmd == cmdInitQPAttr {
+		return
+	}
+	// A command on the wrong channel fails, and the right one keeps its answers.
+	if c.id.foreseen && c.id.channel == channel {
+		c.id.foreseen, r.Changed = false, uint32(c.id.number)
+	}
+	if s.ids[c.id.number] == c.id {
 		s.save(c.id)
 	}
 }

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
@@ -45,25 +46,25 @@ func (s *Space) queue(e *event) {
 	s.host.Pending(channel)
 }
 
-func (s *Space) getEvent(c *call) unix.Errno {
-	queue := s.queues[c.channel]
-	if len(queue) == 0 {
-		return unix.EAGAIN
-	}
+func (s *Space) dequeue(channel cep.Owner) *event {
+	queue := s.queues[channel]
 	e := queue[0]
 	queue[0] = nil
-	s.setQueue(c.channel, queue[1:])
+	s.setQueue(channel, queue[1:])
 	s.host.Store(journal.CMEvent, e.serial, nil)
 	s.events--
-	c.id = e.about
-	c.id.queued--
-	c.id.reported++
-	if subject := s.ids[e.bytes.id()]; subject != nil {
-		if e.bytes.kind() == evConnectRequest {
-			s.cm.Claim(subject.handle)
-		}
-		s.foresee(subject, e.bytes.kind(), c.result)
+	e.about.queued--
+	e.about.reported++
+	return e
+}
+
+func (s *Space) getEvent(c *call) unix.Errno {
+	if s.Queued(c.channel) == 0 {
+		return unix.EAGAIN
 	}
+	e := s.dequeue(c.channel)
+	s.save(e.about)
+	s.handOver(e, c.result)
 	copy(c.respond(eventSize), e.bytes[:])
 	return 0
 }
@@ -75,8 +76,10 @@ func (s *Space) Deliver(ev *cm.Event) {
 		return
 	}
 	i := s.byHandle[ev.Endpoint]
-	switch {
-	case i == nil:
+	if i == nil {
+		return
+	}
+	switch s.outdate(i); {
 	case i.state == listening && ev.Kind == cm.EventPortGone:
 		s.detach(i)
 		s.save(i)

@@ -41,6 +41,7 @@ func (l *loopback) Devices() []Device        { return l.devices }
 func (*loopback) IsLocal(ip netip.Addr) bool { return ip.IsLoopback() }
 func (*loopback) Terms(*cm.Path) cep.Terms   { return cep.Terms{} }
 func (*loopback) Pending(cep.Owner)          {}
+func (*loopback) Outdated(cep.Owner)         {}
 
 func (*loopback) Resolve(d Destination, _ time.Duration, done func(Route, error)) error {
 	done(Route{Port: 1, Source: d.To, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
@@ -90,7 +91,9 @@ func FuzzCommands(f *testing.F) {
 		var r Result
 		for frame, rest, _ := podproto.Next(stream); frame != nil; frame, rest, _ = podproto.Next(rest) {
 			l.Execute(1, 1, frame, &r)
-			if l.settle(); len(r.Response)+len(r.Foreseen) > podproto.MaxFrame-4 {
+			l.settle()
+			l.Lend(1, 0, &r)
+			if l.Taken(1, len(frame)%2); len(r.Response)+len(r.Lent)+len(r.Foreseen) > podproto.MaxReply-16 {
 				t.Fatal("the reply does not fit a frame")
 			}
 		}

@@ -1,9 +1,6 @@
 package ucma
 
 import (
-	"math"
-	"slices"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -15,43 +12,6 @@ const (
 	queryAddr, queryPath, queryGID  = 0, 1, 2
 	qpInit, qpRTR, qpRTS, qpInError = 1, 2, 3, 6
 )
-
-// foresee answers now what librdmacm will ask next, to save it the round trips.
-func (s *Space) foresee(i *id, kind eventType, r *Result) {
-	type question struct {
-		cmd      command
-		argument uint32
-	}
-	addresses := []question{{cmdQuery, queryAddr}, {cmdQuery, queryGID}}
-	attributes := []question{{cmdInitQPAttr, qpInit}, {cmdInitQPAttr, qpRTR}, {cmdInitQPAttr, qpRTS}}
-	var questions []question
-	switch kind {
-	case evAddrResolved:
-		questions = slices.Concat(addresses, attributes[:1])
-	case evRouteResolved:
-		questions = []question{{cmdQuery, queryPath}, attributes[0]}
-	case evConnectRequest:
-		questions = slices.Concat(addresses, attributes, []question{{cmdQuery, queryPath}})
-	case evConnectResponse:
-		questions = attributes
-	default:
-	}
-	if i.state == removed || s.device(i) == nil {
-		return
-	}
-	for _, q := range questions {
-		c := call{id: i, out: math.MaxUint16, result: r}
-		le.PutUint32(c.in[12:], q.argument)
-		answer := (*Space).query
-		if q.cmd == cmdInitQPAttr {
-			answer = (*Space).initQPAttr
-		}
-		if answer(s, &c) == 0 {
-			b := le.AppendUint32(le.AppendUint32(le.AppendUint32(r.Foreseen, uint32(q.cmd)), uint32(i.number)), q.argument)
-			r.Foreseen = append(le.AppendUint32(b, uint32(len(r.Response))), r.Response...)
-		}
-	}
-}
 
 // visiblePKey is what the QP uses; on RoCE the partition is the agents' business.
 func (d *Device) visiblePKey() mad.PKey {

@@ -159,7 +159,7 @@ func (s *Space) Review() {
 		if i == nil || i.port == 0 || i.state == removed {
 			continue
 		}
-		if s.device(i) == nil {
+		if s.outdate(i); s.device(i) == nil {
 			s.tell(i, evDeviceRemoval, 0, nil)
 			i.state = removed
 			s.unbind(i)

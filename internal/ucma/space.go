@@ -56,6 +56,8 @@ type Host interface {
 	Terms(*cm.Path) cep.Terms
 	// Pending says that a channel's queue has gained an event.
 	Pending(cep.Owner)
+	// Outdated says that answers foreseen for a channel no longer hold.
+	Outdated(cep.Owner)
 	// Store puts a record in the journal, or with nil deletes it.
 	Store(kind journal.Kind, n uint64, record []byte)
 }
@@ -109,6 +111,8 @@ type id struct {
 	reported, backlog            uint32
 	// queued counts the events that destroying this ID must purge.
 	queued int
+	// foreseen means that the library may hold answers about this ID.
+	foreseen bool
 }
 
 type event struct {
@@ -140,7 +144,10 @@ type Space struct {
 	events  int
 	nextID  idNumber
 	serial  uint64
-	scratch []byte
+
+	scratch         []byte
+	running, asking call
+	answer          Result
 }
 
 // New makes an empty space.

@@ -51,6 +51,12 @@ func TestPreloadChannel(t *testing.T) {
 			cmd := exec.Command(args[0], append(args[1:], ipA, ipB)...)
 			in := Must(cmd.StdinPipe())(t)
 			program := Start(t, p.a.NS, cmd)
+			program.Await(t, "holding events")
+			p.a.Node.Stop(syscall.SIGKILL)
+			fmt.Fprintln(in)
+			program.Await(t, "took them")
+			OK(t, p.a.Node.Start())
+			fmt.Fprintln(in)
 			for _, step := range []string{"first", "second"} {
 				program.Await(t, step+" is up")
 				conn := <-accepted

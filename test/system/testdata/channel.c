@@ -28,7 +28,9 @@
 		}                                                                    \
 	} while (0)
 
-enum { ADDR_RESOLVED = 0, ROUTE_RESOLVED = 2, CONNECT_RESPONSE = 5, DISCONNECTED = 10, THREADS = 8, ROUNDS = 50 };
+enum { ADDR_RESOLVED = 0, ROUTE_RESOLVED = 2, CONNECT_REQUEST = 4, CONNECT_RESPONSE = 5, DISCONNECTED = 10 };
+/* MANY is more events than the library borrows. */
+enum { THREADS = 8, ROUNDS = 50, MANY = 80, RTR = 2 };
 static const char *own, *peer;
 static int channel;
 
@@ -43,10 +45,11 @@ static int command(int fd, uint32_t number, const void *in, uint16_t size, uint1
 
 static int get_event(int fd, struct rdma_ucm_event_resp *e) { return COMMAND(fd, GET_EVENT, get_event, sizeof *e, (uintptr_t)e); }
 
-static void expect(int fd, uint32_t kind)
+static uint32_t expect(int fd, uint32_t kind)
 {
 	struct rdma_ucm_event_resp e;
 	CHECK(get_event(fd, &e) == 0 && e.event == kind && e.status == 0 && e.uid == 42);
+	return e.id;
 }
 
 static uint32_t resolve(int fd, const char *ip)
@@ -70,6 +73,8 @@ static uint32_t destroy(int fd, uint32_t id)
 
 static int readable(int fd, int timeout_ms) { return poll(&(struct pollfd){fd, POLLIN, 0}, 1, timeout_ms); }
 
+static int open_channel(void) { return open("/dev/infiniband/rdma_cm", O_RDWR); }
+
 static void readiness(void)
 {
 	struct rdma_ucm_event_resp e;
@@ -88,7 +93,7 @@ static void readiness(void)
 	fcntl(channel, F_SETFL, 0);
 
 	/* An ID takes its events along to another channel; a copy of a descriptor is the same channel. */
-	int first = open("/dev/infiniband/rdma_cm", O_RDWR), other = dup(first);
+	int first = open_channel(), other = dup(first);
 	uint32_t reported;
 	close(first);
 	id = resolve(channel, own);
@@ -100,6 +105,93 @@ static void readiness(void)
 	CHECK(COMMAND(other, JOIN_MCAST, join_mcast, 4, .id = id) == EOPNOTSUPP);
 	CHECK(COMMAND(other, GET_EVENT, get_event, sizeof e, 0) == EFAULT && write(other, "x", 1) == -1 && errno == EINVAL);
 	close(other);
+}
+
+/* Borrowed or not, events keep their order, go with their ID, and are counted when taken. */
+static void many_events(void)
+{
+	int fd = open_channel(), other = open_channel(), status;
+	uint32_t ids[MANY], reported;
+	for (int i = 0; i < MANY; i++)
+		ids[i] = resolve(fd, own);
+	for (int i = 0; i < MANY; i += 4) {
+		CHECK(readable(fd, 0) == 1 && expect(fd, ADDR_RESOLVED) == ids[i]);
+		CHECK(destroy(fd, ids[i + 1]) == 0 && destroy(fd, ids[i]) == 1);
+		CHECK(COMMAND(other, MIGRATE_ID, migrate_id, 4, .response = (uintptr_t)&reported, .id = ids[i + 2], .fd = fd) == 0 && reported == 0);
+		CHECK(expect(other, ADDR_RESOLVED) == ids[i + 2] && readable(other, 0) == 0);
+		CHECK(expect(fd, ADDR_RESOLVED) == ids[i + 3]);
+	}
+	CHECK(readable(fd, 0) == 0);
+
+	/* What the parent had borrowed is the child's too, and nobody gets it twice. */
+	for (int i = 0; i < 4; i++)
+		ids[i] = resolve(fd, own);
+	CHECK(expect(fd, ADDR_RESOLVED) == ids[0]);
+	pid_t child = fork();
+	if (child == 0)
+		_exit(expect(fd, ADDR_RESOLVED) != ids[1] || expect(fd, ADDR_RESOLVED) != ids[2]);
+	CHECK(waitpid(child, &status, 0) == child && status == 0);
+	CHECK(readable(fd, 0) == 1 && expect(fd, ADDR_RESOLVED) == ids[3] && readable(fd, 0) == 0);
+	for (int i = 0; i < 4; i++)
+		CHECK(destroy(fd, ids[i]) == 1);
+	close(fd);
+	close(other);
+}
+
+static uint32_t start_connect(int fd, const char *ip)
+{
+	uint32_t id = resolve(fd, ip);
+	expect(fd, ADDR_RESOLVED);
+	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, id, 1000) == 0);
+	expect(fd, ROUTE_RESOLVED);
+	CHECK(COMMAND(fd, CONNECT, connect, 0, .conn_param = {.qp_num = id + 2, .valid = 1}, .id = id) == 0);
+	return id;
+}
+
+static int attributes(int fd, uint32_t id, uint32_t state)
+{
+	struct ib_uverbs_qp_attr attr;
+	int error = COMMAND(fd, INIT_QP_ATTR, init_qp_attr, sizeof attr, (uintptr_t)&attr, id, state);
+	CHECK(error || state != RTR || attr.dest_qp_num != 0);
+	return error;
+}
+
+/* An answer that came with a request goes when the request does, by either side's doing. */
+static void outdated_answers(void)
+{
+	int server = open_channel(), client = open_channel();
+	uint32_t listener;
+	CHECK(COMMAND(server, CREATE_ID, create_id, 4, .uid = 42, .response = (uintptr_t)&listener, .ps = RDMA_PS_TCP) == 0);
+	CHECK(COMMAND(server, BIND_IP, bind_ip, 0, .addr = {.sin6_family = AF_INET6, .sin6_port = htons(1)}, .id = listener) == 0);
+	CHECK(COMMAND(server, LISTEN, listen, 0, .id = listener) == 0);
+	uint32_t id = start_connect(client, own), request = expect(server, CONNECT_REQUEST);
+	CHECK(attributes(server, request, RTR) == 0);
+	destroy(client, id);
+	for (int tries = 0; attributes(server, request, RTR) != EINVAL; tries++)
+		CHECK(tries < 30000 && usleep(1000) == 0);
+
+	start_connect(client, own);
+	request = expect(server, CONNECT_REQUEST);
+	CHECK(COMMAND(server, REJECT, reject, 0, .id = request) == 0 && attributes(server, request, RTR) == EINVAL);
+	close(server);
+	close(client);
+}
+
+/* Borrowed events need no agent, and the next one neither repeats them nor rings for them. */
+static void events_across_a_restart(void)
+{
+	int fd = open_channel();
+	uint32_t first = resolve(fd, own);
+	expect(fd, ADDR_RESOLVED);
+	uint32_t second = resolve(fd, own);
+	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, first, 1000) == 0 && readable(fd, 0) == 1);
+	puts("holding events");
+	getchar();
+	CHECK(expect(fd, ADDR_RESOLVED) == second && expect(fd, ROUTE_RESOLVED) == first);
+	puts("took them");
+	getchar();
+	CHECK(readable(fd, 0) == 0 && destroy(fd, first) == 2 && destroy(fd, second) == 1 && readable(fd, 0) == 0);
+	close(fd);
 }
 
 static void on_alarm(int signal) { (void)signal; }
@@ -138,15 +230,20 @@ static void *take_turns(void *unused)
 	return unused;
 }
 
-static void threads_and_fork(void)
+static void threads(void)
 {
 	pthread_t threads[THREADS];
-	int status;
-	pid_t child = fork();
 	for (int i = 0; i < THREADS; i++)
 		pthread_create(&threads[i], NULL, take_turns, NULL);
 	for (int i = 0; i < THREADS; i++)
 		pthread_join(threads[i], NULL);
+}
+
+static void threads_and_fork(void)
+{
+	int status;
+	pid_t child = fork();
+	threads();
 	if (child == 0)
 		_exit(0);
 	CHECK(waitpid(child, &status, 0) == child && status == 0 && readable(channel, 0) == 0);
@@ -154,14 +251,9 @@ static void threads_and_fork(void)
 
 static uint32_t connect_to_peer(void)
 {
-	struct ib_uverbs_qp_attr attr;
-	uint32_t id = resolve(channel, peer);
-	expect(channel, ADDR_RESOLVED);
-	CHECK(COMMAND(channel, RESOLVE_ROUTE, resolve_route, 0, id, 1000) == 0);
-	expect(channel, ROUTE_RESOLVED);
-	CHECK(COMMAND(channel, CONNECT, connect, 0, .conn_param = {.qp_num = id + 2, .valid = 1}, .id = id) == 0);
+	uint32_t id = start_connect(channel, peer);
 	expect(channel, CONNECT_RESPONSE);
-	CHECK(COMMAND(channel, INIT_QP_ATTR, init_qp_attr, sizeof attr, (uintptr_t)&attr, id, 2) == 0 && attr.dest_qp_num != 0);
+	CHECK(attributes(channel, id, RTR) == 0);
 	CHECK(COMMAND(channel, ACCEPT, accept, 0, .id = id) == 0);
 	return id;
 }
@@ -172,11 +264,16 @@ int main(int argc, char **argv)
 	CHECK(argc == 3);
 	own = argv[1], peer = argv[2];
 	setlinebuf(stdout);
-	if (open("/dev/infiniband/rdma_cm", O_RDWR) < 0 || (channel = open("/dev/infiniband/rdma_cm", O_RDWR)) < 0)
-		return open("/dev/infiniband/rdma_cm", O_RDWR) < 0;
+	if (open_channel() < 0 || (channel = open_channel()) < 0)
+		return open_channel() < 0;
 	readiness();
 	signals();
+	threads();
+	CHECK(readable(channel, 0) == 0);
 	threads_and_fork();
+	many_events();
+	outdated_answers();
+	events_across_a_restart();
 
 	int epoll = epoll_create1(0);
 	uint32_t id = connect_to_peer();

@@ -1,0 +1,101 @@
+package ucma
+
+import (
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+)
+
+// A trip to the agent costs many system calls' time, so a reply carries what the
+// program will ask for next: the events that wait, and the answers to the queries
+// that librdmacm makes after each.
+
+// MaxLent bounds the events of a channel that its library holds.
+const MaxLent = 32
+
+// lendingRoom is how full a Result may be for one more event to be lent.
+const lendingRoom = 12 << 10
+
+type question struct {
+	cmd      command
+	argument uint32
+}
+
+func (q question) answer(s *Space, c *call) unix.Errno {
+	if q.cmd == cmdInitQPAttr {
+		return s.initQPAttr(c)
+	}
+	return s.query(c)
+}
+
+var (
+	addr, gid, path = question{cmdQuery, queryAddr}, question{cmdQuery, queryGID}, question{cmdQuery, queryPath}
+	toInit          = question{cmdInitQPAttr, qpInit}
+	toRTR, toRTS    = question{cmdInitQPAttr, qpRTR}, question{cmdInitQPAttr, qpRTS}
+
+	questionsAfter = [evTimeWaitExit + 1][]question{
+		evAddrResolved:    {addr, gid, toInit},
+		evRouteResolved:   {path, toInit},
+		evConnectRequest:  {addr, gid, path, toInit, toRTR, toRTS},
+		evConnectResponse: {toInit, toRTR, toRTS},
+	}
+)
+
+// Lend adds to r the events that follow those already lent, and returns how many
+// are lent now. They stay in the queue until Taken.
+func (s *Space) Lend(channel cep.Owner, lent int, r *Result) int {
+	queue := s.queues[channel]
+	for ; lent < min(len(queue), MaxLent) && len(r.Lent)+len(r.Foreseen) < lendingRoom; lent++ {
+		r.Lent = append(r.Lent, queue[lent].bytes[:]...)
+		s.handOver(queue[lent], r)
+	}
+	return lent
+}
+
+// Taken says that the program has had the first events of a channel.
+func (s *Space) Taken(channel cep.Owner, count int) {
+	for range min(count, s.Queued(channel)) {
+		s.save(s.dequeue(channel).about)
+	}
+}
+
+// handOver readies an event for the program. A request leaves its listener's
+// backlog already, since the agent may not hear for long that it was taken.
+func (s *Space) handOver(e *event, r *Result) {
+	subject := s.ids[e.bytes.id()]
+	if subject == nil {
+		return
+	}
+	if e.bytes.kind() == evConnectRequest {
+		s.cm.Claim(subject.handle)
+	}
+	if questions := questionsAfter[e.bytes.kind()]; questions != nil && subject.state != removed && s.device(subject) != nil {
+		s.foresee(subject, questions, r)
+	}
+}
+
+func (s *Space) foresee(i *id, questions []question, r *Result) {
+	b := le.AppendUint32(le.AppendUint32(r.Foreseen, uint32(i.number)), 0)
+	start := len(b)
+	for _, q := range questions {
+		c := &s.asking
+		c.id, c.out, c.result = i, math.MaxUint16, &s.answer
+		le.PutUint32(c.in[12:], q.argument)
+		if q.answer(s, c) == 0 {
+			b = le.AppendUint32(le.AppendUint32(b, uint32(q.cmd)), q.argument)
+			b = append(le.AppendUint32(b, uint32(len(s.answer.Response))), s.answer.Response...)
+		}
+	}
+	le.PutUint32(b[start-4:], uint32(len(b)-start))
+	r.Foreseen, i.foreseen = b, true
+}
+
+// outdate follows a change to an ID that no command made.
+func (s *Space) outdate(i *id) {
+	if i.foreseen {
+		i.foreseen = false
+		s.host.Outdated(i.channel)
+	}
+}
