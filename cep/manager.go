@@ -36,6 +36,7 @@ type Config struct {
 	// Zero retries only at the spec's interval.
 	RetryFloor time.Duration
 	// Window bounds the unanswered REQs and DREQs towards one peer; zero is no bound.
+	// See wholeWindows.
 	Window      int
 	SIDRTimeout time.Duration
 
@@ -67,9 +68,7 @@ type Node struct {
 	// others hold, so that no crowd of pods can shut one out.
 	Used, Max, Share int
 
-	// A storm slows every pod of a node, so its round trips are averaged together.
-	roundTrip  time.Duration
-	answeredAt Time
+	load load
 }
 
 // Admission is a request as policy sees it.
@@ -191,7 +190,7 @@ type Usage struct{ Endpoints, Listeners, Timers, Datagrams, Peers, IndexEntries 
 func (m *Manager) Usage() Usage {
 	return Usage{m.slots.used, len(m.listeners), len(m.timers), m.messages.used, len(m.peers.byAddress),
 		len(m.byID) + len(m.byRemoteID) + len(m.byRemoteQP) + len(m.byLocalQP) +
-			len(m.crossing) + len(m.detours) + len(m.services) + len(m.owned)}
+			len(m.crossing) + len(m.detours) + len(m.services) + len(m.owned) + m.peers.asked}
 }
 
 // Census counts the endpoints in each state.

@@ -43,6 +43,8 @@ func (p *peer) countConnection(up bool, now Time) {
 type peers struct {
 	slab[peer]
 	byAddress map[peerAddress]peerID
+	// asked counts the peers that have something in their window.
+	asked int
 }
 
 func (ps *peers) acquire(a peerAddress) peerID {

@@ -74,67 +74,6 @@ func (m *Manager) transmit(e *endpoint) {
 	m.arm(e, min(m.now.add(gap), e.giveUp))
 }
 
-func retry(m *Manager, e *endpoint, _ *stimulus) error {
-	// While answers keep coming, and take about as long as this one has so far,
-	// the network is busy and not lossy. Asking again would only make it busier.
-	if n := m.cfg.Node; m.now < e.since.add(min(4*n.roundTrip, e.patience)) {
-		if later := min(n.answeredAt.add(m.cfg.RetryFloor), e.since.add(e.patience), e.giveUp); later > m.now {
-			m.arm(e, later)
-			return nil
-		}
-	}
-	// A slow peer must not hold up the others' turn for more than one try.
-	m.leaveWindow(e)
-	m.Counters(e.port).Retries++
-	m.transmit(e)
-	return nil
-}
-
-// answered notes the first word from the peer about our question.
-func (m *Manager) answered(e *endpoint) {
-	// After a retry we cannot tell which send was answered.
-	if n := m.cfg.Node; e.tries == 1 && e.service == 0 {
-		n.roundTrip += (time.Duration(m.now-e.since) - n.roundTrip) / 8
-		n.answeredAt = m.now
-	}
-	m.leaveWindow(e)
-}
-
-// enterWindow reports whether the question may go now. If not, it is queued,
-// so that a storm of requests cannot overflow the peer's QP1.
-func (m *Manager) enterWindow(e *endpoint) bool {
-	p := m.peers.at(e.peer)
-	if m.cfg.Window > 0 && p.inWindow >= m.cfg.Window {
-		e.set(queued, true)
-		p.queue = append(p.queue, e.handle())
-		m.arm(e, e.giveUp)
-		return false
-	}
-	p.inWindow++
-	e.set(inWindow, true)
-	return true
-}
-
-func (m *Manager) leaveWindow(e *endpoint) {
-	e.set(queued, false)
-	if !e.has(inWindow) {
-		return
-	}
-	e.set(inWindow, false)
-	p := m.peers.at(e.peer)
-	p.inWindow--
-	for len(p.queue) > 0 && p.inWindow < m.cfg.Window {
-		h := p.queue[0]
-		p.queue = p.queue[1:]
-		if next := m.slots.at(Slot(h)); next.handle() == h && next.has(queued) && next.peer == e.peer {
-			next.set(queued, false)
-			m.touch(next)
-			m.enterWindow(next)
-			m.transmit(next)
-		}
-	}
-}
-
 func checkPrivate(attr mad.Attr, data []byte) error {
 	if room := attr.PrivateDataSize(); len(data) > room {
 		return cm.ErrPrivateData.With("%d bytes given, and a %v holds %d", len(data), attr, room)
