@@ -102,15 +102,16 @@ func (m *Manager) walk(c *codec.Coder, e *endpoint, x *stored) {
 
 func (l *ladder) walk(c *codec.Coder) {
 	codec.Int(c, &l.born)
-	codec.Int(c, &l.n)
-	l.n = min(l.n, ladderSize)
-	for i := range l.n {
+	n := l.len()
+	codec.Int(c, &n)
+	n = min(n, ladderSize)
+	for i := range n {
 		bits := math.Float32bits(l.at[i])
 		codec.Int(c, &bits)
 		l.at[i] = math.Float32frombits(bits)
 	}
-	c.Array(l.what[:l.n])
-	c.Array(l.count[:l.n])
+	c.Array(l.what[:n])
+	c.Array(l.count[:n])
 }
 
 // Saved is one slot's record.

@@ -3,7 +3,8 @@ package cep
 // Slot is where an endpoint is stored, and its key in a journal. Zero is none.
 type Slot uint32
 
-const slabChunk = 64
+// slabChunk endpoints all but fill one of the allocator's size classes, 32 KiB.
+const slabChunk = 93
 
 // slab hands out values from chunks that never move. Its values hold no
 // pointers, so a million of them cost the garbage collector next to nothing.

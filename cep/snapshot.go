@@ -20,7 +20,13 @@ type ladder struct {
 	at    [ladderSize]float32
 	what  [ladderSize]uint8
 	count [ladderSize]uint8
-	n     uint8
+}
+
+func (l *ladder) len() (n uint8) {
+	for n < ladderSize && l.count[n] > 0 {
+		n++
+	}
+	return n
 }
 
 const rungSent = 0x80
@@ -30,19 +36,19 @@ func (l *ladder) add(now Time, attr mad.Attr, sent bool) {
 	if sent {
 		what |= rungSent
 	}
-	if l.n > 0 && l.what[l.n-1] == what {
-		l.count[l.n-1] = min(l.count[l.n-1], 254) + 1
+	n := l.len()
+	if n > 0 && l.what[n-1] == what {
+		l.count[n-1] = min(l.count[n-1], 254) + 1
 		return
 	}
-	if l.n == ladderSize {
+	if n == ladderSize {
 		const handshake = 4
 		copy(l.at[handshake:], l.at[handshake+1:])
 		copy(l.what[handshake:], l.what[handshake+1:])
 		copy(l.count[handshake:], l.count[handshake+1:])
-		l.n--
+		n--
 	}
-	l.at[l.n], l.what[l.n], l.count[l.n] = float32(now-l.born)/1e9, what, 1
-	l.n++
+	l.at[n], l.what[n], l.count[n] = float32(now-l.born)/1e9, what, 1
 }
 
 // Rung is one step of a connection's message ladder.
@@ -104,7 +110,7 @@ type Snapshot struct {
 
 // Ladder lists the messages sent and received.
 func (s *Snapshot) Ladder() []Rung {
-	rungs := make([]Rung, s.ladder.n)
+	rungs := make([]Rung, s.ladder.len())
 	for i := range rungs {
 		what := s.ladder.what[i]
 		rungs[i] = Rung{time.Duration(s.ladder.at[i] * 1e9), mad.Attr(what &^ rungSent), what&rungSent != 0, int(s.ladder.count[i])}

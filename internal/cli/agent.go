@@ -60,7 +60,7 @@ func keepHeapTight(int) {
 	const garbage = 8 << 20
 	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
 	metrics.Read(live)
-	debug.SetGCPercent(int(min(max(100*garbage/(live[0].Value.Uint64()+1), 3), 100)))
+	debug.SetGCPercent(int(min(max(100*garbage/(live[0].Value.Uint64()+1), 2), 100)))
 	runtime.AddCleanup(new([64]byte), keepHeapTight, 0)
 }
 
