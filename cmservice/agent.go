@@ -34,8 +34,9 @@ type agent struct {
 	budget  cep.Node
 	policy  policyFile
 
-	pods  []*pod
-	wires map[wireKey]*wire
+	pods            []*pod
+	podsWithClients int
+	wires           map[wireKey]*wire
 	// The turn's work, for flush.
 	touched []*pod
 	sending []*wire

@@ -41,7 +41,8 @@ type Config struct {
 	responseTimeout, reqRetries, repRetries int
 	pool                                    gsi.PoolConfig
 	maxPods, maxEndpoints                   int
-	podClients, podEvents, podRate          int
+	podClients, podEvents                   int
+	podRate, sharedPodRate                  int
 	peerTimeout, modeProbe                  time.Duration
 
 	flags *pflag.FlagSet
@@ -79,7 +80,7 @@ func (r ranged[T]) Set(s string) error {
 func NewConfig() *Config {
 	c := &Config{cm: cep.DefaultConfig(), flags: pflag.NewFlagSet("agent", pflag.ContinueOnError),
 		pool:    gsi.PoolConfig{Preallocated: 256, LowWater: 32, Increment: 256, Maximum: 1 << 16},
-		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000,
+		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000, sharedPodRate: 10_000,
 		modeProbe: 400 * time.Millisecond}
 	c.responseTimeout, c.reqRetries, c.repRetries = int(c.cm.ResponseTimeout), int(c.cm.REQRetries), int(c.cm.REPRetries)
 	f := c.flags
@@ -119,6 +120,7 @@ func NewConfig() *Config {
 	number(&c.podClients, "pod-clients", 1, 1<<16, "client sockets of one pod")
 	number(&c.podEvents, "pod-events", 64, 1<<24, "unread events and replies of one pod")
 	number(&c.podRate, "pod-rate", 10, 100_000_000, "requests a second from one pod")
+	number(&c.sharedPodRate, "shared-pod-rate", 10, 100_000_000, "the same, while another pod of the node has a client")
 	number(&c.pool.Preallocated, "pool-preallocated", 0, 1<<22, "outgoing datagrams made at start")
 	number(&c.pool.LowWater, "pool-low-water", 0, 1<<22, "free datagrams below which the pool grows")
 	number(&c.pool.Increment, "pool-increment", 1, 1<<22, "datagrams that the pool grows by")

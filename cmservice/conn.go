@@ -73,7 +73,7 @@ func (p *pod) accept(listener *int, accepted func(int)) {
 		accepted(fd)
 	} else if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
 		p.log.Error("cannot accept a client", zap.Error(err))
-		p.charge(p.agent.cfg.podRate / 10) // it stays readable, so rest
+		p.charge(p.rate() / 10) // it stays readable, so rest
 	}
 }
 
@@ -130,7 +130,7 @@ func (c *conn) ready() {
 	}
 	buf := append(p.agent.input[:0], c.partial...)
 	// A low rate is served in small helpings, or it would still come in bursts that others wait for.
-	helping := min(max(p.agent.cfg.podRate/50, 128), readSize)
+	helping := min(max(p.rate()/50, 128), readSize)
 	n, errno := rawRead(c.fd, buf[len(buf):len(buf)+helping])
 	if errno == unix.EAGAIN || errno == unix.EINTR {
 		return

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"go.uber.org/zap"
@@ -200,45 +199,4 @@ func (p *pod) retireIfEmpty() {
 	p.captures = nil
 	p.closeFiles()
 	p.agent.pods = slices.DeleteFunc(slices.Clone(p.agent.pods), func(o *pod) bool { return o == p })
-}
-
-// meter shares the loop between pods: a token bucket, and a cap for each turn.
-type meter struct {
-	// paidUntil runs ahead of the clock by what the pod has used.
-	paidUntil cep.Time
-	turn      uint64
-	inTurn    int
-}
-
-const (
-	burst         = cep.Time(20 * time.Millisecond)
-	workPerTurn   = 64
-	routeLookUp   = 16
-	socketAccept  = 64
-	apiConnection = 2048
-)
-
-func (p *pod) charge(requests int) {
-	m, a := &p.meter, p.agent
-	m.paidUntil = max(m.paidUntil, a.now) + cep.Time(requests)*cep.Time(time.Second)/cep.Time(a.cfg.podRate)
-	if m.turn != a.turns {
-		m.turn, m.inTurn = a.turns, 0
-	}
-	m.inTurn += requests
-}
-
-// mustWait reports whether the pod has had its share. A descriptor of a pod
-// that is over its rate is not watched until it is under it again.
-func (p *pod) mustWait(fd *int, resume func()) bool {
-	m, a := &p.meter, p.agent
-	if debt := m.paidUntil - a.now - burst; debt > 0 {
-		a.interest(*fd, unix.EPOLLONESHOT)
-		a.after(time.Duration(debt), func() {
-			if *fd >= 0 {
-				resume()
-			}
-		})
-		return true
-	}
-	return m.turn == a.turns && m.inTurn >= workPerTurn
 }

@@ -89,6 +89,9 @@ func (p *pod) sessionFor(h *podproto.Hello, process nodeapi.Process) (*session, 
 }
 
 func (p *pod) addSession(s *session) {
+	if len(p.sessions) == 0 {
+		p.agent.podsWithClients++
+	}
 	p.sessions[s.owner], p.byToken[s.token], p.nextOwner = s, s, max(p.nextOwner, s.owner)
 }
 
@@ -165,7 +168,9 @@ func (s *session) close() {
 	p.cm.DestroyAll(s.owner)
 	p.unread -= s.frames.count()
 	p.history.departed(s)
-	delete(p.sessions, s.owner)
+	if delete(p.sessions, s.owner); len(p.sessions) == 0 {
+		p.agent.podsWithClients--
+	}
 	delete(p.byToken, s.token)
 	s.touch()
 }

@@ -188,11 +188,7 @@ func TestIdlePods(t *testing.T) {
 
 // The neighbour connects to itself through the same agent, as fast as it can.
 func TestQuietNeighbour(t *testing.T) {
-	t.Run("default", func(t *testing.T) { besideAFlood(t, newPair(t)) })
-	t.Run("limited", func(t *testing.T) { besideAFlood(t, newPair(t, "--pod-rate", "10000")) })
-}
-
-func besideAFlood(t *testing.T, p *pair) {
+	p := newPair(t)
 	loud := Must(p.a.Node.AddPod("loud", "", "198.18.0.3/16"))(t)
 	p99 := func() float64 {
 		var r load.Result
