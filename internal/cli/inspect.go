@@ -21,6 +21,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
@@ -216,7 +217,7 @@ func connsTable(out *bufio.Writer, watch bool) (begin func(), each func(*nodeapi
 	return func() { row("ID", "POD", "STATE", "PKEY", "LOCAL", "REMOTE", "QPN", "REMOTE-QPN", "REMOTE-ID") },
 		func(c *nodeapi.Conn) error {
 			row(c.ID, c.String(), c.State.String(), c.PKey.String(), c.Local, c.Remote,
-				fmt.Sprintf("0x%06x", uint32(c.LocalQPN)), fmt.Sprintf("0x%06x", uint32(c.RemoteQPN)), nodeapi.ConnID(c.RemoteCommID))
+				hex24(c.LocalQPN), hex24(c.RemoteQPN), nodeapi.ConnID(c.RemoteCommID))
 			return nil
 		}, t.flush
 }
@@ -264,8 +265,8 @@ func printDescription(out io.Writer, d *nodeapi.Description) error {
 	t.row("State", strings.TrimSuffix(d.State.String()+": "+d.Outcome, ": "))
 	t.row("Pod", fmt.Sprintf("%s, %s on %s, P_Key %v", d.String(), d.Interface, cmp.Or(d.RDMADevice, "no RDMA device"), d.PKey))
 	t.row("Process", processName(d.Process))
-	t.row("Local", fmt.Sprintf("%s, QP 0x%06x, PSN 0x%06x", d.Local, uint32(d.LocalQPN), uint32(a.ReceivePSN)))
-	t.row("Remote", fmt.Sprintf("%s, QP 0x%06x, PSN 0x%06x, ID %s", d.Remote, uint32(d.RemoteQPN), uint32(a.SendPSN), nodeapi.ConnID(d.RemoteCommID)))
+	t.row("Local", fmt.Sprintf("%s, QP %s, PSN %s", d.Local, hex24(d.LocalQPN), hex24(a.ReceivePSN)))
+	t.row("Remote", fmt.Sprintf("%s, QP %s, PSN %s, ID %s", d.Remote, hex24(d.RemoteQPN), hex24(a.SendPSN), nodeapi.ConnID(d.RemoteCommID)))
 	path("Path", &a.Primary)
 	path("Alternate", &a.Alternate)
 	t.row("Limits", fmt.Sprintf("responder resources %d, initiator depth %d, retries %d, RNR retries %d", a.ResponderResources, a.InitiatorDepth, a.RetryCount, a.RNRRetryCount))
@@ -300,3 +301,5 @@ func disconnectCommand() *cobra.Command {
 		return err
 	})
 }
+
+func hex24[T mad.QPN | mad.PSN](n T) string { return fmt.Sprintf("0x%06x", uint32(n)) }
