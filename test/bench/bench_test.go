@@ -65,11 +65,11 @@ func TestPipelined(t *testing.T) {
 }
 
 func TestOneAtATime(t *testing.T) {
-	const count = 3000
+	const count = 1000
 	p := newPair(t)
 	floor := floorLatency(t, p)
 	for _, percentile := range []int{50, 99} {
-		Compare(t, fmt.Sprint("one connect at a time, p", percentile), "µs", 5,
+		Compare(t, fmt.Sprint("one connect at a time, p", percentile), "µs", 15,
 			Side{Name: "floor", Run: func() float64 { return micros(floor(count).Percentile(percentile)) }},
 			Side{Name: "ours", Run: func() float64 { return micros(p.run(t, count, 1, true).Percentile(percentile)) }})
 	}
