@@ -80,20 +80,8 @@ func (a *agent) restoreScope(r *record.Record) {
 
 func (p *pod) restore(saved *journal.Records) error {
 	p.touch()
-	for owner, record := range saved[journal.Session] {
-		s, c := &session{pod: p, owner: cep.Owner(owner)}, codec.Reader(record)
-		if s.walk(&c); c.Err() != nil {
-			return fmt.Errorf("client %d: %w", owner, c.Err())
-		}
-		p.addSession(s)
-	}
-	p.restoreFrames(saved[journal.Frames])
-	for key, record := range saved[journal.Line] {
-		if s := p.sessions[cep.Owner(key>>32)]; s != nil && len(record) > 4 {
-			if l, err := s.openLine(uint32(key)); err == nil {
-				l.seq, l.reply = binary.LittleEndian.Uint32(record), bytes.Clone(record[4:])
-			}
-		}
+	if err := p.restoreSessions(saved); err != nil {
+		return err
 	}
 	endpoints := make([]cep.Saved, 0, len(saved[journal.Endpoint]))
 	for slot, record := range saved[journal.Endpoint] {
@@ -114,6 +102,25 @@ func (p *pod) restore(saved *journal.Records) error {
 		s.probe(10 * time.Millisecond)
 	}
 	p.enforcePolicy()
+	return nil
+}
+
+func (p *pod) restoreSessions(saved *journal.Records) error {
+	for owner, record := range saved[journal.Session] {
+		s, c := &session{pod: p, owner: cep.Owner(owner)}, codec.Reader(record)
+		if s.walk(&c); c.Err() != nil {
+			return fmt.Errorf("client %d: %w", owner, c.Err())
+		}
+		p.addSession(s)
+	}
+	p.restoreFrames(saved[journal.Frames])
+	for key, record := range saved[journal.Line] {
+		if s := p.sessions[cep.Owner(key>>32)]; s != nil && len(record) > 4 {
+			if l, err := s.openLine(uint32(key)); err == nil {
+				l.seq, l.reply = binary.LittleEndian.Uint32(record), bytes.Clone(record[4:])
+			}
+		}
+	}
 	return nil
 }
 
