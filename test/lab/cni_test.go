@@ -217,6 +217,8 @@ func TestChained(t *testing.T) {
 	Equal(t, "after host-device", [2]string{scope.Transport, scope.DeviceID}, [2]string{"umad", string(r.vfs[0])})
 	_, scope = add("shared", `"type": "macvlan", "master": "pf0"`, `"pkey": 1`, "192.0.2.2")
 	Equal(t, "after macvlan on a plain NIC", fmt.Sprint(scope.Transport, scope.PKey), "udp0x8001")
+	_, scope = add("ipvlan", fmt.Sprintf(`"type": "ipvlan", "master": %q`, sysfs.Host.Netdev(r.vfs[1])), `"pkey": 2`, "192.0.2.5")
+	Equal(t, "after ipvlan", fmt.Sprint(scope.Transport, scope.PKey), "udp0x8002")
 
 	// Two pods on one RDMA device share its registration, and each is served only its own GIDs.
 	Sh(t, r.root, "rdma link add shared0 type rxe netdev pf0")

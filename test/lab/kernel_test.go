@@ -110,8 +110,9 @@ func testVerbs(t *testing.T, c *client.Client, pod, k *host) {
 	other := verbs.New(verbs.Config{AfterInit: func(*verbs.QP) error { posted = true; return nil }})
 	defer other.Close()
 	conn = Must((&client.Dialer{Client: c, QP: other}).Dial(ctx, k.ip+":7174"))(t)
-	OK(t, other.Send(ctx, []byte("\x00\x00\x12\x34\x56\x78\x9a\xbc\x00\x0f\xed\xcb\x00\x00\x00\x2a")))
-	server.Await(t, "rkey fedcb addr 123456789abc len 42")
+	announcement, announced := []byte("\x00\x00\x12\x34\x56\x78\x9a\xbc\x00\x0f\xed\xcb\x00\x00\x00\x2a"), "rkey fedcb addr 123456789abc len 42"
+	OK(t, other.Send(ctx, announcement))
+	server.Await(t, announced)
 	server.Kill()
 	Equal(t, "AfterInit ran", posted, true)
 	_ = conn.Close()
@@ -135,6 +136,21 @@ func testVerbs(t *testing.T, c *client.Client, pod, k *host) {
 		}
 		OK(t, errors.Join(near.Close(), far.Close()))
 	}
+
+	// A wrapped QP is driven the same way, and stays its owner's.
+	owner, offer := verbs.New(verbs.Config{}), cm.Offer{}
+	defer owner.Close()
+	OK(t, owner.Offer(conn.Info().LocalGUID, &offer))
+	wrapped := verbs.Wrap(owner.Raw(), verbs.Config{})
+	server = k.start(t, "stdbuf -oL rping -s -d -p 7175")
+	defer server.Kill()
+	k.listening(t, server)
+	conn = Must((&client.Dialer{Client: c, QP: wrapped}).Dial(ctx, k.ip+":7175"))(t)
+	defer conn.Close()
+	Equal(t, "the wrapped QP's number", conn.Info().LocalQPN, offer.QPN)
+	OK(t, wrapped.Close())
+	OK(t, owner.Send(ctx, announcement))
+	server.Await(t, announced)
 }
 
 // testDial connects to the kernel, and disconnects from our side.
