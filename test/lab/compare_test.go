@@ -45,7 +45,7 @@ func timeCmtime(t *testing.T, server, client *host, port int) float64 {
 }
 
 // With QPs, like cmtime, it makes a real one on each side of each connection, and takes it to RTS.
-func timeGoClient(t *testing.T, a, b *host, port int, withQPs bool) float64 {
+func timeGoClient(t *testing.T, a, b *host, port int, realQP bool) float64 {
 	ctx, near, far := Context(t), Client(t, b.pod), Client(t, a.pod)
 	devices := [2]*verbs.Device{}
 	for i, h := range []*host{a, b} {
@@ -56,7 +56,7 @@ func timeGoClient(t *testing.T, a, b *host, port int, withQPs bool) float64 {
 	defer near.Close()
 	server := client.ListenConfig{Client: far}
 	job := load.Job{Client: near, Addresses: []string{fmt.Sprint(a.ip, ":", port)}, Count: connections, Parallel: 64}
-	if withQPs {
+	if realQP {
 		server.NewQP = func() (client.QP, error) { return devices[0].NewQP(verbs.Config{Depth: 1}), nil }
 		job.NewQP = func() client.QP { return devices[1].NewQP(verbs.Config{Depth: 1}) }
 	}
