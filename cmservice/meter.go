@@ -3,6 +3,7 @@ package cmservice
 import (
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
@@ -14,6 +15,8 @@ type meter struct {
 	paidUntil cep.Time
 	turn      uint64
 	inTurn    int
+	// quietUntil spaces out the log lines about the pod's waiting.
+	quietUntil cep.Time
 }
 
 const (
@@ -47,6 +50,10 @@ func (p *pod) charge(requests int) {
 func (p *pod) mustWait(fd *int, resume func()) bool {
 	m, a := &p.meter, p.agent
 	if debt := m.paidUntil - a.now - burst; debt > 0 {
+		if a.now >= m.quietUntil {
+			m.quietUntil = a.now + cep.Time(time.Minute)
+			p.log.Info("the pod is over its request rate, and waits (settings pod-rate and shared-pod-rate)", zap.Int("rate", p.rate()))
+		}
 		a.interest(*fd, unix.EPOLLONESHOT)
 		a.after(time.Duration(debt), func() {
 			if *fd >= 0 {

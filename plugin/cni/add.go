@@ -98,7 +98,7 @@ func (c *call) addAllocated(ctx context.Context, pod *netns.NS, result *current.
 		}
 	}
 	if c.deviceID = ""; err != nil {
-		return errors.Join(err, c.del(ctx))
+		return afterUndoing(err, c.del(ctx))
 	}
 	return nil
 }
@@ -131,9 +131,17 @@ func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result 
 		return err
 	}
 	if err := c.complete(ctx, rec, pod, result); err != nil {
-		return errors.Join(err, c.undo(context.WithoutCancel(ctx), rec))
+		return afterUndoing(err, c.undo(context.WithoutCancel(ctx), rec))
 	}
 	return nil
+}
+
+// afterUndoing tells a rollback's own failure from the one that called for it.
+func afterUndoing(cause, failure error) error {
+	if failure == nil {
+		return cause
+	}
+	return fmt.Errorf("%w; undoing the ADD failed too, and DEL will try again: %w", cause, failure)
 }
 
 // clearStale undoes what an earlier ADD left, so that its changes are not taken

@@ -189,3 +189,11 @@ func TestInstall(t *testing.T) {
 		}
 	}
 }
+
+func TestFailedRollbackIsToldApart(t *testing.T) {
+	Need(t, "/usr/lib/cni/host-local")
+	pod := Must(Node(t, Cluster(t), "node").NewPod("pod"))(t)
+	// Without a range, host-local refuses DEL as it does ADD.
+	Fails(t, Err(pod.CNI("ADD", "net1", bridged+`, "ipam": {"type": "host-local"}`)), "no IP ranges specified; undoing the ADD failed too")
+	Must(pod.CNI("DEL", "net1", bridged))(t)
+}

@@ -172,6 +172,23 @@ func TestQuotas(t *testing.T) {
 	Must(dial(t, neighbour, ipB+":1"))(t)
 }
 
+func TestPodOverItsRateWaits(t *testing.T) {
+	const told = `over its request rate, and waits (settings pod-rate and shared-pod-rate)","pod":"default/a","rate":100}`
+	p := newPair(t, "--shared-pod-rate", "100")
+	flood := func() {
+		for range 20 {
+			Must(p.ca.NewQueue().Create(Context(t), cm.Options{}))(t)
+		}
+	}
+	flood()
+	Equal(t, "lines about a pod that is alone", strings.Count(p.a.Node.Log(), told), 0)
+	Client(t, Must(p.a.Node.AddPod("neighbour", tenant, "192.0.2.3/24"))(t))
+	Eventually(t, "the pod has had to wait", func() bool {
+		flood()
+		return strings.Contains(p.a.Node.Log(), told)
+	})
+}
+
 func TestPolicy(t *testing.T) {
 	file := filepath.Join(TempDir(t), "policy.yaml")
 	write := func(text string) { OK(t, atomicfile.Write(file, []byte(text), 0o600)) }
