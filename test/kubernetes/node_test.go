@@ -57,6 +57,20 @@ func (c *cluster) onNode(script string) string {
 	return string(out)
 }
 
+// awaitOnNode logs each output that is not yet the one wanted.
+func (c *cluster) awaitOnNode(what, script, want string) {
+	c.t.Helper()
+	last := want
+	Eventually(c.t, what, func() bool {
+		if out := c.onNode(script); out != last {
+			if last = out; out != want {
+				c.t.Logf("waiting until %s; the node has:\n%s", what, out)
+			}
+		}
+		return last == want
+	})
+}
+
 func (c *cluster) boot() {
 	t := c.t
 	c.images()
@@ -93,7 +107,9 @@ func TestCluster(t *testing.T) {
 	Patience = 4 * time.Minute
 	c := newCluster(t)
 	c.boot()
-	began := time.Now()
+	const vfs = "ls -d /sys/bus/pci/drivers/igbvf/*/net/*"
+	free, began := c.onNode(vfs), time.Now()
+	Equal(t, "the node's VFs", strings.Count(free, "/net/eth"), 7)
 	step := func(name string) { fmt.Printf("%4.0f s  %s\n", time.Since(began).Seconds(), name) }
 
 	step("helm install")
@@ -161,13 +177,10 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 	c.pod(1, "chained", sleeper...)
 	Contains(t, c.run(agent+" pods"), "default/chained", "rdma0", "umad")
 	c.run("kubectl delete pods --all")
-	Eventually(t, "the VFs are free", func() bool {
-		return c.onNode("ls /sys/bus/pci/drivers/igbvf/*/net | grep -c ^eth; ls /sys/class/infiniband /var/lib/rdma-cm-plugin/attachments | grep -vc -e : -e ^$") == "7\n0\n"
-	})
+	c.awaitOnNode("the VFs are free", vfs+"; ls /sys/class/infiniband; find /var/lib/rdma-cm-plugin/attachments -type f -exec cat {} +", free)
 
 	step("helm uninstall")
 	c.run("helm uninstall rdma-cm-plugin -n kube-system --wait")
-	Eventually(t, "no process or socket is left", func() bool {
-		return c.onNode("grep -lx rdma-cm-plugin /proc/[0-9]*/comm; find /run/rdma-cm-plugin /var/lib/kubelet/device-plugins -type s ! -name kubelet.sock") == ""
-	})
+	c.awaitOnNode("no process or socket is left",
+		"grep -lx rdma-cm-plugin /proc/[0-9]*/comm; find /run/rdma-cm-plugin /var/lib/kubelet/device-plugins -type s ! -name kubelet.sock", "")
 }
