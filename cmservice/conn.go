@@ -129,9 +129,7 @@ func (c *conn) ready() {
 		c.queue()
 	}
 	buf := append(p.agent.input[:0], c.partial...)
-	// A low rate is served in small helpings, or it would still come in bursts that others wait for.
-	helping := min(max(p.rate()/50, 128), readSize)
-	n, errno := rawRead(c.fd, buf[len(buf):len(buf)+helping])
+	n, errno := rawRead(c.fd, buf[len(buf):len(buf)+p.helping()])
 	if errno == unix.EAGAIN || errno == unix.EINTR {
 		return
 	}

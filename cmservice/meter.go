@@ -36,6 +36,16 @@ func (p *pod) rate() int {
 	return a.cfg.podRate
 }
 
+// helping is how many bytes to read from a client. A pod that presses against its
+// rate gets few, or its requests would still come in bursts that others wait for.
+func (p *pod) helping() int {
+	const least = 128
+	if p.meter.paidUntil > p.agent.now+burst/2 {
+		return min(max(p.rate()/50, least), readSize)
+	}
+	return min(max(p.rate(), least), readSize)
+}
+
 func (p *pod) charge(requests int) {
 	m, a := &p.meter, p.agent
 	m.paidUntil = max(m.paidUntil, a.now) + cep.Time(requests)*cep.Time(time.Second)/cep.Time(p.rate())

@@ -35,3 +35,14 @@ func TestRateIsSharedOnlyWithPodsThatHaveClients(t *testing.T) {
 	second.close()
 	Equal(t, "when the first has none left", rates(), [2]int{10_000, 500_000})
 }
+
+// Small helpings for every pod would leave a storm's answers unread behind its requests.
+func TestOnlyAPodAtItsRateGetsSmallHelpings(t *testing.T) {
+	a := bareAgent()
+	a.cfg.podRate = 10_000
+	p := barePod(a)
+	p.charge(50)
+	Equal(t, "the helping within the rate", p.helping(), readSize)
+	p.charge(150)
+	Equal(t, "the helping at the rate", p.helping(), 200)
+}

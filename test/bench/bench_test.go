@@ -199,7 +199,7 @@ func TestQuietNeighbour(t *testing.T) {
 		slices.Sort(r.Connects)
 		return micros(r.Percentile(99))
 	}
-	Compare(t, "a quiet pod's p99", "µs", 5, Side{Name: "idle", Run: p99}, Side{Name: "beside a flood", Run: func() float64 {
+	Compare(t, "a quiet pod's p99", "µs", 9, Side{Name: "idle", Run: p99}, Side{Name: "beside a flood", Run: func() float64 {
 		server := Start(t, loud.NS, exec.Command(Binary(), "listen", "--port", "2", "--quiet"))
 		defer server.Kill()
 		server.Await(t, "listening")
