@@ -110,7 +110,10 @@ func (c *conn) command(frame []byte) error {
 	if recall {
 		s.setLent(0)
 	} else if cmd.Borrow {
-		s.setLent(c.pod.ids.Lend(s.owner, int(s.lent), result))
+		// Each costs what fetching it would, or a pod could borrow the same ones for free.
+		lent := c.pod.ids.Lend(s.owner, int(s.lent), result)
+		c.pod.charge(lent - int(s.lent))
+		s.setLent(lent)
 	}
 	takeBack := s.rung && s.waiting() <= 0
 	s.rung = s.rung && !takeBack
