@@ -93,8 +93,12 @@ func (j *job) reclaim(holder *record.Record) bool {
 		holder.VF, holder.RDMAMove, holder.SoftRoCE, holder.Served = nil, nil, "", false
 		err = j.store.Write(holder)
 	}
-	j.log.Info("reclaiming a VF from a pod that is gone", zap.String("pod", holder.Owner()), zap.Error(err))
-	return err == nil
+	if err != nil {
+		j.log.Warn("cannot reclaim a VF from a pod that is gone", zap.String("pod", holder.Owner()), zap.Error(err))
+		return false
+	}
+	j.log.Info("reclaimed a VF from a pod that is gone", zap.String("pod", holder.Owner()))
+	return true
 }
 
 // noteVF records the VF as it is: once, and before any change.

@@ -165,12 +165,24 @@ func (h *Host) Undo(rec *record.Record) (err error) {
 	j := &job{Host: h, rec: rec}
 	if j.pod, err = rec.OpenNetns(); err == nil {
 		defer j.pod.Close()
+		return j.undo()
 	} else if !errors.Is(err, netns.ErrGone) {
 		return err
 	}
+	// The kernel empties a dead namespace in its own time, and may delete or move a device under a step.
+	return await(deviceWait, func() error {
+		err := j.undo()
+		if err != nil {
+			h.log.Info("the undo met an error, and may be tried again", zap.Error(err))
+		}
+		return err
+	})
+}
+
+func (j *job) undo() error {
 	var failures []error
 	for _, s := range slices.Backward(steps) {
-		if s.in(rec) {
+		if s.in(j.rec) {
 			if err := s.undo(j); err != nil {
 				failures = append(failures, fmt.Errorf("cannot undo %q: %w", s.name, err))
 			}

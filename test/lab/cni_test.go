@@ -5,6 +5,7 @@ package lab
 import (
 	"bytes"
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"net/netip"
@@ -23,6 +24,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
@@ -264,4 +266,23 @@ func TestDeviceFaults(t *testing.T) {
 func TestHardwareSuite(t *testing.T) {
 	l := newLab(t)
 	Contains(t, Sh(t, l.root, `%s -test.v -pf pf0 -keys '"softRoCE": true,'`, Bin("hardware.test")), "--- PASS: TestAdapter ")
+}
+
+// The agent holds the last reference to a namespace, so the kernel empties it when the agent lets go.
+func TestNamespaceDiesDuringTheUndo(t *testing.T) {
+	r := newRuntime(t)
+	start, keys := r.state(t), fmt.Sprintf(`"deviceID": %q, %s`, r.vfs[0], everySetting+r.ipam())
+	for delay := time.Duration(0); delay < 100*time.Millisecond; delay += 30 * time.Millisecond {
+		first, _ := r.newPod(t, fmt.Sprint("first-", delay.Milliseconds()))
+		second, _ := r.newPod(t, fmt.Sprint("second-", delay.Milliseconds()))
+		Must(first.CNI("ADD", "net1", keys))(t)
+		first.NS.Close()
+		released := make(chan error)
+		time.AfterFunc(delay, func() {
+			released <- r.nodes[0].Agent.Detach(t.Context(), record.Key{ContainerID: first.Name, IfName: "net1"})
+		})
+		Must(second.CNI("ADD", "net1", keys))(t)
+		OK(t, errors.Join(<-released, Err(first.CNI("DEL", "net1", keys)), Err(second.CNI("DEL", "net1", keys))))
+		Equal(t, "the host after both", r.state(t), start)
+	}
 }
