@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -113,7 +112,7 @@ func (q *recordingQP) untilReset() (steps []string) {
 	for len(steps) == 0 || steps[len(steps)-1] != "reset" {
 		steps = append(steps, <-q.steps)
 	}
-	return slices.Compact(steps)
+	return steps
 }
 
 func TestConnDrivesItsQP(t *testing.T) {

@@ -212,6 +212,7 @@ func TestPolicy(t *testing.T) {
 	write("disconnect: true\npartitions:\n- {pkey: 0x8001, addresses: [" + ipA + "], defaultPartitionPeers: [192.0.2.200]}\n")
 	ended(t, near, client.ErrBroken)
 	Eventually(t, "the peer hears", func() bool { return far.Err() != nil })
+	Eventually(t, "the peer's agent has the new policy too", func() bool { return strings.Contains(p.b.Node.Log(), "policy reloaded") })
 	Fails(t, Err(dial(t, p.ca, ipB+":3")), "the address ranges of partition 0x8001")
 	Equal(t, "the partition", Must(dial(t, p.ca, "192.0.2.200:1"))(t).Info().Primary.PKey, mad.DefaultPKey)
 	Fails(t, Err(dial(t, p.ca, "192.0.2.200:2")), "denied by policy")

@@ -115,7 +115,7 @@ static void many_events(void)
 	for (int i = 0; i < MANY; i++)
 		ids[i] = resolve(fd, own);
 	for (int i = 0; i < MANY; i += 4) {
-		CHECK(readable(fd, 0) == 1 && expect(fd, ADDR_RESOLVED) == ids[i]);
+		CHECK(readable(fd, -1) == 1 && expect(fd, ADDR_RESOLVED) == ids[i]);
 		CHECK(destroy(fd, ids[i + 1]) == 0 && destroy(fd, ids[i]) == 1);
 		CHECK(COMMAND(other, MIGRATE_ID, migrate_id, 4, .response = (uintptr_t)&reported, .id = ids[i + 2], .fd = fd) == 0 && reported == 0);
 		CHECK(expect(other, ADDR_RESOLVED) == ids[i + 2] && readable(other, 0) == 0);
@@ -131,7 +131,7 @@ static void many_events(void)
 	if (child == 0)
 		_exit(expect(fd, ADDR_RESOLVED) != ids[1] || expect(fd, ADDR_RESOLVED) != ids[2]);
 	CHECK(waitpid(child, &status, 0) == child && status == 0);
-	CHECK(readable(fd, 0) == 1 && expect(fd, ADDR_RESOLVED) == ids[3] && readable(fd, 0) == 0);
+	CHECK(readable(fd, -1) == 1 && expect(fd, ADDR_RESOLVED) == ids[3] && readable(fd, 0) == 0);
 	for (int i = 0; i < 4; i++)
 		CHECK(destroy(fd, ids[i]) == 1);
 	close(fd);
@@ -181,16 +181,16 @@ static void outdated_answers(void)
 static void events_across_a_restart(void)
 {
 	int fd = open_channel();
-	uint32_t first = resolve(fd, own);
-	expect(fd, ADDR_RESOLVED);
-	uint32_t second = resolve(fd, own);
+	uint32_t first = resolve(fd, own), second = resolve(fd, own);
+	CHECK(expect(fd, ADDR_RESOLVED) == first && expect(fd, ADDR_RESOLVED) == second);
+	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, second, 1000) == 0);
 	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, first, 1000) == 0 && readable(fd, 0) == 1);
 	puts("holding events");
 	getchar();
-	CHECK(expect(fd, ADDR_RESOLVED) == second && expect(fd, ROUTE_RESOLVED) == first);
+	CHECK(expect(fd, ROUTE_RESOLVED) == second && expect(fd, ROUTE_RESOLVED) == first);
 	puts("took them");
 	getchar();
-	CHECK(readable(fd, 0) == 0 && destroy(fd, first) == 2 && destroy(fd, second) == 1 && readable(fd, 0) == 0);
+	CHECK(readable(fd, 0) == 0 && destroy(fd, first) == 2 && destroy(fd, second) == 2 && readable(fd, 0) == 0);
 	close(fd);
 }
 
