@@ -117,7 +117,7 @@ func (j *job) noteVF(pci sysfs.PCI) error {
 		return err
 	}
 	a := link.Attrs()
-	vf.Name, vf.AltNames, vf.MTU, vf.Up = a.Name, a.AltNames, a.MTU, a.Flags&net.FlagUp != 0
+	vf.Name, vf.AltNames, vf.Alias, vf.MTU, vf.Up = a.Name, a.AltNames, a.Alias, a.MTU, a.Flags&net.FlagUp != 0
 	if vf.Admin, err = j.hw.admin(j.sys, pci); err != nil {
 		return fmt.Errorf("reading the settings of VF %s: %w", pci, err)
 	}

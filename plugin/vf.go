@@ -211,6 +211,9 @@ func (j *job) restoreLink() error {
 			failures = append(failures, netlink.LinkAddAltName(link, name))
 		}
 	}
+	if a.Alias != vf.Alias {
+		failures = append(failures, netlink.LinkSetAlias(link, vf.Alias))
+	}
 	if a.MTU != vf.MTU {
 		failures = append(failures, netlink.LinkSetMTU(link, vf.MTU))
 	}

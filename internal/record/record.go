@@ -85,6 +85,7 @@ type VF struct {
 	Driver   string    `json:"driver"`
 	Name     string    `json:"name"`
 	AltNames []string  `json:"altNames,omitempty"`
+	Alias    string    `json:"alias,omitempty"`
 	MAC      string    `json:"mac,omitempty"`
 	MTU      int       `json:"mtu"`
 	Up       bool      `json:"up,omitempty"`

@@ -271,6 +271,8 @@ func TestHardwareSuite(t *testing.T) {
 // The agent holds the last reference to a namespace, so the kernel empties it when the agent lets go.
 func TestNamespaceDiesDuringTheUndo(t *testing.T) {
 	r := newRuntime(t)
+	// Fetching the VF back can take a rebind, which makes its interface anew.
+	Sh(t, r.root, "ip link set %s alias rail-0", sysfs.Host.Netdev(r.vfs[0]))
 	start, keys := r.state(t), fmt.Sprintf(`"deviceID": %q, %s`, r.vfs[0], everySetting+r.ipam())
 	for delay := time.Duration(0); delay < 100*time.Millisecond; delay += 30 * time.Millisecond {
 		first, _ := r.newPod(t, fmt.Sprint("first-", delay.Milliseconds()))
