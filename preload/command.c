@@ -187,11 +187,17 @@ static int get_event(struct channel *c, int fd, const struct command *cmd)
 {
 	/* EAGAIN means that another thread took the event. */
 	int error = EAGAIN;
+	bool blocking = false;
 	while (error == EAGAIN) {
 		/* This waits, fails or is interrupted just as the kernel's device would. */
 		char ring;
-		if (recv(fd, &ring, 1, MSG_PEEK) < 0)
+		if (recv(fd, &ring, 1, MSG_PEEK) < 0) {
+			/* In the kernel a wait that has begun outlasts another thread's close. */
+			if (errno == EBADF && blocking)
+				pause();
 			return errno;
+		}
+		blocking = blocking || !(syscall(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK);
 		error = answer_locally(c, fd, cmd) ? 0 : run(c, fd, cmd);
 	}
 	return error;

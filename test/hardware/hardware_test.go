@@ -55,8 +55,9 @@ func TestAdapter(t *testing.T) {
 		}
 		server := Start(t, pods[0].NS, exec.Command(Binary(), "run", "--", "rping", "-s", "-C", "100", "-V"))
 		Eventually(t, "rping listens", func() bool { return len(Get[[]nodeapi.Listener](t, node, "listeners", "")) == 1 })
-		Contains(t, Must(pods[1].Run(Context(t), "run", "--", "rping", "-c", "-a", "198.18.0.1", "-C", "100", "-V", "-v"))(t), "rdma-ping-99")
-		server.Wait(t)
+		pinger := Start(t, pods[1].NS, exec.Command(Binary(), "run", "--", "rping", "-c", "-a", "198.18.0.1", "-C", "100", "-V", "-v"))
+		Contains(t, pinger.WaitForRDMAProgram(t), "rdma-ping-99")
+		server.WaitForRDMAProgram(t)
 		echo(t, pods[0], pods[1])
 	})
 	Equal(t, "the host afterwards", state(), before)

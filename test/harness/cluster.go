@@ -6,6 +6,7 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -163,6 +164,17 @@ func (p *Process) Wait(t testing.TB) string {
 		t.Fatalf("%s: exit status %d\n%s", p.Cmd, status, p.Output())
 	}
 	return p.Output()
+}
+
+// WaitForRDMAProgram is Wait, but for the ending that rping can have under any CM
+// when it closes its channel under its own event thread (rdma-core pull request 1622).
+func (p *Process) WaitForRDMAProgram(t testing.TB) string {
+	t.Helper()
+	if p.Status(t) == 255 && slices.Contains(p.Cmd.Args, "rping") && strings.Contains(p.Output(), "rdma_get_cm_event: Bad file descriptor") {
+		t.Log("rping lost the race with its own event thread")
+		return p.Output()
+	}
+	return p.Wait(t)
 }
 
 // Lose has a namespace drop that percentage of the RoCE packets that it receives.

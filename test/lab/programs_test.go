@@ -74,10 +74,10 @@ func (p *program) run(t *testing.T, server, client *host) {
 			t.Logf("running the client again after its known abort:\n%s", c.Output())
 			c = client.start(t, "%s", fill(p.client, client))
 		}
-		Contains(t, c.Wait(t), p.want)
+		Contains(t, c.WaitForRDMAProgram(t), p.want)
 	}
 	if !p.stays {
-		s.Wait(t)
+		s.WaitForRDMAProgram(t)
 	}
 }
 
