@@ -114,6 +114,17 @@ void ahead_store(struct channel *c, int beacon, const struct reply *r)
 	pthread_mutex_unlock(&a->lock);
 }
 
+/* The count of rings stays the same. Call it in a turn, when nobody else takes one out. */
+void ahead_ring_again(struct channel *c, int beacon)
+{
+	pthread_mutex_lock(&c->ahead.lock);
+	if (receive_now(beacon, MSG_PEEK) >= 0) {
+		ring(c, beacon);
+		receive_now(beacon, 0);
+	}
+	pthread_mutex_unlock(&c->ahead.lock);
+}
+
 bool ahead_wanted(struct channel *c, uint32_t *taken)
 {
 	pthread_mutex_lock(&c->ahead.lock);

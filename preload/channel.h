@@ -45,6 +45,8 @@ struct channel {
 	/* The beacon's inode, which tells it from whatever reuses its descriptor. */
 	ino_t inode;
 	int users;
+	/* The threads that wait in the beacon. One that was cancelled stays counted, which is harmless. */
+	_Atomic int sleepers;
 	/* This process's connection to the agent, or -1. */
 	_Atomic int line;
 	uint32_t line_number, seq;
@@ -89,6 +91,7 @@ bool ahead_event(struct channel *c, int beacon, void *response, size_t room);
 bool ahead_answer(struct channel *c, uint32_t command, uint32_t id, uint32_t argument, void *response, size_t room);
 bool ahead_wanted(struct channel *c, uint32_t *taken);
 void ahead_store(struct channel *c, int beacon, const struct reply *r);
+void ahead_ring_again(struct channel *c, int beacon);
 bool ahead_is_stuck(struct channel *c);
 void ahead_pause(struct channel *c, int by);
 void ahead_forget_answers(struct channel *c);

@@ -183,6 +183,16 @@ static int migrate(struct channel *c, int fd, struct command *cmd)
 	return error;
 }
 
+/* A ring wakes one sleeper, however many events it stands for, so each wakes the next. */
+static void wake_next(struct channel *c, int fd)
+{
+	if (c->sleepers > 0 || c->ahead.forked) {
+		struct turn t = begin_turn(c, fd);
+		ahead_ring_again(c, fd);
+		end_turn(c, fd, t);
+	}
+}
+
 static int get_event(struct channel *c, int fd, const struct command *cmd)
 {
 	/* EAGAIN means that another thread took the event. */
@@ -191,7 +201,10 @@ static int get_event(struct channel *c, int fd, const struct command *cmd)
 	while (error == EAGAIN) {
 		/* This waits, fails or is interrupted just as the kernel's device would. */
 		char ring;
-		if (recv(fd, &ring, 1, MSG_PEEK) < 0) {
+		c->sleepers++;
+		ssize_t rings = recv(fd, &ring, 1, MSG_PEEK);
+		c->sleepers--;
+		if (rings < 0) {
 			/* In the kernel a wait that has begun outlasts another thread's close. */
 			if (errno == EBADF && blocking)
 				pause();
@@ -200,6 +213,7 @@ static int get_event(struct channel *c, int fd, const struct command *cmd)
 		blocking = blocking || !(syscall(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK);
 		error = answer_locally(c, fd, cmd) ? 0 : run(c, fd, cmd);
 	}
+	wake_next(c, fd);
 	return error;
 }
 

@@ -142,8 +142,10 @@ func (p *Process) Exited() bool {
 // Await waits until it has printed some text.
 func (p *Process) Await(t testing.TB, text string) {
 	t.Helper()
-	Eventually(t, fmt.Sprintf("%s prints %q", p.Cmd, text), func() bool { return p.Exited() || strings.Contains(p.Output(), text) })
-	Contains(t, p.Output(), text)
+	eventually(func() bool { return p.Exited() || strings.Contains(p.Output(), text) })
+	if out := p.Output(); !strings.Contains(out, text) {
+		t.Fatalf("%s (exited: %t) has not printed %q, only:\n%s", p.Cmd, p.Exited(), text, out)
+	}
 }
 
 // Status waits for its exit status.

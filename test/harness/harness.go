@@ -208,10 +208,17 @@ func Context(t testing.TB) context.Context {
 // Eventually waits for a condition.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
+	if !eventually(holds) {
+		t.Fatalf("gave up waiting until %s", what)
+	}
+}
+
+func eventually(holds func() bool) bool {
 	for deadline, pause := time.Now().Add(Patience), time.Millisecond; !holds(); pause = min(2*pause, Patience/200) {
 		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
+			return false
 		}
 		time.Sleep(pause)
 	}
+	return true
 }

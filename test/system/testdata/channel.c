@@ -28,6 +28,9 @@
 		}                                                                    \
 	} while (0)
 
+/* The last name printed says where a run hangs. */
+#define STEP(check) (puts(#check), check())
+
 enum { ADDR_RESOLVED = 0, ROUTE_RESOLVED = 2, CONNECT_REQUEST = 4, CONNECT_RESPONSE = 5, DISCONNECTED = 10 };
 /* MANY is more events than the library borrows. */
 enum { THREADS = 8, ROUNDS = 50, MANY = 80, RTR = 2 };
@@ -239,6 +242,42 @@ static void threads(void)
 		pthread_join(threads[i], NULL);
 }
 
+static void *take_one(void *fd)
+{
+	struct rdma_ucm_event_resp e;
+	CHECK(get_event(*(int *)fd, &e) == 0);
+	return NULL;
+}
+
+/* A migration brings two events at once, and both of those who sleep must wake. */
+static void burst(int fd)
+{
+	uint32_t id = resolve(channel, own), reported;
+	CHECK(readable(channel, -1) == 1 && COMMAND(channel, RESOLVE_ROUTE, resolve_route, 0, id, 1000) == 0);
+	usleep(100000);
+	CHECK(COMMAND(fd, MIGRATE_ID, migrate_id, 4, .response = (uintptr_t)&reported, .id = id, .fd = channel) == 0);
+}
+
+static void sleepers(void)
+{
+	int fd = open_channel(), status;
+	pthread_t threads[2];
+	for (int i = 0; i < 2; i++)
+		pthread_create(&threads[i], NULL, take_one, &fd);
+	burst(fd);
+	for (int i = 0; i < 2; i++)
+		pthread_join(threads[i], NULL);
+
+	for (int i = 0; i < 2; i++)
+		if (fork() == 0)
+			_exit(take_one(&fd) != NULL);
+	burst(fd);
+	for (int i = 0; i < 2; i++)
+		CHECK(wait(&status) > 0 && status == 0);
+	CHECK(readable(fd, 0) == 0);
+	close(fd);
+}
+
 static void threads_and_fork(void)
 {
 	int status;
@@ -266,14 +305,15 @@ int main(int argc, char **argv)
 	setlinebuf(stdout);
 	if (open_channel() < 0 || (channel = open_channel()) < 0)
 		return open_channel() < 0;
-	readiness();
-	signals();
-	threads();
+	STEP(readiness);
+	STEP(signals);
+	STEP(threads);
 	CHECK(readable(channel, 0) == 0);
-	threads_and_fork();
-	many_events();
-	outdated_answers();
-	events_across_a_restart();
+	STEP(sleepers);
+	STEP(threads_and_fork);
+	STEP(many_events);
+	STEP(outdated_answers);
+	STEP(events_across_a_restart);
 
 	int epoll = epoll_create1(0);
 	uint32_t id = connect_to_peer();
