@@ -197,7 +197,7 @@ static int get_event(struct channel *c, int fd, const struct command *cmd)
 {
 	/* EAGAIN means that another thread took the event. */
 	int error = EAGAIN;
-	bool blocking = false;
+	bool blocking = !(syscall(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK);
 	while (error == EAGAIN) {
 		/* This waits, fails or is interrupted just as the kernel's device would. */
 		char ring;
@@ -210,7 +210,6 @@ static int get_event(struct channel *c, int fd, const struct command *cmd)
 				pause();
 			return errno;
 		}
-		blocking = blocking || !(syscall(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK);
 		error = answer_locally(c, fd, cmd) ? 0 : run(c, fd, cmd);
 	}
 	wake_next(c, fd);

@@ -13,7 +13,9 @@
 #include <sys/epoll.h>
 #include <sys/select.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -278,6 +280,45 @@ static void sleepers(void)
 	close(fd);
 }
 
+static _Atomic long waiter;
+
+static void *wait_for_ever(void *fd)
+{
+	waiter = syscall(SYS_gettid);
+	take_one(fd);
+	CHECK(!"the wait ended");
+}
+
+static int is_in_call(long thread, long number)
+{
+	char text[64];
+	snprintf(text, sizeof text, "/proc/thread-self/../%ld/syscall", thread);
+	FILE *f = fopen(text, "r");
+	int is = f && fgets(text, sizeof text, f) && text[0] != 'r' && atol(text) == number;
+	if (f)
+		fclose(f);
+	return is;
+}
+
+/* A wait outlasts another thread's close, also when a ring without an event wakes it. */
+static void close_under_a_wait(void)
+{
+	static int fd;
+	struct sockaddr_un name;
+	socklen_t size = sizeof name;
+	pthread_t thread;
+	int bell = socket(AF_UNIX, SOCK_DGRAM, 0), copy = dup(fd = open_channel());
+	CHECK(getsockname(fd, (struct sockaddr *)&name, &size) == 0);
+	pthread_create(&thread, NULL, wait_for_ever, &fd);
+	while (!is_in_call(waiter, SYS_recvfrom))
+		usleep(1000);
+	close(fd);
+	CHECK(sendto(bell, "", 1, 0, (struct sockaddr *)&name, size) == 1);
+	usleep(100000);
+	close(copy);
+	close(bell);
+}
+
 static void threads_and_fork(void)
 {
 	int status;
@@ -313,6 +354,7 @@ int main(int argc, char **argv)
 	STEP(threads_and_fork);
 	STEP(many_events);
 	STEP(outdated_answers);
+	STEP(close_under_a_wait);
 	STEP(events_across_a_restart);
 
 	int epoll = epoll_create1(0);
