@@ -138,9 +138,5 @@ func (j *job) deleteSoftRoCE() error {
 	if j.pod != nil {
 		return j.pod.Do(remove)
 	}
-	// A dying namespace takes it along, so it may go between the look and the call.
-	if err := remove(); err != nil && len(j.sys.RDMAPorts(j.rec.SoftRoCE)) > 0 {
-		return err
-	}
-	return nil
+	return remove()
 }

@@ -217,7 +217,7 @@ type eventBytes [eventSize]byte
 const eventParam = 20
 
 func (e *eventBytes) kind() eventType { return eventType(le.Uint32(e[12:])) }
-func (e *eventBytes) id() idNumber    { return idNumber(le.Uint32(e[8:])) }
+func (e *eventBytes) id() IDNumber    { return IDNumber(le.Uint32(e[8:])) }
 
 func (e *eventBytes) setConn(p *connParam) {
 	b := e[eventParam:]

@@ -38,7 +38,7 @@ type Result struct {
 	Errno    unix.Errno
 	Response []byte
 	// Changed is the ID, if any, whose foreseen answers the command has outdated.
-	Changed uint32
+	Changed IDNumber
 	// Lent and Foreseen are events and answers ahead of their asking;
 	// docs/pod-protocol.md has their form.
 	Lent, Foreseen []byte
@@ -110,7 +110,7 @@ func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
 	}
 	// A command on the wrong channel fails, and the right one keeps its answers.
 	if c.id.foreseen && c.id.channel == channel {
-		c.id.foreseen, r.Changed = false, uint32(c.id.number)
+		c.id.foreseen, r.Changed = false, c.id.number
 	}
 	if s.ids[c.id.number] == c.id {
 		s.save(c.id)
@@ -123,7 +123,7 @@ func (s *Space) run(cmd command, c *call) unix.Errno {
 		return unix.ENOSPC
 	}
 	if how.idAt != noID {
-		switch c.id = s.ids[idNumber(c.u32(how.idAt))]; {
+		switch c.id = s.ids[IDNumber(c.u32(how.idAt))]; {
 		case c.id == nil:
 			return unix.ENOENT
 		case c.id.channel != c.channel:
@@ -163,7 +163,7 @@ func (s *Space) destroyID(c *call) unix.Errno {
 }
 
 func (s *Space) migrateID(c *call) unix.Errno {
-	i := s.ids[idNumber(c.u32(8))]
+	i := s.ids[IDNumber(c.u32(8))]
 	switch {
 	case i == nil:
 		return unix.ENOENT

@@ -74,7 +74,7 @@ func (s *Space) SaveAll(pause func() bool) bool {
 // not come back are destroyed.
 func (s *Space) Restore(records *journal.Records, exists func(cep.Owner) bool) error {
 	for number, record := range records[journal.CMID] {
-		i, c := &id{number: idNumber(number)}, codec.Reader(record)
+		i, c := &id{number: IDNumber(number)}, codec.Reader(record)
 		if i.walk(&c); c.Err() != nil {
 			return fmt.Errorf("librdmacm ID %d: %w", number, c.Err())
 		}
@@ -87,7 +87,7 @@ func (s *Space) Restore(records *journal.Records, exists func(cep.Owner) bool) e
 		}
 	}
 	for _, serial := range slices.Sorted(maps.Keys(records[journal.CMEvent])) {
-		var about idNumber
+		var about IDNumber
 		e, c := &event{serial: serial}, codec.Reader(records[journal.CMEvent][serial])
 		codec.Int(&c, &about)
 		c.Padded(e.bytes[:])

@@ -69,7 +69,8 @@ type Config struct {
 	V6Only bool
 }
 
-type idNumber uint32
+// IDNumber is what the program calls an rdma_cm_id.
+type IDNumber uint32
 
 // state is the kernel's rdma_cm_state. The values are stored.
 type state uint8
@@ -88,7 +89,7 @@ const (
 
 // id is one rdma_cm_id.
 type id struct {
-	number  idNumber
+	number  IDNumber
 	channel cep.Owner
 	uid     uint64
 	space   mad.PortSpace
@@ -135,14 +136,14 @@ type Space struct {
 	host Host
 	rand cep.Rand
 
-	ids      map[idNumber]*id
+	ids      map[IDNumber]*id
 	byHandle map[cm.Handle]*id
 	bindings map[binding][]*id
 	queues   map[cep.Owner][]*event
 	// vacated has the services whose listener was destroyed, and its channel.
 	vacated map[mad.ServiceID]cep.Owner
 	events  int
-	nextID  idNumber
+	nextID  IDNumber
 	serial  uint64
 
 	scratch         []byte
@@ -152,7 +153,7 @@ type Space struct {
 
 // New makes an empty space.
 func New(cfg Config, manager *cep.Manager, host Host, rand cep.Rand) *Space {
-	return &Space{cfg: cfg, cm: manager, host: host, rand: rand, ids: map[idNumber]*id{},
+	return &Space{cfg: cfg, cm: manager, host: host, rand: rand, ids: map[IDNumber]*id{},
 		byHandle: map[cm.Handle]*id{}, bindings: map[binding][]*id{}, queues: map[cep.Owner][]*event{},
 		vacated: map[mad.ServiceID]cep.Owner{}}
 }
