@@ -42,11 +42,13 @@ func Preload() string { return Bin("librdma-cm-preload.so") }
 // Build makes the programs and the library in dir, the programs with the race
 // detector if the test has it.
 func Build(dir string) error {
-	goBuild := exec.Command("go", "build", "-tags", "nri_no_wasm,grpcnotrace", "-o", dir, "./cmd/...")
-	goBuild.Env = append(os.Environ(), "CGO_ENABLED=0")
+	// The flags are the Makefile's or the test's own, so that the build cache is shared.
+	flag, env := "-trimpath", append(os.Environ(), "CGO_ENABLED=0")
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		goBuild.Args, goBuild.Env = slices.Insert(goBuild.Args, 2, "-race"), nil
+		flag, env = "-race", nil
 	}
+	goBuild := exec.Command("go", "build", flag, "-tags", "nri_no_wasm,grpcnotrace", "-o", dir, "./cmd/...")
+	goBuild.Env = env
 	for _, cmd := range []*exec.Cmd{goBuild, exec.Command("./preload/build.sh", filepath.Join(dir, "librdma-cm-preload.so"))} {
 		cmd.Dir = Root()
 		if out, err := cmd.CombinedOutput(); err != nil {
