@@ -23,7 +23,7 @@ import (
 )
 
 func TestCommandLine(t *testing.T) {
-	p, ctx := newPair(t), Context(t)
+	p, ctx := newPair(t, counted...), Context(t)
 	n := p.b.Node
 	server := Start(t, p.b.NS, exec.Command(Binary(), "listen", "--port", "4420"))
 	server.Await(t, "listening")
@@ -73,7 +73,7 @@ func httpGet(t *testing.T, n *testnet.Node, path string) string {
 }
 
 func TestMetricsAndProbes(t *testing.T) {
-	p := newPair(t)
+	p := newPair(t, counted...)
 	p.connect(t)
 	Fails(t, Err(dial(t, p.cb, ipA+":1")), "nothing listens")
 	const pod = `namespace="default",pod="a"`
@@ -96,7 +96,7 @@ func tshark(t *testing.T, file string, args ...string) string {
 // tshark reads the real wire and our own capture, and must find in both what the agent reports.
 func TestTsharkAgrees(t *testing.T) {
 	Need(t, "tshark", "dumpcap")
-	p, dir := newPair(t, "--retry-floor", "0"), TempDir(t)
+	p, dir := newPair(t, counted...), TempDir(t)
 	wire := Start(t, p.a.NS, exec.Command("dumpcap", "-i", "net1", "-f", "udp port 4791", "-c", "5", "-w", dir+"/wire"))
 	ours := Start(t, p.a.NS, exec.Command(Binary(), "capture", "-w", dir+"/ours", "-c", "5"))
 	wire.Await(t, "File:")

@@ -32,6 +32,9 @@ const (
 // quick makes a silent peer time out within two seconds.
 var quick = []string{"--response-timeout", "14", "--req-retries", "2", "--sidr-timeout", "200ms"}
 
+// counted is for tests that count messages: a busy machine must not add an early retry.
+var counted = []string{"--retry-floor", "0"}
+
 func newPair(t *testing.T, flags ...string) *pair {
 	p := &pair{cluster: Cluster(t)}
 	p.a = Must(Node(t, p.cluster, "node-1", flags...).AddPod("a", tenant, ipA+"/24", "2001:db8::1/64"))(t)

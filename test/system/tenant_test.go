@@ -92,7 +92,7 @@ func (s *stranger) req(id mad.CommID, claimed string) *mad.REQ {
 }
 
 func TestForgedMessagesHaveNoEffect(t *testing.T) {
-	p := newPair(t)
+	p := newPair(t, counted...)
 	near, far := p.connect(t)
 	s, i := newStranger(t, p), near.Info()
 	ids := mad.IDPair{LocalID: i.LocalID, RemoteID: i.RemoteID}
