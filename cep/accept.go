@@ -17,6 +17,8 @@ type arrival struct {
 	altPort   *port
 	peerIP    netip.Addr
 	listener  *listener
+	// admitted is the ID of the endpoint that the request has been given.
+	admitted mad.CommID
 }
 
 // refusal is why a request gets no endpoint.
@@ -40,6 +42,7 @@ func (m *Manager) newRequest(in *stimulus, kind input) {
 	} else {
 		a.req.Decode(&in.datagram.MAD)
 		a.path = reversed(&a.req.Primary, in.port, a.req.MTU)
+		a.path.HopLimit = in.port.mirroredHopLimit(a.path.HopLimit, &in.datagram.Path)
 	}
 	if a.req.LocalID == 0 {
 		in.port.counters.Drops[DropMalformed]++
@@ -50,7 +53,7 @@ func (m *Manager) newRequest(in *stimulus, kind input) {
 		return
 	}
 	if slot := m.crossing[crossKey{in.peer, a.req.ServiceID}]; slot != 0 && !a.sidr &&
-		m.slots.at(slot).Primary.LocalGID == a.path.LocalGID {
+		m.slots.at(slot).Primary.LocalGID == a.path.LocalGID && in.datagram.MAD.Version() != Delegated {
 		m.force(m.slots.at(slot), msgCrossedREQ)
 		return
 	}
@@ -75,6 +78,18 @@ func reversed(info *mad.PathInfo, p *port, mtu mad.MTU) cm.Path {
 	return path
 }
 
+// mirroredHopLimit makes the way back global exactly if the request came with a
+// global route header, whatever the request says. Some ports take nothing else.
+func (p *port) mirroredHopLimit(stated uint8, arrival *cm.Path) uint8 {
+	switch {
+	case p.Ethernet:
+		return stated
+	case arrival.HopLimit == 0:
+		return 0
+	}
+	return max(stated, 1)
+}
+
 // vet applies every check that needs no listener.
 func (m *Manager) vet(in *stimulus) (no refusal, refused bool) {
 	a, p, d := &in.arrival, in.port, &in.datagram
@@ -87,7 +102,7 @@ func (m *Manager) vet(in *stimulus) (no refusal, refused bool) {
 	switch {
 	case p.closed:
 		return refusal{reason: mad.RejectInvalidServiceID, drop: DropNoListener}, true
-	case a.path.LocalGID != d.Path.LocalGID || p.peerAddress(a.path.RemoteGID, a.path.RemoteLID) != in.from,
+	case a.path.LocalGID != d.Path.LocalGID || !p.leadsTo(&a.path, in.from),
 		!d.Path.RemoteGID.IsZero() && a.path.RemoteGID != d.Path.RemoteGID,
 		hasIP && p.Ethernet && (a.peerIP != d.Path.RemoteGID.IP() || h.Destination.Unmap() != d.Path.LocalGID.IP()):
 		return refusal{reason: mad.RejectInvalidGID, drop: DropForgedAddress}, true
@@ -206,6 +221,8 @@ func (m *Manager) arrive(e *endpoint, in *stimulus, state cm.State) {
 		m.meet(e, in.from)
 		m.assignID(e)
 	}
+	in.arrival.admitted = e.LocalID
+	m.takeAgreed(e)
 	e.ladder.add(m.now, msg.Attr(), false)
 	e.noteAddresses(msg.PrivateData())
 	m.keep(&e.question, msg)

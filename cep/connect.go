@@ -109,7 +109,7 @@ func (m *Manager) depart(e *endpoint, p *port, r *cm.Request, t Terms) error {
 	e.ladder.born = m.now
 	e.set(unchecked, t.Linux)
 	e.noteAddresses(r.PrivateData)
-	m.meet(e, p.peerAddress(path.RemoteGID, path.RemoteLID))
+	m.meet(e, p.peerAddress(&path))
 	m.assignID(e)
 	return nil
 }
@@ -147,7 +147,7 @@ func sendREQ(m *Manager, e *endpoint, in *stimulus) error {
 			return err
 		}
 	}
-	peer := m.peers.byAddress[p.peerAddress(r.Path.RemoteGID, r.Path.RemoteLID)]
+	peer := m.peers.byAddress[p.peerAddress(&r.Path)]
 	if r.Peer && m.crossing[crossKey{peer, r.ServiceID}] != 0 {
 		return cm.ErrServiceInUse.With("a peer connect to %v on %v is under way", r.Path.RemoteGID, r.ServiceID)
 	}
@@ -226,6 +226,7 @@ func takeREP(m *Manager, e *endpoint, in *stimulus) error {
 	} else if !e.Alternate.IsZero() {
 		e.Alternate.AckTimeout = ackTimeout(rep.TargetAckDelay, e.Alternate.PacketLife)
 	}
+	m.takeAgreed(e)
 	e.since = m.now
 	m.enter(e, cm.REPRcvd)
 	m.indexRemote(e)
@@ -286,6 +287,9 @@ func (m *Manager) established(e *endpoint, cause *mad.MAD) {
 	m.settle(e)
 	m.enter(e, cm.Established)
 	m.Ready.Setups = append(m.Ready.Setups, time.Duration(m.now-e.ladder.born))
+	if e.delegated() {
+		m.Ready.DelegatedSetups++
+	}
 	m.emit(e, cm.EventEstablished, cause)
 }
 

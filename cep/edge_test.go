@@ -180,3 +180,46 @@ func TestVersion1RecordsOpenWhole(t *testing.T) {
 		}
 	}
 }
+
+// VFs can share a LID, and some ports take nothing without a global route header.
+func TestGlobalPathsOnInfiniBand(t *testing.T) {
+	for _, c := range []struct{ stated, arrived, want uint8 }{{1, 64, 1}, {0, 64, 1}, {1, 0, 0}} {
+		s := started("listen b1")
+		a, b := s.node("a"), s.node("b")
+		for _, n := range []*node{a, b} {
+			n.ports[0].Ethernet, n.ports[0].LID = false, mad.LID(n.number)
+			_ = n.m.SetPort(n.ports[0])
+		}
+		// Two pods behind one LID.
+		for pod := range byte(2) {
+			path := a.pathTo(b, 0, 0)
+			path.RemoteLID, path.HopLimit, path.RemoteGID[0] = 2, c.stated, path.RemoteGID[0]+pod
+			h, _ := a.m.Create(1, cm.Options{})
+			if err := a.m.Connect(h, cm.Request{ServiceID: b.m.Listeners()[0].ServiceID, Path: path}, Terms{}); err != nil {
+				t.Fatal(err)
+			}
+			if info, _ := a.m.Info(h); info.Primary.Global != (c.stated > 0) {
+				t.Errorf("%+v: the dialler's route is %+v", c, info.Primary)
+			}
+		}
+		if peers := a.m.Usage().Peers; peers != 1+int(c.stated) {
+			t.Errorf("%+v: the dialler has %d peers", c, peers)
+		}
+		req := a.m.Ready.Send[0]
+		arrival := cm.Path{LocalGID: req.Path.RemoteGID, RemoteLID: 1, HopLimit: c.arrived}
+		if c.arrived > 0 {
+			arrival.RemoteGID = req.Path.LocalGID
+		}
+		b.m.Receive(&Datagram{Port: b.ports[0].ID, MAD: req.MAD, Path: arrival})
+		request := b.m.Ready.Events[0]
+		if back := request.Info.Primary; back.HopLimit != c.want || back.Global != (c.want > 0) {
+			t.Errorf("%+v: the way back is %+v", c, back)
+		}
+		// An earlier release answers a hop limit of 1 without the header.
+		_ = b.m.Accept(request.Endpoint, cm.Offer{}, Terms{})
+		a.m.Receive(&Datagram{Port: a.ports[0].ID, MAD: b.m.Ready.Send[0].MAD, Path: cm.Path{LocalGID: req.Path.LocalGID, RemoteLID: 2}})
+		if len(a.m.Ready.Events) != 1 {
+			t.Errorf("%+v: the REP was not taken", c)
+		}
+	}
+}

@@ -174,8 +174,9 @@ func (m *Manager) each(visit func(*endpoint) bool) {
 
 // enter is the one way into a state. Whatever the old state waited for is over.
 func (m *Manager) enter(e *endpoint, s cm.State) {
-	if e.peer != 0 && e.state.Connected() != s.Connected() {
-		m.peers.at(e.peer).countConnection(s.Connected(), m.now)
+	// The kernel's CM would take the answer to a probe, so its connections are not watched.
+	if e.peer != 0 && !e.delegated() && e.state.Connected() != s.Connected() {
+		m.peers.at(e.peer).countConnection(e, s.Connected(), m.now)
 	}
 	m.census[e.state]--
 	m.census[s]++

@@ -103,6 +103,8 @@ type Ready struct {
 	Ended []Snapshot
 	// Setups has the set-up time of each connection just established.
 	Setups []time.Duration
+	// DelegatedSetups counts those of them that the kernel's CM carries.
+	DelegatedSetups int
 }
 
 // Manager is the CM of one network namespace. Each of its ports is a scope.
@@ -168,6 +170,7 @@ func (m *Manager) Advance() {
 	}
 	r := &m.Ready
 	r.Send, r.Events, r.Ended, r.Setups = emptied(r.Send), emptied(r.Events), emptied(r.Ended), emptied(r.Setups)
+	r.DelegatedSetups = 0
 	m.changed = emptied(m.changed)
 	// Maps never shrink by themselves, so a pod that has gone quiet starts afresh.
 	if m.slots.used == 0 && m.slots.size() > 4096 {

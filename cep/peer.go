@@ -10,7 +10,7 @@ import (
 type peerID = Slot
 
 // peerAddress is where a peer's MADs come from. On RoCE that is its GID. On
-// InfiniBand it is its LID, since MADs there need not carry a GID.
+// InfiniBand it is its LID, and on a global path its GID too, as VFs can share a LID.
 type peerAddress struct {
 	port PortID
 	gid  mad.GID
@@ -31,10 +31,10 @@ type peer struct {
 	queue    []cm.Handle
 }
 
-func (p *peer) countConnection(up bool, now Time) {
+func (p *peer) countConnection(e *endpoint, up bool, now Time) {
 	if up {
 		p.connections++
-		p.heard = now
+		p.heard, p.route, p.version = now, e.Primary.Path, e.version
 	} else {
 		p.connections--
 	}
@@ -70,8 +70,6 @@ func (ps *peers) release(id peerID) {
 // meet ties an endpoint to the peer at the far end of its primary path.
 func (m *Manager) meet(e *endpoint, a peerAddress) {
 	e.peer = m.peers.acquire(a)
-	p := m.peers.at(e.peer)
-	p.route, p.version = e.Primary.Path, e.version
 }
 
 // Watch looks after idle connections. Each peer that has one and has been
@@ -93,7 +91,7 @@ func (m *Manager) Watch(probeAfter, deadAfter time.Duration) {
 		return
 	}
 	m.each(func(e *endpoint) bool {
-		if dead[e.peer] && e.state.Connected() {
+		if dead[e.peer] && e.state.Connected() && !e.delegated() {
 			m.in.outcome = PeerDead
 			m.force(e, callBreak)
 		}

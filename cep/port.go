@@ -58,18 +58,30 @@ func (p *port) address(gid mad.GID) (Address, bool) {
 	return Address{}, false
 }
 
-func (p *port) peerAddress(gid mad.GID, lid mad.LID) peerAddress {
-	if p.Ethernet {
-		return peerAddress{port: p.ID, gid: gid}
+func (p *port) peerAddress(path *cm.Path) peerAddress {
+	switch {
+	case p.Ethernet:
+		return peerAddress{port: p.ID, gid: path.RemoteGID}
+	case path.HopLimit > 0:
+		return peerAddress{port: p.ID, gid: path.RemoteGID, lid: path.RemoteLID}
 	}
-	return peerAddress{port: p.ID, lid: lid}
+	return peerAddress{port: p.ID, lid: path.RemoteLID}
+}
+
+// leadsTo reports whether a path ends at a message's sender. The GID counts if the
+// message had one, which on InfiniBand it need not.
+func (p *port) leadsTo(path *cm.Path, sender peerAddress) bool {
+	if p.Ethernet {
+		return path.RemoteGID == sender.gid
+	}
+	return path.RemoteLID == sender.lid && (sender.gid.IsZero() || path.RemoteGID == sender.gid)
 }
 
 // route completes a path that starts at this port.
 func (p *port) route(path cm.Path, ackTimeout mad.Timeout) cm.Route {
 	a, _ := p.address(path.LocalGID)
 	return cm.Route{Path: path, PKeyIndex: p.PKeyIndex, GIDIndex: a.Index, PortNum: p.Num,
-		AckTimeout: ackTimeout, Global: p.Ethernet || path.HopLimit > 1}
+		AckTimeout: ackTimeout, Global: p.Ethernet || path.HopLimit > 0}
 }
 
 func (m *Manager) port(id PortID) *port {
@@ -140,17 +152,21 @@ func (m *Manager) RemovePort(id PortID) {
 
 // review brings every endpoint into line with a port that has changed.
 func (m *Manager) review(p *port, lostAll bool, loss input) {
-	follow := func(r *cm.Route) bool {
+	follow := func(e *endpoint, r *cm.Route) bool {
 		a, ok := p.address(r.LocalGID)
-		r.GIDIndex, r.PKeyIndex = a.Index, p.PKeyIndex
+		r.PKeyIndex = p.PKeyIndex
+		// The kernel may have chosen the address's entry for another RoCE version.
+		if !e.delegated() {
+			r.GIDIndex = a.Index
+		}
 		return ok && !lostAll
 	}
 	m.each(func(e *endpoint) bool {
-		if e.altPort == p.ID && !follow(&e.Alternate) {
+		if e.altPort == p.ID && !follow(e, &e.Alternate) {
 			e.Alternate, e.altPort = cm.Route{}, 0
 			m.touch(e)
 		}
-		if e.port == p.ID && !follow(&e.Primary) {
+		if e.port == p.ID && !follow(e, &e.Primary) {
 			m.force(e, loss)
 		}
 		return true

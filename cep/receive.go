@@ -1,6 +1,8 @@
 package cep
 
 import (
+	"time"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -13,7 +15,7 @@ func (m *Manager) Receive(d *Datagram) {
 	}
 	in := &m.in
 	in.datagram, in.port = *d, p
-	in.from = p.peerAddress(d.Path.RemoteGID, d.Path.RemoteLID)
+	in.from = p.peerAddress(&d.Path)
 	in.peer = m.peers.byAddress[in.from]
 	kind, ok := messageInput(&d.MAD)
 	if !ok {
@@ -83,7 +85,7 @@ func (m *Manager) addressee(in *stimulus, kind input) (*endpoint, DropReason) {
 func (m *Manager) comesFromPeer(e *endpoint, in *stimulus) bool {
 	over := func(port PortID, r *cm.Route) bool {
 		return port == in.port.ID && r.LocalGID == in.datagram.Path.LocalGID &&
-			in.port.peerAddress(r.RemoteGID, r.RemoteLID) == in.from
+			in.port.leadsTo(&r.Path, in.from)
 	}
 	if over(e.port, &e.Primary) || over(e.altPort, &e.Alternate) {
 		return true
@@ -159,7 +161,7 @@ func (m *Manager) Awaits(d *Datagram) bool {
 	if p == nil {
 		return false
 	}
-	in := stimulus{datagram: *d, port: p, from: p.peerAddress(d.Path.RemoteGID, d.Path.RemoteLID)}
+	in := stimulus{datagram: *d, port: p, from: p.peerAddress(&d.Path)}
 	e, _ := m.addressee(&in, msgREP)
 	return e != nil && (e.state == cm.REQSent || e.state == cm.SIDRReqSent)
 }
@@ -171,9 +173,11 @@ func (m *Manager) Reissue(d *Datagram, v mad.Version) {
 	}
 	_, id := d.MAD.IDs()
 	e := m.slots.at(m.byID[id])
-	question := m.messages.at(e.question)
-	e.version, e.tries, m.peers.at(e.peer).version = v, 0, v
-	question.Stamp(v, e.tid, question.Header().AttrMod)
-	m.touch(e)
+	// A delegated request has no timer, so a restart does not keep its deadline.
+	if e.giveUp == 0 {
+		e.giveUp = m.now.add(e.patience * time.Duration(e.retries+1))
+	}
+	e.tries = 0
+	m.restamp(e, v)
 	m.transmit(e)
 }

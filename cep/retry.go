@@ -40,7 +40,7 @@ func retry(m *Manager, e *endpoint, _ *stimulus) error {
 
 // answered notes word from the peer about our question.
 func (m *Manager) answered(e *endpoint) {
-	if l, took := &m.cfg.Node.load, min(time.Duration(m.now-e.since), e.patience); e.tries > 0 {
+	if l, took := &m.cfg.Node.load, min(time.Duration(m.now-e.since), e.patience); e.tries > 0 && !e.delegated() {
 		// After a retry we cannot tell which send was answered. Counting none of the
 		// time would keep a slow peer's retries early for ever, and counting all of
 		// it would let losses put them off further and further.

@@ -10,7 +10,8 @@ import (
 // Datagram is a MAD and its way, in either direction.
 type Datagram struct {
 	Port PortID
-	// Path needs, on arrival, LocalGID and the sender's RemoteGID or RemoteLID.
+	// Path needs, on arrival, LocalGID and the sender's RemoteGID or RemoteLID. On
+	// InfiniBand a HopLimit above zero says that it came with a global route header.
 	Path cm.Path
 	MAD  mad.MAD
 }
@@ -55,7 +56,7 @@ func (m *Manager) ask(e *endpoint, msg *mad.MAD, retries uint8) {
 	m.keep(&e.question, msg)
 	e.tries, e.service = 0, 0
 	e.giveUp = m.now.add(e.patience * time.Duration(retries+1))
-	if attr := msg.Attr(); attr != mad.AttrREQ && attr != mad.AttrDREQ || m.enterWindow(e) {
+	if attr := msg.Attr(); e.delegated() || attr != mad.AttrREQ && attr != mad.AttrDREQ || m.enterWindow(e) {
 		m.transmit(e)
 	}
 }
@@ -71,6 +72,10 @@ func (m *Manager) transmit(e *endpoint) {
 	}
 	e.tries = min(e.tries, 254) + 1
 	m.send(e, m.messages.at(e.question))
+	if e.delegated() {
+		m.awaitDelegate(e)
+		return
+	}
 	m.arm(e, min(m.now.add(gap), e.giveUp))
 }
 

@@ -35,6 +35,7 @@ func takeResolution(m *Manager, e *endpoint, in *stimulus) error {
 	var rep mad.SIDRRep
 	if rep.Decode(&in.datagram.MAD); rep.Status == mad.SIDRSuccess {
 		e.RemoteQPN = rep.QPN
+		m.takeAgreed(e)
 		m.end(e, Closed, nil)
 	}
 	m.end(e, Rejected, &in.datagram.MAD)

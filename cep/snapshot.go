@@ -80,6 +80,8 @@ const (
 	PeerDead
 	ByOperator
 	ByPolicy
+	// KernelLost is a delegated connection that the kernel's CM no longer has.
+	KernelLost
 )
 
 // Snapshot is an endpoint as inspection sees it.

@@ -71,6 +71,7 @@ type stimulus struct {
 	from     peerAddress
 	peer     peerID
 	arrival  arrival
+	agreed   Agreed
 
 	request    cm.Request
 	terms      Terms

@@ -22,6 +22,9 @@ func (m *Manager) call(h cm.Handle, on input) error {
 	if err != nil {
 		return err
 	}
+	if err := checkDelegated(e, on, &m.in); err != nil {
+		return err
+	}
 	return m.step(e, on)
 }
 

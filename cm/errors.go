@@ -20,12 +20,14 @@ const (
 	ErrDenied
 	ErrNoPath
 	ErrOverflow
+	// ErrUnsupported is a verb that the kernel's CM cannot do, towards a peer that has no agent.
+	ErrUnsupported
 )
 
 func (c Code) Error() string {
 	names := [...]string{"no error", "no such endpoint", "wrong state", "wrong role", "wrong transport",
 		"too much private data", "invalid argument", "no such port", "QP in use", "service in use",
-		"limit reached", "denied by policy", "no path", "the consumer fell too far behind"}
+		"limit reached", "denied by policy", "no path", "the consumer fell too far behind", "not supported"}
 	if int(c) >= len(names) {
 		return fmt.Sprintf("error %d", uint8(c))
 	}

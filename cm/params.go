@@ -120,6 +120,14 @@ type Resolution struct {
 	PrivateData []byte
 }
 
+// Record is the inverse of PathFromRecord.
+func (p Path) Record() mad.PathRecord {
+	return mad.PathRecord{DGID: p.RemoteGID, SGID: p.LocalGID, DLID: p.RemoteLID, SLID: p.LocalLID, FlowLabel: p.FlowLabel,
+		HopLimit: p.HopLimit, TrafficClass: p.TrafficClass, Reversible: true, PKey: p.PKey, SL: p.SL,
+		MTU: p.MTU, Rate: p.Rate, PacketLife: p.PacketLife,
+		MTUSelector: mad.SelectorExactly, RateSelector: mad.SelectorExactly, LifeSelector: mad.SelectorExactly}
+}
+
 // PathFromRecord takes a path as the subnet administrator describes it.
 func PathFromRecord(r *mad.PathRecord) Path {
 	return Path{LocalGID: r.SGID, RemoteGID: r.DGID, LocalLID: r.SLID, RemoteLID: r.DLID, PKey: r.PKey, MTU: r.MTU,

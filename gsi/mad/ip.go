@@ -33,6 +33,14 @@ func (id ServiceID) Port() (space PortSpace, port uint16, ok bool) {
 	return space, uint16(id), id>>32 == 0 && space.Valid()
 }
 
+// QKey is the Q_Key that Linux gives the datagram services of the ID's port space.
+func (id ServiceID) QKey() QKey {
+	if space, _, _ := id.Port(); space == SpaceIPoIB {
+		return 0x0b1b
+	}
+	return 0x01234567
+}
+
 func (id ServiceID) String() string {
 	space, port, ok := id.Port()
 	switch {

@@ -19,6 +19,7 @@ type PathRecord struct {
 	Reversible                              bool
 	NumbPath                                uint8
 	PKey                                    PKey
+	QoSClass                                uint16
 	SL                                      uint8
 	MTUSelector, RateSelector, LifeSelector uint8
 	MTU                                     MTU
@@ -38,6 +39,7 @@ func (r *PathRecord) layout(f fields) {
 	f.flag(49, 0, &r.Reversible)
 	field(f, 49, 1, 7, &r.NumbPath)
 	whole(f, 50, &r.PKey)
+	field(f, 52, 0, 12, &r.QoSClass)
 	field(f, 53, 4, 4, &r.SL)
 	field(f, 54, 0, 2, &r.MTUSelector)
 	field(f, 54, 2, 6, &r.MTU)
@@ -59,14 +61,37 @@ func ParsePathRecord(b [PathRecordSize]byte) (r PathRecord) {
 	return r
 }
 
-// PathQuery builds the Get that asks for one reversible path in a partition.
-func PathQuery(tid TID, sgid, dgid GID, pkey PKey) (m MAD) {
-	const dgidBit, sgidBit, reversibleBit, numbPathBit, pkeyBit = 2, 3, 11, 12, 13
+// PathRequest asks for one reversible path in a partition.
+type PathRequest struct {
+	SGID, DGID GID
+	PKey       PKey
+	// The administrator's QoS policy can choose a service level by these two.
+	// A zero ServiceID is left out; so is QoSClass, unless HasQoSClass.
+	ServiceID   ServiceID
+	QoSClass    uint16
+	HasQoSClass bool
+}
+
+// Query builds the Get.
+func (q PathRequest) Query(tid TID) (m MAD) {
+	const serviceBits, dgidBit, sgidBit, reversibleBit, numbPathBit, pkeyBit, qosClassBit = 3, 1 << 2, 1 << 3, 1 << 11, 1 << 12, 1 << 13, 1 << 14
+	components := uint64(dgidBit | sgidBit | reversibleBit | numbPathBit | pkeyBit)
+	if q.ServiceID != 0 {
+		components |= serviceBits
+	}
+	if q.HasQoSClass {
+		components |= qosClassBit
+	}
 	m.SetHeader(Header{BaseVersion: 1, Class: ClassSA, Version: 2, Method: MethodGet, TID: tid, Attr: AttrPathRecord})
-	be.PutUint64(m[saData-8:], 1<<dgidBit|1<<sgidBit|1<<reversibleBit|1<<numbPathBit|1<<pkeyBit)
-	r := PathRecord{SGID: sgid, DGID: dgid, PKey: pkey, Reversible: true, NumbPath: 1}
+	be.PutUint64(m[saData-8:], components)
+	r := PathRecord{ServiceID: q.ServiceID, SGID: q.SGID, DGID: q.DGID, PKey: q.PKey, QoSClass: q.QoSClass, Reversible: true, NumbPath: 1}
 	r.layout(fields{b: m[saData:], write: true})
 	return m
+}
+
+// PathQuery builds the Get for a PathRequest without a service or a class.
+func PathQuery(tid TID, sgid, dgid GID, pkey PKey) MAD {
+	return PathRequest{SGID: sgid, DGID: dgid, PKey: pkey}.Query(tid)
 }
 
 // PathRecord reads the record of an SA MAD.
