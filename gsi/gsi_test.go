@@ -116,7 +116,8 @@ func TestAgainstOpenSM(t *testing.T) {
 	defer ns.Close()
 	Sh(t, ns, "cc -Wall -Wextra -Werror -o %s/relay testdata/relay.c -libumad", dir)
 	Start(t, ns, exec.Command("ibsim", "-s", "-n", "testdata/fabric.net")).Await(t, "Network simulator ready")
-	sm := exec.Command("ibsim-run", "opensm", "-P", Must(filepath.Abs("testdata/partitions.conf"))(t), "-f", "stdout")
+	sm := exec.Command("ibsim-run", "opensm", "-P", Must(filepath.Abs("testdata/partitions.conf"))(t), "-f", "stdout",
+		"--qos", "--qos_policy_file", Must(filepath.Abs("testdata/qos-policy.conf"))(t))
 	sm.Dir, sm.Env = dir, append(os.Environ(), "OSM_CACHE_DIR="+dir, "OSM_TMP_DIR="+dir)
 	manager := Start(t, ns, sm)
 	manager.Await(t, "SUBNET UP")
@@ -145,9 +146,15 @@ func TestAgainstOpenSM(t *testing.T) {
 	r := Must(sa.Path(ctx, full.gid, limited.gid, 0x8001))(t)
 	Equal(t, "the path", fmt.Sprint(r.SLID, r.DLID, r.DGID, r.PKey.Partition(), r.MTU.Valid(), r.Reversible), fmt.Sprint(full.link.LID, limited.link.LID, limited.gid, mad.PKey(1), true, true))
 	// This asker missed the cache, and got to ask only after the others' query had ended.
-	Equal(t, "a latecomer's path", Must(sa.query(pathKey{full.gid, limited.gid, 0x8001}, sa.epoch))(t), r)
+	Equal(t, "a latecomer's path", Must(sa.query(mad.PathRequest{SGID: full.gid, DGID: limited.gid, PKey: 0x8001}, sa.epoch))(t), r)
 	Equal(t, "queries for 22 askers", sa.nextTID, 1)
 	Is(t, Err(sa.Path(ctx, full.gid, other.gid, 0x8001)), ErrNoPath)
+
+	// The QoS policy chooses a service level by the service, and by the class.
+	for level, q := range map[uint8]mad.PathRequest{0: {ServiceID: mad.SpaceTCP.Service(1)}, 2: {ServiceID: mad.SpaceTCP.Service(4420)}, 3: {QoSClass: 104, HasQoSClass: true}} {
+		q.SGID, q.DGID, q.PKey = full.gid, limited.gid, 0x8001
+		Equal(t, fmt.Sprintf("the level for %+v", q), Must(sa.PathFor(ctx, q))(t).SL, level)
+	}
 
 	// With the SM gone only the cache answers, until the port's LID changes.
 	manager.Kill()
@@ -155,5 +162,5 @@ func TestAgainstOpenSM(t *testing.T) {
 	full.link.LID++
 	sa.Follow(&full.link)
 	Fails(t, Err(sa.Path(ctx, full.gid, limited.gid, 0x8001)), "did not answer 4 queries")
-	Eventually(t, "all were sent", func() bool { return queries() == 2+saTries })
+	Eventually(t, "all were sent", func() bool { return queries() == 5+saTries })
 }

@@ -3,18 +3,18 @@ package gsi
 import (
 	"bytes"
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
+	"strconv"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -36,10 +36,25 @@ var (
 // Spec says which interface of a namespace to describe.
 type Spec struct {
 	IfName string
-	// Device is the RDMA device, or empty for the udp transport.
+	// Device is the RDMA device, or empty for the udp transport. Since a device
+	// can be renamed, its name counts only if neither PCI nor Index finds it.
 	Device string
+	// PCI is the address of the function that the device belongs to, if there is one.
+	PCI string
+	// Index is the kernel's number for the device, if HasIndex.
+	Index    uint32
+	HasIndex bool
 	// PKey names the partition. On RoCE it states the membership too.
 	PKey mad.PKey
+	// OwnPKey means that on InfiniBand the interface's own partition replaces PKey.
+	OwnPKey bool
+}
+
+// VLAN is an interface that the pod has put on top of the link.
+type VLAN struct {
+	IfName  string
+	IfIndex int
+	MTU     mad.MTU
 }
 
 // Address is a GID that the pod may use, and the IP address that stands for it.
@@ -62,6 +77,10 @@ type Link struct {
 	Addresses []Address
 	// Missing lists IP addresses that have no GID yet.
 	Missing []netip.Addr
+	// VLANs has the interface of each address that is not on the link itself.
+	VLANs map[netip.Addr]VLAN
+	// HopLimit4 and HopLimit6 are the namespace's, for routes that set none.
+	HopLimit4, HopLimit6 uint8
 
 	// Granted is the P_Key that the port really has.
 	Granted   mad.PKey
@@ -76,71 +95,134 @@ type Link struct {
 	SMSL       uint8
 	// SAPKeyIndex is the default partition's, where the administrator listens.
 	SAPKeyIndex uint16
+	// InterfacePKey is the partition that the IPoIB interface's own traffic is in.
+	InterfacePKey mad.PKey
 }
 
-// Describe reads the present state of a link.
-func Describe(ns *netns.NS, spec Spec) (*Link, error) {
+// InterfaceOf is the interface that has one of the link's addresses.
+func (l *Link) InterfaceOf(ip netip.Addr) VLAN {
+	if vlan, ok := l.VLANs[ip]; ok {
+		return vlan
+	}
+	return VLAN{l.IfName, l.IfIndex, l.MTU}
+}
+
+// Describe reads the present state of a link. An InfiniBand port must be active.
+func Describe(ns *netns.NS, spec Spec) (*Link, error) { return Refresh(ns, spec, nil) }
+
+// Refresh is Describe for a link that was once as known says, if that is not nil.
+// It reads less, and while an InfiniBand port is down, it keeps what the subnet
+// manager had given it.
+func Refresh(ns *netns.NS, spec Spec, known *Link) (*Link, error) {
 	link := &Link{Spec: spec, Transport: UDP, Ethernet: true, PortNum: 1, Granted: spec.PKey}
-	var ips []netip.Addr
-	var hardware net.HardwareAddr
-	err := ns.Do(func() error {
-		nic, err := netlink.LinkByName(spec.IfName)
-		if errors.As(err, new(netlink.LinkNotFoundError)) {
-			err = ErrGone
-		}
-		if err != nil {
-			return fmt.Errorf("interface %q of the pod %w", spec.IfName, err)
-		}
-		attrs := nic.Attrs()
-		link.IfIndex, link.MTU, hardware = attrs.Index, roceMTU(attrs.MTU), attrs.HardwareAddr
-		link.Up = attrs.RawFlags&unix.IFF_UP != 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0
-		if ips, err = addressesOf(nic); err != nil || spec.Device == "" {
-			return err
-		}
-		devices, err := netlink.RdmaLinkList()
-		for _, device := range devices {
-			if device.Attrs.Name == spec.Device {
-				link.DeviceIndex = device.Attrs.Index
-				return nil
-			}
-		}
-		return fmt.Errorf("RDMA device %s %w", spec.Device, cmp.Or(err, ErrGone))
+	var nic netdev
+	err := ns.Do(func() (err error) {
+		nic, err = link.readNetdev()
+		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	if spec.Device == "" {
-		link.Adapter = mad.GUIDFromMAC(hardware)
-		for i, ip := range ips {
-			link.Addresses = append(link.Addresses, Address{mad.GIDFromIP(ip), uint8(i), ip})
-		}
-		return link, nil
+	if spec.Device != "" {
+		return link, link.followDevice(ns, &nic, known)
 	}
-	// In exclusive mode the device shows only in the pod's own sysfs.
-	view := sysfs.Host
-	if exclusive, _ := netns.ExclusiveRDMA(); exclusive {
-		root, err := ns.Sysfs()
-		if err != nil {
-			return nil, fmt.Errorf("mounting the pod's sysfs: %w", err)
-		}
-		defer root.Close()
-		view = sysfs.FS(fmt.Sprintf("/proc/self/fd/%d", root.Fd()))
+	link.Adapter = mad.GUIDFromMAC(nic.hardware)
+	for i, ip := range nic.ips {
+		link.Addresses = append(link.Addresses, Address{mad.GIDFromIP(ip), uint8(i), ip})
 	}
-	return link, link.readDevice(view, ips, hardware)
+	return link, nil
 }
 
-func addressesOf(nic netlink.Link) (ips []netip.Addr, err error) {
-	var addrs []netlink.Addr
+// netdev is what the RDMA port's description needs from the interface.
+type netdev struct {
+	ips      []netip.Addr
+	hardware net.HardwareAddr
+	// childPKey is zero unless the interface is an IPoIB child.
+	childPKey mad.PKey
+}
+
+// readNetdev runs inside the namespace.
+func (l *Link) readNetdev() (n netdev, err error) {
+	nic, err := netlink.LinkByName(l.IfName)
+	if errors.As(err, new(netlink.LinkNotFoundError)) {
+		err = ErrGone
+	}
+	if err != nil {
+		return n, fmt.Errorf("interface %q of the pod %w", l.IfName, err)
+	}
+	attrs := nic.Attrs()
+	l.IfIndex, l.MTU, n.hardware = attrs.Index, roceMTU(attrs.MTU), attrs.HardwareAddr
+	l.Up = attrs.RawFlags&unix.IFF_UP != 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0
+	l.HopLimit4, l.HopLimit6 = readHopLimit("ipv4/ip_default_ttl"), readHopLimit("ipv6/conf/"+l.IfName+"/hop_limit")
+	if child, ok := nic.(*netlink.IPoIB); ok && attrs.ParentIndex != 0 {
+		n.childPKey = mad.PKey(child.Pkey)
+	}
+	n.ips, err = l.readAddresses()
+	return n, err
+}
+
+func readHopLimit(setting string) uint8 {
+	text, _ := os.ReadFile("/proc/sys/net/" + setting)
+	limit, _ := strconv.ParseUint(string(bytes.TrimSpace(text)), 10, 8)
+	return cmp.Or(uint8(limit), DefaultHopLimit)
+}
+
+// readAddresses lists the link's own addresses, and then those of its VLANs.
+func (l *Link) readAddresses() (ips []netip.Addr, err error) {
+	var all []netlink.Addr
 	for range 5 {
-		if addrs, err = netlink.AddrList(nic, netlink.FAMILY_ALL); !errors.Is(err, netlink.ErrDumpInterrupted) {
+		all, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
 			break
 		}
 	}
-	for _, a := range addrs[:min(len(addrs), MaxAddresses)] {
+	var onVLANs []netip.Addr
+	vlans := map[int]*VLAN{}
+	for _, a := range all {
 		ip, _ := netip.AddrFromSlice(a.IP)
-		ips = append(ips, ip.Unmap())
+		ip = ip.Unmap()
+		if a.LinkIndex == l.IfIndex {
+			ips = append(ips, ip)
+			continue
+		}
+		// A VLAN has its parent's link-local address.
+		if !ip.IsGlobalUnicast() || len(onVLANs) >= MaxAddresses {
+			continue
+		}
+		if _, seen := vlans[a.LinkIndex]; !seen {
+			vlans[a.LinkIndex] = l.vlanAt(a.LinkIndex)
+		}
+		if vlan := vlans[a.LinkIndex]; vlan != nil {
+			if l.VLANs == nil {
+				l.VLANs = map[netip.Addr]VLAN{}
+			}
+			l.VLANs[ip] = *vlan
+			onVLANs = append(onVLANs, ip)
+		}
 	}
-	return ips, err
+	// An address that the link has too is served there.
+	for _, ip := range ips {
+		delete(l.VLANs, ip)
+	}
+	for _, ip := range onVLANs {
+		if !slices.Contains(ips, ip) {
+			ips = append(ips, ip)
+		}
+	}
+	return ips[:min(len(ips), MaxAddresses)], err
+}
+
+// vlanAt is nil unless the interface is a VLAN on this link.
+func (l *Link) vlanAt(ifIndex int) *VLAN {
+	nic, err := netlink.LinkByIndex(ifIndex)
+	if err != nil {
+		return nil
+	}
+	// With a namespace ID, the parent's index is one of another namespace.
+	if a := nic.Attrs(); nic.Type() == "vlan" && a.ParentIndex == l.IfIndex && a.NetNsID < 0 {
+		return &VLAN{a.Name, a.Index, roceMTU(a.MTU)}
+	}
+	return nil
 }
 
 // roceMTU is the largest path MTU whose packets fit an Ethernet MTU.
@@ -151,83 +233,4 @@ func roceMTU(ethernet int) mad.MTU {
 		mtu--
 	}
 	return mtu
-}
-
-func (l *Link) readDevice(view sysfs.FS, ips []netip.Addr, hardware net.HardwareAddr) error {
-	ports := view.RDMAPorts(l.Device)
-	if len(ports) == 0 {
-		return fmt.Errorf("RDMA device %s %w", l.Device, ErrGone)
-	}
-	port := ports[0]
-	for _, other := range ports[1:] {
-		if gid := other.GID(0); other.GIDNetdev(0) == l.IfName || bytes.HasSuffix(hardware, gid[8:]) {
-			port = other
-		}
-	}
-	l.Transport, l.Ethernet, l.PortNum, l.Adapter = Umad, port.Ethernet(), port.Num, view.NodeGUID(l.Device)
-	if l.UmadNode, l.VerbsNode = port.UmadNode(), view.VerbsNode(l.Device); l.UmadNode == "" {
-		return fmt.Errorf("%s has no umad file: run modprobe ib_umad on the node", l.Device)
-	}
-	if l.Ethernet {
-		l.readGIDs(port, ips)
-		return nil
-	}
-	l.Up, l.MTU, l.LID = port.Active(), mad.MTU4096, port.LID()
-	l.SMLID, l.SMSL = port.SM()
-	gid := port.GID(0)
-	for _, ip := range ips {
-		l.Addresses = append(l.Addresses, Address{GID: gid, IP: ip})
-	}
-	if len(ips) == 0 {
-		l.Addresses = []Address{{GID: gid}}
-	}
-	return l.findPKey(port.PKeys(), mad.GUID(binary.BigEndian.Uint64(gid[8:])))
-}
-
-// readGIDs picks, for each of the pod's addresses, the entry on the pod's own
-// interface, v2 before v1. A shared device's table has other pods' too.
-func (l *Link) readGIDs(port sysfs.RDMAPort, ips []netip.Addr) {
-	found, wanted := map[netip.Addr]uint8{}, len(ips)
-	// A long run of free entries ends the search; each one costs a file read.
-	for i, free := 0, 0; i < 256 && wanted > 0 && free < 32; i++ {
-		index := uint8(i)
-		gid := port.GID(index)
-		if free++; !gid.IsZero() {
-			free = 0
-		}
-		if !slices.Contains(ips, gid.IP()) || port.GIDNetdev(index) != l.IfName {
-			continue
-		}
-		if _, have := found[gid.IP()]; port.GIDRoutable(index) {
-			found[gid.IP()] = index
-			wanted--
-		} else if !have {
-			found[gid.IP()] = index
-		}
-	}
-	for _, ip := range ips {
-		if index, ok := found[ip]; ok {
-			l.Addresses = append(l.Addresses, Address{mad.GIDFromIP(ip), index, ip})
-		} else if !ip.IsLinkLocalUnicast() {
-			l.Missing = append(l.Missing, ip)
-		}
-	}
-}
-
-// findPKey takes the membership that the subnet manager granted, full if both.
-func (l *Link) findPKey(table []mad.PKey, port mad.GUID) error {
-	indexOf := func(pkey mad.PKey) int {
-		if i := slices.Index(table, pkey|mad.FullMember); i >= 0 {
-			return i
-		}
-		return slices.Index(table, pkey.Partition())
-	}
-	l.SAPKeyIndex = uint16(max(indexOf(mad.DefaultPKey), 0))
-	if i := indexOf(l.PKey); i >= 0 {
-		l.Granted, l.PKeyIndex = table[i], uint16(i)
-		return nil
-	}
-	table = slices.DeleteFunc(table, func(p mad.PKey) bool { return p.Partition() == 0 })
-	return fmt.Errorf("%w: %s is not in partition %v (its table has %v): add GUID %v to that partition in the subnet manager",
-		ErrNotReady, l.Device, l.PKey, table, port)
 }

@@ -24,6 +24,8 @@ type Hop struct {
 	Next netip.Addr
 	// Local means that the destination is one of the pod's own addresses.
 	Local bool
+	// HopLimit is the route's own, or zero.
+	HopLimit uint8
 }
 
 // FindHop asks the routing table behind a netlink handle, which answers at
@@ -34,7 +36,7 @@ func FindHop(h *netlink.Handle, from, to netip.Addr, ifindex int) (Hop, error) {
 		return Hop{}, fmt.Errorf("the pod has no route to %v: %w", to, cmp.Or(err, error(unix.ENETUNREACH)))
 	}
 	r := routes[0]
-	hop := Hop{IfIndex: r.LinkIndex, Source: from, Next: to, Local: r.Type == unix.RTN_LOCAL}
+	hop := Hop{IfIndex: r.LinkIndex, Source: from, Next: to, Local: r.Type == unix.RTN_LOCAL, HopLimit: uint8(r.Hoplimit)}
 	if src, ok := netip.AddrFromSlice(r.Src); ok && !from.IsValid() {
 		hop.Source = src.Unmap()
 	}
@@ -83,4 +85,23 @@ func GIDOfNeighbour(hardware net.HardwareAddr) (mad.GID, bool) {
 		return mad.GID{}, false
 	}
 	return mad.GID(hardware[4:]), true
+}
+
+// FindIPoIBPeer gives the GID of the next hop from one IPoIB address to another.
+func FindIPoIBPeer(ctx context.Context, ns *netns.NS, from, to netip.Addr) (mad.GID, error) {
+	h, err := ns.Netlink()
+	if err != nil {
+		return mad.GID{}, err
+	}
+	defer h.Close()
+	hop, err := FindHop(h, from, to, 0)
+	if err != nil {
+		return mad.GID{}, err
+	}
+	hardware, err := FindNeighbour(ctx, ns, hop)
+	gid, ok := GIDOfNeighbour(hardware)
+	if !ok {
+		return gid, cmp.Or(err, fmt.Errorf("%v is not an IPoIB neighbour", hop.Next))
+	}
+	return gid, nil
 }

@@ -2,8 +2,10 @@ package gsi
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"os"
 	"sync"
@@ -21,6 +23,8 @@ const (
 	maxSAPaths  = 1 << 14
 	saPathLife  = 5 * time.Minute
 	saNoRecords = 3 << 8
+	// saGUID follows the subnet prefix in the administrator's well-known GID.
+	saGUID = 0x0200000000000002
 )
 
 // ErrNoPath means that the subnet administrator knows no such path.
@@ -29,24 +33,21 @@ var ErrNoPath = errors.New("the subnet administrator has no path")
 // SA asks a port's subnet administrator for paths, and remembers the answers.
 // It is safe for concurrent use.
 type SA struct {
-	file    *os.File
+	file    io.ReadWriteCloser
 	agent   uint32
 	timeout time.Duration
 	flights singleflight.Group
 	reading sync.WaitGroup
 
-	mu      sync.Mutex
-	where   Datagram
-	lid     mad.LID
-	epoch   int
-	nextTID uint32
-	waiting map[uint32]chan mad.MAD
-	paths   map[pathKey]knownPath
-}
-
-type pathKey struct {
-	from, to mad.GID
-	pkey     mad.PKey
+	mu    sync.Mutex
+	where Datagram
+	// needsGRH is set once the port has refused an address without a global route header.
+	needsGRH bool
+	lid      mad.LID
+	epoch    int
+	nextTID  uint32
+	waiting  map[uint32]chan mad.MAD
+	paths    map[mad.PathRequest]knownPath
 }
 
 type knownPath struct {
@@ -69,8 +70,8 @@ func OpenSA(ns *netns.NS, link *Link) (*SA, error) {
 	return newSA(file, agent, link, time.Second), nil
 }
 
-func newSA(file *os.File, agent uint32, link *Link, timeout time.Duration) *SA {
-	sa := &SA{file: file, agent: agent, timeout: timeout, waiting: map[uint32]chan mad.MAD{}, paths: map[pathKey]knownPath{}}
+func newSA(file io.ReadWriteCloser, agent uint32, link *Link, timeout time.Duration) *SA {
+	sa := &SA{file: file, agent: agent, timeout: timeout, waiting: map[uint32]chan mad.MAD{}, paths: map[mad.PathRequest]knownPath{}}
 	sa.Follow(link)
 	sa.reading.Go(sa.read)
 	return sa
@@ -80,7 +81,11 @@ func newSA(file *os.File, agent uint32, link *Link, timeout time.Duration) *SA {
 func (sa *SA) Follow(link *Link) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
-	where := Datagram{RemoteLID: link.SMLID, SL: link.SMSL, PKeyIndex: link.SAPKeyIndex}
+	where := Datagram{RemoteLID: link.SMLID, SL: link.SMSL, PKeyIndex: link.SAPKeyIndex, HopLimit: 1}
+	if len(link.Addresses) > 0 {
+		copy(where.RemoteGID[:8], link.Addresses[0].GID[:])
+		binary.BigEndian.PutUint64(where.RemoteGID[8:], saGUID)
+	}
 	if where != sa.where || link.LID != sa.lid {
 		sa.where, sa.lid = where, link.LID
 		sa.epoch++
@@ -92,7 +97,7 @@ func (sa *SA) Follow(link *Link) {
 func (sa *SA) Forget(to mad.GID) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
-	maps.DeleteFunc(sa.paths, func(k pathKey, _ knownPath) bool { return k.to == to })
+	maps.DeleteFunc(sa.paths, func(k mad.PathRequest, _ knownPath) bool { return k.DGID == to })
 }
 
 // Close ends the channel.
@@ -122,7 +127,11 @@ func (sa *SA) read() {
 
 // Path finds a reversible path. Concurrent askers share one query.
 func (sa *SA) Path(ctx context.Context, from, to mad.GID, pkey mad.PKey) (mad.PathRecord, error) {
-	key := pathKey{from, to, pkey}
+	return sa.PathFor(ctx, mad.PathRequest{SGID: from, DGID: to, PKey: pkey})
+}
+
+// PathFor is Path with a service and a QoS class.
+func (sa *SA) PathFor(ctx context.Context, key mad.PathRequest) (mad.PathRecord, error) {
 	record, epoch, ok := sa.recall(key)
 	if ok {
 		return record, nil
@@ -135,14 +144,14 @@ func (sa *SA) Path(ctx context.Context, from, to mad.GID, pkey mad.PKey) (mad.Pa
 	}
 }
 
-func (sa *SA) recall(key pathKey) (_ mad.PathRecord, epoch int, ok bool) {
+func (sa *SA) recall(key mad.PathRequest) (_ mad.PathRecord, epoch int, ok bool) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
 	known := sa.paths[key]
 	return known.PathRecord, sa.epoch, time.Now().Before(known.until)
 }
 
-func (sa *SA) query(key pathKey, epoch int) (mad.PathRecord, error) {
+func (sa *SA) query(key mad.PathRequest, epoch int) (mad.PathRecord, error) {
 	// Another query may have ended between this asker's look at the cache and now.
 	if record, _, ok := sa.recall(key); ok {
 		return record, nil
@@ -156,9 +165,9 @@ func (sa *SA) query(key pathKey, epoch int) (mad.PathRecord, error) {
 		case status&mad.StatusBusy != 0:
 			time.Sleep(sa.timeout / 4)
 		case status == saNoRecords:
-			return mad.PathRecord{}, fmt.Errorf("%w to %v in partition %v: both ports must be members, and one a full member", ErrNoPath, key.to, key.pkey)
+			return mad.PathRecord{}, fmt.Errorf("%w to %v in partition %v: both ports must be members, and one a full member", ErrNoPath, key.DGID, key.PKey)
 		case status != 0:
-			return mad.PathRecord{}, fmt.Errorf("%w to %v (status %#04x)", ErrNoPath, key.to, uint16(status))
+			return mad.PathRecord{}, fmt.Errorf("%w to %v (status %#04x)", ErrNoPath, key.DGID, uint16(status))
 		default:
 			sa.remember(key, reply.PathRecord(), epoch)
 			return reply.PathRecord(), nil
@@ -167,7 +176,7 @@ func (sa *SA) query(key pathKey, epoch int) (mad.PathRecord, error) {
 	return mad.PathRecord{}, fmt.Errorf("the subnet administrator did not answer %d queries; is a subnet manager running? %w", saTries, unix.ETIMEDOUT)
 }
 
-func (sa *SA) remember(key pathKey, record mad.PathRecord, epoch int) {
+func (sa *SA) remember(key mad.PathRequest, record mad.PathRecord, epoch int) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
 	if len(sa.paths) >= maxSAPaths {
@@ -178,11 +187,12 @@ func (sa *SA) remember(key pathKey, record mad.PathRecord, epoch int) {
 	}
 }
 
-func (sa *SA) exchange(key pathKey) (mad.MAD, error) {
+func (sa *SA) exchange(key mad.PathRequest) (mad.MAD, error) {
 	answer := make(chan mad.MAD, 1)
 	sa.mu.Lock()
 	sa.nextTID++
 	tid, d := sa.nextTID, sa.where
+	d.Global = sa.needsGRH
 	sa.waiting[tid] = answer
 	sa.mu.Unlock()
 	defer func() {
@@ -191,12 +201,17 @@ func (sa *SA) exchange(key pathKey) (mad.MAD, error) {
 		delete(sa.waiting, tid)
 	}()
 
-	var p umadPacket
-	d.MAD = mad.PathQuery(mad.TID(tid), key.from, key.to, key.pkey)
-	p.pack(sa.agent, &d)
-	// Without a timeout the kernel would not route the response to us.
-	p.timeoutMS = uint32(sa.timeout.Milliseconds())
-	if _, err := sa.file.Write(p.bytes()); err != nil {
+	d.MAD = key.Query(mad.TID(tid))
+	err := sa.write(&d)
+	// Only this error shows that a port demands a global route header; sysfs does not.
+	if errors.Is(err, unix.EINVAL) && !d.Global {
+		d.Global = true
+		err = sa.write(&d)
+		sa.mu.Lock()
+		sa.needsGRH = sa.needsGRH || err == nil
+		sa.mu.Unlock()
+	}
+	if err != nil {
 		return mad.MAD{}, err
 	}
 	select {
@@ -205,4 +220,13 @@ func (sa *SA) exchange(key pathKey) (mad.MAD, error) {
 	case <-time.After(sa.timeout):
 		return mad.MAD{}, unix.ETIMEDOUT
 	}
+}
+
+func (sa *SA) write(d *Datagram) error {
+	var p umadPacket
+	p.pack(sa.agent, d)
+	// Without a timeout the kernel would not route the response to us.
+	p.timeoutMS = uint32(sa.timeout.Milliseconds())
+	_, err := sa.file.Write(p.bytes())
+	return err
 }

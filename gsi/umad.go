@@ -1,10 +1,7 @@
 package gsi
 
 import (
-	"errors"
 	"fmt"
-	"sync"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -13,33 +10,13 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-const (
-	// A destination that took a write this recently has a neighbour entry.
-	warmFor = 5 * time.Second
-	// Limits of the slow path: destinations at once, and datagrams for each.
-	maxLanes, maxLaneDepth = 64, 1024
-)
-
+// umadPort only reads its file. A write holds a file's lock, which read and poll
+// take too, for as long as it sleeps; so the sender has files of its own.
 type umadPort struct {
-	fd                int
-	standard, private uint32
-	hasStandard       bool
-	ethernet          bool
-	pool              *Pool
-	packet            umadPacket
-
-	// mu guards what the lanes' goroutines share with the caller.
-	mu      sync.Mutex
-	warm    map[lane]time.Time
-	lanes   map[lane][]*Datagram
-	failed  int
-	closed  bool
-	running sync.WaitGroup
-}
-
-type lane struct {
-	from uint8
-	to   mad.GID
+	fd          int
+	hasStandard bool
+	packet      umadPacket
+	*sender
 }
 
 // OpenUmad registers for the CM class on a link's port: always under the
@@ -50,15 +27,24 @@ func OpenUmad(ns *netns.NS, link *Link, wantStandard bool, pool *Pool) (Port, er
 	if err != nil {
 		return nil, err
 	}
-	p := &umadPort{fd: fd, ethernet: link.Ethernet, pool: pool, warm: map[lane]time.Time{}, lanes: map[lane][]*Datagram{}}
+	p := &umadPort{fd: fd}
 	methods := []mad.Method{mad.MethodGet, mad.MethodSet, mad.MethodSend}
-	if p.private, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...); err != nil {
+	if _, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...); err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("registering for CM MADs on %s (does another agent serve it?): %w", link.Device, err)
 	}
 	if wantStandard {
-		p.standard, err = register(fd, mad.ClassCM, mad.VersionStandard, methods...)
+		_, err = register(fd, mad.ClassCM, mad.VersionStandard, methods...)
 		p.hasStandard = err == nil
+	}
+	// A shared device's port may outlive the pod that it was first opened for.
+	if exclusive, _ := netns.ExclusiveRDMA(); !exclusive {
+		ns = nil
+	}
+	node := link.UmadNode
+	if p.sender, err = newSender(pool, func() (writer, error) { return p.openWriter(ns, node) }); err != nil {
+		_ = unix.Close(fd)
+		return nil, err
 	}
 	return p, nil
 }
@@ -66,14 +52,45 @@ func OpenUmad(ns *netns.NS, link *Link, wantStandard bool, pool *Pool) (Port, er
 func (p *umadPort) Fd() int        { return p.fd }
 func (p *umadPort) Standard() bool { return p.hasStandard }
 
-// Close waits for a write in progress, which takes a second at most.
+// Close first sends what is queued, for a second at most.
 func (p *umadPort) Close() {
-	p.mu.Lock()
-	p.closed = true
-	p.mu.Unlock()
-	p.running.Wait()
+	p.sender.Close()
 	_ = unix.Close(p.fd)
 }
+
+// umadWriter is a file that only sends.
+type umadWriter struct {
+	fd     int
+	agent  uint32
+	packet umadPacket
+}
+
+func (p *umadPort) openWriter(ns *netns.NS, node string) (_ writer, err error) {
+	w := &umadWriter{}
+	if w.fd, err = openNode(ns, node); err != nil {
+		return nil, err
+	}
+	w.agent, err = register(w.fd, 0, 0)
+	// If our device has gone, the file's name may be another's by now.
+	ours := []unix.PollFd{{Fd: int32(p.fd)}}
+	_, _ = unix.Poll(ours, 0)
+	if ours[0].Revents&unix.POLLERR != 0 {
+		err = ErrGone
+	}
+	if err != nil {
+		w.Close()
+		return nil, fmt.Errorf("registering to send on %s: %w", node, err)
+	}
+	return w, nil
+}
+
+func (w *umadWriter) Write(d *Datagram) error {
+	w.packet.pack(w.agent, d)
+	_, err := unix.Write(w.fd, w.packet.bytes())
+	return err
+}
+
+func (w *umadWriter) Close() { _ = unix.Close(w.fd) }
 
 func (p *umadPort) Receive(batch []Datagram) (int, error) {
 	for i := range batch {
@@ -89,99 +106,4 @@ func (p *umadPort) Receive(batch []Datagram) (int, error) {
 		}
 	}
 	return len(batch), nil
-}
-
-func (p *umadPort) pack(packet *umadPacket, d *Datagram) []byte {
-	agent := p.private
-	if d.MAD.Version() == mad.VersionStandard && p.hasStandard {
-		agent = p.standard
-	}
-	packet.pack(agent, d)
-	return packet.bytes()
-}
-
-// writeNow is for a write that will not block, and skips the scheduler's bookkeeping.
-func (p *umadPort) writeNow(d *Datagram) error {
-	b := p.pack(&p.packet, d)
-	if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(p.fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b))); errno != 0 {
-		return errno
-	}
-	return nil
-}
-
-// Send writes at once where that cannot block. On RoCE the kernel resolves the
-// destination's MAC inside write, for up to a second, so a destination that is
-// not known to answer gets a goroutine of its own. So does a MAD that the
-// kernel refuses because an earlier one with its transaction ID is in flight.
-func (p *umadPort) Send(batch []*Datagram) (failed int) {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, d := range batch {
-		to := lane{d.GIDIndex, d.RemoteGID}
-		queue, busy := p.lanes[to]
-		if !busy && (!p.ethernet || now.Sub(p.warm[to]) < warmFor) {
-			err := p.writeNow(d)
-			if p.note(to, err, now); !errors.Is(err, unix.EINVAL) {
-				p.finish(d, err)
-				continue
-			}
-		}
-		if len(queue) >= maxLaneDepth || !busy && len(p.lanes) >= maxLanes {
-			p.finish(d, unix.ENOBUFS)
-			continue
-		}
-		if p.lanes[to] = append(queue, d); !busy {
-			p.running.Go(func() { p.drain(to) })
-		}
-	}
-	failed, p.failed = p.failed, 0
-	return failed
-}
-
-func (p *umadPort) finish(d *Datagram, err error) {
-	if p.pool.Put(d); err != nil {
-		p.failed++
-	}
-}
-
-func (p *umadPort) note(to lane, err error, now time.Time) {
-	const maxWarm = 1 << 14
-	if len(p.warm) >= maxWarm {
-		clear(p.warm)
-	}
-	if err == nil && p.ethernet {
-		p.warm[to] = now
-	} else if !errors.Is(err, unix.EINVAL) {
-		delete(p.warm, to)
-	}
-}
-
-func (p *umadPort) drain(to lane) {
-	var packet umadPacket
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for len(p.lanes[to]) > 0 && !p.closed {
-		d := p.lanes[to][0]
-		p.mu.Unlock()
-		began := time.Now()
-		b := p.pack(&packet, d)
-		_, err := unix.Write(p.fd, b)
-		// A write that failed slowly was a neighbour that did not answer.
-		unreachable := err != nil && time.Since(began) > time.Second/2
-		for pause := 100 * time.Microsecond; !unreachable && errors.Is(err, unix.EINVAL) && pause < time.Second/8; pause *= 2 {
-			time.Sleep(pause)
-			_, err = unix.Write(p.fd, b)
-		}
-		p.mu.Lock()
-		p.lanes[to] = p.lanes[to][1:]
-		p.note(to, err, time.Now())
-		if p.finish(d, err); unreachable {
-			break
-		}
-	}
-	for _, d := range p.lanes[to] {
-		p.finish(d, unix.EHOSTUNREACH)
-	}
-	delete(p.lanes, to)
 }

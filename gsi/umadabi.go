@@ -82,13 +82,18 @@ func register(fd int, class mad.Class, version mad.Version, methods ...mad.Metho
 }
 
 // openNode opens a file under /dev/infiniband from inside ns, which is the
-// only place it can be opened from in exclusive mode.
+// only place it can be opened from in exclusive mode. A nil ns is the caller's own.
 func openNode(ns *netns.NS, name string) (fd int, err error) {
 	path := "/dev/infiniband/" + name
-	err = ns.Do(func() (err error) {
+	open := func() (err error) {
 		fd, err = unix.Open(path, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 		return err
-	})
+	}
+	if ns == nil {
+		err = open()
+	} else {
+		err = ns.Do(open)
+	}
 	if err != nil {
 		return -1, fmt.Errorf("opening %s: %w", path, err)
 	}

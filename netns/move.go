@@ -40,6 +40,12 @@ func (ns *NS) TakeRDMA(device string) error {
 	if err != nil {
 		return err
 	}
+	return ns.TakeRDMAByIndex(link.Attrs.Index)
+}
+
+// TakeRDMAByIndex is TakeRDMA for a device that udev may rename meanwhile.
+func (ns *NS) TakeRDMAByIndex(index uint32) error {
+	link := &netlink.RdmaLink{Attrs: netlink.RdmaLinkAttrs{Index: index}}
 	return ns.control(func(fd int) error { return netlink.RdmaLinkSetNsFd(link, uint32(fd)) })
 }
 

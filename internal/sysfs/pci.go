@@ -163,3 +163,6 @@ func (s FS) Loaded(module string) bool { return s.exists("module", module) }
 
 // Carrier reports whether a netdev is up and has a link.
 func (s FS) Carrier(netdev string) bool { return s.number("class/net", netdev, "carrier") == 1 }
+
+// At is the sysfs whose root is an open file.
+func At(root *os.File) FS { return FS(fmt.Sprintf("/proc/self/fd/%d", root.Fd())) }

@@ -3,7 +3,6 @@ package sysfs
 import (
 	"fmt"
 	"strconv"
-	"strings"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -36,24 +35,10 @@ func (s FS) NodeGUID(device string) mad.GUID {
 	return guid
 }
 
-// VerbsNode is the name of the device's file under /dev/infiniband, or empty.
-func (s FS) VerbsNode(device string) string {
-	return s.charDevice("class/infiniband_verbs", "uverbs", device, 0)
-}
-
-// UmadNode is the name of the port's file under /dev/infiniband, or empty.
-func (p RDMAPort) UmadNode() string {
-	return p.FS.charDevice("class/infiniband_mad", "umad", p.Device, p.Num)
-}
-
-func (s FS) charDevice(class, prefix, device string, port uint8) string {
-	for _, name := range s.names(class) {
-		if strings.HasPrefix(name, prefix) && s.text(class, name, "ibdev") == device &&
-			(port == 0 || s.number(class, name, "port") == int(port)) {
-			return name
-		}
-	}
-	return ""
+// IWARP reports whether a device speaks iWARP, which has no InfiniBand CM.
+func (s FS) IWARP(device string) bool {
+	const rnic = 4
+	return s.number("class/infiniband", device, "node_type") == rnic
 }
 
 func (p RDMAPort) dir() string { return fmt.Sprintf("class/infiniband/%s/ports/%d", p.Device, p.Num) }
@@ -75,13 +60,12 @@ func (p RDMAPort) SM() (lid mad.LID, sl uint8) {
 	return mad.LID(p.FS.number(p.dir(), "sm_lid")), uint8(p.FS.number(p.dir(), "sm_sl"))
 }
 
-// PKeys is the port's P_Key table, by index.
-func (p RDMAPort) PKeys() []mad.PKey {
-	table := make([]mad.PKey, len(p.FS.names(p.dir(), "pkeys")))
-	for i := range table {
-		table[i] = mad.PKey(p.FS.number(p.dir(), "pkeys", strconv.Itoa(i)))
-	}
-	return table
+// PKeyTableSize counts the entries of the port's P_Key table, without reading any.
+func (p RDMAPort) PKeyTableSize() int { return len(p.FS.names(p.dir(), "pkeys")) }
+
+// PKey is one entry of the P_Key table. Reading it takes a firmware command.
+func (p RDMAPort) PKey(index uint16) mad.PKey {
+	return mad.PKey(p.FS.number(p.dir(), "pkeys", strconv.Itoa(int(index))))
 }
 
 // GID is one entry of the GID table, or zero.

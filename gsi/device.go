@@ -1,0 +1,150 @@
+package gsi
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+var errRenamed = errors.New("the RDMA device keeps changing its name")
+
+// followDevice describes the link's RDMA port. Sysfs knows it only by name, so
+// what is read there counts only if the name is still the same afterwards.
+func (l *Link) followDevice(ns *netns.NS, nic *netdev, known *Link) error {
+	// In exclusive mode the device shows only in the pod's own sysfs.
+	view := sysfs.Host
+	if exclusive, _ := netns.ExclusiveRDMA(); exclusive {
+		root, err := ns.Sysfs()
+		if err != nil {
+			return fmt.Errorf("mounting the pod's sysfs: %w", err)
+		}
+		defer root.Close()
+		view = sysfs.At(root)
+	}
+	blank := *l
+	return ns.Do(func() error {
+		for range 3 {
+			*l = blank
+			before, err := l.findDevice(view)
+			if errors.Is(err, errRenamed) {
+				continue
+			} else if err != nil {
+				return err
+			}
+			l.Device, l.DeviceIndex = before.Name, uint32(before.Index)
+			err = l.readDevice(view, nic, known)
+			if after, _ := rdmadev.ByIndex(before.Index); after == before {
+				return err
+			}
+		}
+		return errRenamed
+	})
+}
+
+func (l *Link) findDevice(view sysfs.FS) (device rdmadev.Device, err error) {
+	err = rdmadev.ErrNotFound
+	if l.HasIndex {
+		device, err = rdmadev.ByIndex(rdmadev.Index(l.Index))
+	}
+	if !errors.Is(err, rdmadev.ErrNotFound) {
+		return device, err
+	}
+	// A reset makes the device anew, and its old name may be another function's by then.
+	name := l.Device
+	if l.PCI != "" {
+		name = view.RDMADevice(sysfs.PCI(l.PCI))
+	}
+	device, err = rdmadev.ByName(name)
+	switch {
+	case l.PCI != "" && view.RDMADevice(sysfs.PCI(l.PCI)) != name:
+		return device, errRenamed
+	case errors.Is(err, rdmadev.ErrNotFound):
+		return device, fmt.Errorf("RDMA device %s %w", l.Device, ErrGone)
+	}
+	return device, err
+}
+
+func (l *Link) readDevice(view sysfs.FS, nic *netdev, known *Link) error {
+	if known != nil && known.DeviceIndex != l.DeviceIndex {
+		known = nil
+	}
+	port, err := l.choosePort(view, nic)
+	if err != nil {
+		return err
+	}
+	if known != nil {
+		l.UmadNode, l.VerbsNode = known.UmadNode, known.VerbsNode
+	} else if err := l.findNodes(); err != nil {
+		return err
+	}
+	if l.Ethernet {
+		l.readGIDs(port, nic.ips)
+		return nil
+	}
+	return l.readInfiniBand(port, nic, known)
+}
+
+func (l *Link) choosePort(view sysfs.FS, nic *netdev) (port sysfs.RDMAPort, err error) {
+	ports := view.RDMAPorts(l.Device)
+	if len(ports) == 0 {
+		return port, fmt.Errorf("RDMA device %s %w", l.Device, ErrGone)
+	}
+	if view.IWARP(l.Device) {
+		return port, fmt.Errorf("%s is an iWARP device, which has no InfiniBand CM to serve: switch the adapter to RoCE, or keep sriov-cni for this network", l.Device)
+	}
+	port = ports[0]
+	for _, other := range ports[1:] {
+		if gid := other.GID(0); other.GIDNetdev(0) == l.IfName || bytes.HasSuffix(nic.hardware, gid[8:]) {
+			port = other
+		}
+	}
+	l.Transport, l.Ethernet, l.PortNum, l.Adapter = Umad, port.Ethernet(), port.Num, view.NodeGUID(l.Device)
+	return port, nil
+}
+
+// findNodes asks the kernel: sysfs ties these files to a name, which another namespace's device may have too.
+func (l *Link) findNodes() (err error) {
+	index := rdmadev.Index(l.DeviceIndex)
+	l.VerbsNode, _ = rdmadev.VerbsNode(index) // without one the pod has no QPs, but the agent can serve it
+	if l.UmadNode, err = rdmadev.UmadNode(index, l.PortNum); err != nil {
+		return fmt.Errorf("%s has no umad file (%w): run modprobe ib_umad on the node", l.Device, err)
+	}
+	return nil
+}
+
+// readGIDs picks, for each of the pod's addresses, the entry on the pod's own
+// interface, v2 before v1. A shared device's table has other pods' too.
+func (l *Link) readGIDs(port sysfs.RDMAPort, ips []netip.Addr) {
+	found, wanted := map[netip.Addr]uint8{}, len(ips)
+	// A long run of free entries ends the search; each one costs a file read.
+	for i, free := 0, 0; i < 256 && wanted > 0 && free < 32; i++ {
+		index := uint8(i)
+		gid := port.GID(index)
+		if free++; !gid.IsZero() {
+			free = 0
+		}
+		if !slices.Contains(ips, gid.IP()) || port.GIDNetdev(index) != l.InterfaceOf(gid.IP()).IfName {
+			continue
+		}
+		if _, have := found[gid.IP()]; port.GIDRoutable(index) {
+			found[gid.IP()] = index
+			wanted--
+		} else if !have {
+			found[gid.IP()] = index
+		}
+	}
+	for _, ip := range ips {
+		if index, ok := found[ip]; ok {
+			l.Addresses = append(l.Addresses, Address{mad.GIDFromIP(ip), index, ip})
+		} else if !ip.IsLinkLocalUnicast() {
+			l.Missing = append(l.Missing, ip)
+		}
+	}
+}

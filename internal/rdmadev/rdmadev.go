@@ -1,0 +1,101 @@
+// Package rdmadev asks RDMA netlink about the devices of the calling thread's
+// network namespace. It knows a device by its index: udev may change the name at
+// any time, and on recent kernels two namespaces can each have a device of one name.
+package rdmadev
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// Index is the kernel's number for a device. It lasts through renames and moves,
+// and changes when the device is made anew.
+type Index uint32
+
+// Device is a device, under the name that it had when it was listed.
+type Device struct {
+	Index Index
+	Name  string
+}
+
+// ErrNotFound means that the namespace has no such device.
+var ErrNotFound = errors.New("no such RDMA device")
+
+// ByName finds a device.
+func ByName(name string) (Device, error) {
+	return find(func(a *netlink.RdmaLinkAttrs) bool { return a.Name == name })
+}
+
+// ByIndex finds a device.
+func ByIndex(index Index) (Device, error) {
+	return find(func(a *netlink.RdmaLinkAttrs) bool { return Index(a.Index) == index })
+}
+
+func find(match func(*netlink.RdmaLinkAttrs) bool) (Device, error) {
+	links, err := netlink.RdmaLinkList()
+	if err != nil {
+		return Device{}, fmt.Errorf("listing RDMA devices: %w", err)
+	}
+	i := slices.IndexFunc(links, func(l *netlink.RdmaLink) bool { return match(&l.Attrs) })
+	if i < 0 {
+		return Device{}, ErrNotFound
+	}
+	return Device{Index(links[i].Attrs.Index), links[i].Attrs.Name}, nil
+}
+
+// Rename fails with EEXIST if the name is taken.
+func Rename(index Index, name string) error {
+	return netlink.RdmaLinkSetName(&netlink.RdmaLink{Attrs: netlink.RdmaLinkAttrs{Index: uint32(index)}}, name)
+}
+
+// From rdma_netlink.h.
+const (
+	getCharDevice                          = 15
+	attrPortIndex                          = 3
+	attrCharDeviceType, attrCharDeviceName = 69, 70
+)
+
+// VerbsNode is the name of a device's verbs file under /dev/infiniband.
+func VerbsNode(index Index) (string, error) { return charDevice("uverbs", indexAttr(index)) }
+
+// UmadNode is the name of a port's MAD file under /dev/infiniband.
+func UmadNode(index Index, port uint8) (string, error) {
+	return charDevice("umad", indexAttr(index), nl.NewRtAttr(attrPortIndex, nl.Uint32Attr(uint32(port))))
+}
+
+// LoadKernelCM has the kernel load rdma_ucm if it can, as librdmacm does.
+func LoadKernelCM() error {
+	_, err := charDevice("rdma_cm")
+	return err
+}
+
+func indexAttr(index Index) *nl.RtAttr {
+	return nl.NewRtAttr(nl.RDMA_NLDEV_ATTR_DEV_INDEX, nl.Uint32Attr(uint32(index)))
+}
+
+// charDevice also makes the kernel load the module that provides the file.
+func charDevice(kind string, attrs ...*nl.RtAttr) (string, error) {
+	request := nl.NewNetlinkRequest(nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT|getCharDevice, 0)
+	request.AddData(nl.NewRtAttr(attrCharDeviceType, nl.ZeroTerminated(kind)))
+	for _, attr := range attrs {
+		request.AddData(attr)
+	}
+	replies, err := request.Execute(unix.NETLINK_RDMA, 0)
+	if err != nil {
+		return "", err
+	}
+	for _, reply := range replies {
+		fields, _ := nl.ParseRouteAttr(reply)
+		for _, field := range fields {
+			if field.Attr.Type == attrCharDeviceName {
+				return unix.ByteSliceToString(field.Value), nil
+			}
+		}
+	}
+	return "", unix.ENOENT
+}
