@@ -121,32 +121,39 @@ func (j *job) noteVF(pci sysfs.PCI) error {
 	if vf.Admin, err = j.hw.admin(j.sys, pci); err != nil {
 		return fmt.Errorf("reading the settings of VF %s: %w", pci, err)
 	}
-	device := j.sys.RDMADevice(pci)
-	if j.sys.InfiniBand(a.Name) {
+	device, err := j.readHCA(j.sys, pci)
+	if err != nil {
+		return err
+	}
+	_, infiniBand := j.hw.pkeyOf(link)
+	if infiniBand {
 		err = j.planGUID(vf, device)
 	} else {
 		vf.MAC = a.HardwareAddr.String()
 		err = j.planMAC(vf, device)
 	}
-	if err == nil {
-		j.rec.VF, j.rec.RDMADevice, j.rec.DeviceID = vf, device, cmp.Or(j.rec.DeviceID, string(pci))
+	if err != nil {
+		return err
 	}
-	return err
+	j.rec.VF, j.rec.DeviceID = vf, cmp.Or(j.rec.DeviceID, string(pci))
+	j.useHCA(device)
+	if infiniBand && !j.rec.OwnPKey {
+		j.rec.IPoIBParent = j.shortName("ibp")
+	}
+	return nil
 }
 
 // noGUID is how drivers, and the plugins before us, say that a VF has none.
 func noGUID(g mad.GUID) bool { return g == 0 || g == math.MaxUint64 }
 
-func (j *job) planGUID(vf *record.VF, device string) error {
+func (j *job) planGUID(vf *record.VF, device *hca) error {
 	if ethernet := slices.DeleteFunc(slices.Clone(j.AdminKeys), func(key string) bool { return key == "link_state" }); len(ethernet) > 0 || j.MAC != nil {
 		return misconfigured("%s: VF %s is InfiniBand, and that is an Ethernet setting", append(ethernet, "mac")[0], vf.PCI)
 	}
-	ports := j.sys.RDMAPorts(device)
-	if device == "" || len(ports) == 0 {
+	if device == nil {
 		return fmt.Errorf("InfiniBand VF %s has no RDMA device in the host's namespace", vf.PCI)
 	}
-	gid := ports[0].GID(0)
-	now := record.GUIDs{Node: j.sys.NodeGUID(device), Port: mad.GUID(binary.BigEndian.Uint64(gid[8:]))}
+	now := device.guids
 	if j.GUID == 0 && (noGUID(now.Node) || noGUID(now.Port)) {
 		j.GUID = mad.GUID(binary.BigEndian.Uint64(j.stableAddress(vf.PCI)))
 	}
@@ -157,11 +164,11 @@ func (j *job) planGUID(vf *record.VF, device string) error {
 }
 
 // A RoCE adapter derives its GUIDs from the MAC that the PF gives it, and has none without one.
-func (j *job) planMAC(vf *record.VF, device string) error {
+func (j *job) planMAC(vf *record.VF, device *hca) error {
 	if j.GUID != 0 {
 		return misconfigured("guid: VF %s is Ethernet, and takes its GUIDs from its MAC", vf.PCI)
 	}
-	if j.MAC == nil && device != "" && noGUID(j.sys.NodeGUID(device)) {
+	if j.MAC == nil && device != nil && noGUID(device.guids.Node) {
 		j.MAC = j.stableAddress(vf.PCI)[:6]
 	}
 	return nil

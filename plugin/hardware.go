@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
@@ -28,12 +29,20 @@ type hardware interface {
 	// busAddress works on a link of the calling thread's namespace.
 	busAddress(netlink.Link) sysfs.PCI
 	exclusive() (bool, error)
-	// moveRDMA gives a device a new name and namespace. It returns errNoDevice
-	// if from has no such device.
-	moveRDMA(from, to *netns.NS, name, newName string) error
-}
+	// sysfsOf is sysfs as a namespace sees it, until done is called.
+	sysfsOf(*netns.NS) (sys sysfs.FS, done func(), err error)
 
-var errNoDevice = errors.New("no such RDMA device")
+	// These work on the RDMA devices of the calling thread's namespace.
+	rdmaByName(string) (rdmadev.Device, error)
+	rdmaByIndex(rdmadev.Index) (rdmadev.Device, error)
+	renameRDMA(rdmadev.Index, string) error
+	moveRDMA(rdmadev.Index, *netns.NS) error
+
+	// pkeyOf gives an IPoIB interface's partition, and false for any other interface.
+	pkeyOf(netlink.Link) (mad.PKey, bool)
+	// addChild makes an IPoIB interface in another partition of its parent's port.
+	addChild(netlink.LinkAttrs, mad.PKey) error
+}
 
 type kernel struct{}
 
@@ -125,20 +134,28 @@ func (kernel) busAddress(link netlink.Link) sysfs.PCI {
 
 func (kernel) exclusive() (bool, error) { return netns.ExclusiveRDMA() }
 
-func (kernel) moveRDMA(from, to *netns.NS, name, newName string) error {
-	return from.Do(func() error {
-		device, err := netlink.RdmaLinkByName(name)
-		if err != nil {
-			return fmt.Errorf("%s: %w", name, errNoDevice)
-		}
-		if name != newName {
-			if err := netlink.RdmaLinkSetName(device, newName); err != nil {
-				return fmt.Errorf("renaming %s to %s (RDMA names are unique on the node): %w", name, newName, err)
-			}
-		}
-		if from.ID() == to.ID() {
-			return nil
-		}
-		return to.TakeRDMA(newName)
-	})
+func (kernel) sysfsOf(ns *netns.NS) (sysfs.FS, func(), error) {
+	root, err := ns.Sysfs()
+	if err != nil {
+		return "", nil, fmt.Errorf("mounting the pod's sysfs: %w", err)
+	}
+	return sysfs.At(root), func() { _ = root.Close() }, nil
+}
+
+func (kernel) rdmaByName(name string) (rdmadev.Device, error)          { return rdmadev.ByName(name) }
+func (kernel) rdmaByIndex(index rdmadev.Index) (rdmadev.Device, error) { return rdmadev.ByIndex(index) }
+func (kernel) renameRDMA(index rdmadev.Index, name string) error       { return rdmadev.Rename(index, name) }
+func (kernel) moveRDMA(index rdmadev.Index, to *netns.NS) error {
+	return to.TakeRDMAByIndex(uint32(index))
+}
+
+func (kernel) pkeyOf(link netlink.Link) (mad.PKey, bool) {
+	if ipoib, ok := link.(*netlink.IPoIB); ok {
+		return mad.PKey(ipoib.Pkey), true
+	}
+	return 0, link.Attrs().EncapType == "infiniband"
+}
+
+func (kernel) addChild(attrs netlink.LinkAttrs, pkey mad.PKey) error {
+	return netlink.LinkAdd(&netlink.IPoIB{LinkAttrs: attrs, Pkey: uint16(pkey), Mode: netlink.IPOIB_MODE_DATAGRAM})
 }

@@ -55,6 +55,8 @@ type Request struct {
 	SoftRoCE bool
 	// Isolate demands that other pods cannot see the RDMA device.
 	Isolate bool
+	// RequireRDMA refuses an interface that would get the udp transport.
+	RequireRDMA bool
 	// RDMAName is the device's name inside the pod.
 	RDMAName string
 
@@ -97,16 +99,22 @@ type job struct {
 	pod *netns.NS
 	// ownsDevice means that a chained interface is a device of its own.
 	ownsDevice bool
+	// adopted means that an earlier plugin has already put the RDMA device in the pod.
+	adopted bool
+	// infiniBand means that a chained interface is IPoIB.
+	infiniBand bool
 }
 
 var steps = []step{
 	{"configure the VF", hasVF, (*job).configureVF, (*job).restoreVF},
 	// Moving an RDMA device makes its IPoIB interface anew, so that goes first.
-	{"move the RDMA device", func(r *record.Record) bool { return r.RDMAMove != nil }, (*job).moveRDMA, (*job).returnRDMA},
+	{"move the RDMA device", func(r *record.Record) bool { return r.RDMAMove != nil && r.SoftRoCE == "" }, (*job).moveRDMA, (*job).returnRDMA},
 	{"move the VF", hasVF, (*job).moveVF, (*job).returnVF},
+	{"make the partition's interface", func(r *record.Record) bool { return r.IPoIBParent != "" }, (*job).addChild, (*job).deleteChild},
 	{"make the veth pair", func(r *record.Record) bool { return r.Veth != "" }, (*job).addVeth, (*job).deleteVeth},
 	// Moving an interface deletes its Soft-RoCE device, so that comes last.
 	{"add the Soft-RoCE device", func(r *record.Record) bool { return r.SoftRoCE != "" }, (*job).addSoftRoCE, (*job).deleteSoftRoCE},
+	{"move the Soft-RoCE device", func(r *record.Record) bool { return r.RDMAMove != nil && r.SoftRoCE != "" }, (*job).moveRDMA, (*job).returnRDMA},
 }
 
 func hasVF(r *record.Record) bool { return r.VF != nil }
@@ -152,7 +160,7 @@ func (h *Host) Apply(rec *record.Record, pod *netns.NS, r *Request) error {
 			}
 		}
 	}
-	return nil
+	return j.noteRDMAName()
 }
 
 // Undo restores all that a record describes. It goes on after an error, and

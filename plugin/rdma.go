@@ -2,15 +2,97 @@ package plugin
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 
 	"github.com/vishvananda/netlink"
+	"go.uber.org/zap"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
+
+// hca is a PCI function's RDMA device.
+type hca struct {
+	rdmadev.Device
+	function sysfs.PCI
+	guids    record.GUIDs
+	iWARP    bool
+}
+
+// readHCA gives nil if the function has no RDMA device in the calling thread's
+// namespace, which sys must be the view of. udev renames each new device, so what
+// is read under a name counts only if the function still has that name afterwards.
+func (h *Host) readHCA(sys sysfs.FS, function sysfs.PCI) (device *hca, err error) {
+	err = await(deviceWait, func() error {
+		device = nil
+		name := sys.RDMADevice(function)
+		if name == "" {
+			return nil
+		}
+		found, err := h.hw.rdmaByName(name)
+		device = &hca{Device: found, function: function, guids: record.GUIDs{Node: sys.NodeGUID(name)}, iWARP: sys.IWARP(name)}
+		if ports := sys.RDMAPorts(name); len(ports) > 0 {
+			gid := ports[0].GID(0)
+			device.guids.Port = mad.GUID(binary.BigEndian.Uint64(gid[8:]))
+		}
+		if err == nil && sys.RDMADevice(function) != name {
+			err = errors.New("it keeps changing its name")
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("the RDMA device of %s: %w", function, err)
+	}
+	if device != nil && device.iWARP {
+		return nil, misconfigured("%s (%s) is an iWARP device, which has no InfiniBand CM to serve: switch the adapter to RoCE, or keep sriov-cni for this network", device.Name, function)
+	}
+	return device, nil
+}
+
+// useHCA makes a device, if there is one, the attachment's.
+func (j *job) useHCA(device *hca) {
+	if device != nil {
+		j.rec.RDMADevice, j.rec.RDMAIndex, j.rec.RDMAFunction = device.Name, &device.Index, device.function
+	}
+}
+
+// followRDMADevice notes the device's new index, if a rebind has made it anew.
+func (j *job) followRDMADevice() error {
+	function := j.rec.RDMAFunction
+	if function == "" {
+		return nil
+	}
+	var device *hca
+	if err := await(deviceWait, func() (err error) {
+		if device, err = j.readHCA(j.sys, function); device == nil && err == nil {
+			return fmt.Errorf("VF %s has no RDMA device", function)
+		}
+		return err
+	}); err != nil || device.Index == *j.rec.RDMAIndex {
+		return err
+	}
+	j.rec.RDMAIndex = &device.Index
+	return j.store.Write(j.rec)
+}
+
+// noteRDMAName takes the name that the device has in the end.
+func (j *job) noteRDMAName() error {
+	if j.rec.RDMAIndex == nil {
+		return nil
+	}
+	return j.pod.Do(func() error {
+		device, err := j.hw.rdmaByIndex(*j.rec.RDMAIndex)
+		if err != nil {
+			return fmt.Errorf("RDMA device %s, in the pod: %w", j.rec.RDMADevice, err)
+		}
+		j.rec.RDMADevice = device.Name
+		return nil
+	})
+}
 
 // planChained finds the RDMA device behind an interface that another plugin
 // made: its own if it is a VF, and else its parent's, which it shares.
@@ -18,7 +100,9 @@ func (j *job) planChained() error {
 	var parent int
 	var pci sysfs.PCI
 	if err := j.inPod(func(link netlink.Link) error {
-		if pci = j.hw.busAddress(link); link.Type() != "veth" {
+		pci = j.hw.busAddress(link)
+		_, j.infiniBand = j.hw.pkeyOf(link)
+		if link.Type() != "veth" {
 			parent = link.Attrs().ParentIndex
 		}
 		return nil
@@ -26,9 +110,8 @@ func (j *job) planChained() error {
 		return err
 	}
 	if pci != "" {
-		j.rec.DeviceID, j.rec.RDMADevice = cmp.Or(j.rec.DeviceID, string(pci)), j.sys.RDMADevice(pci)
-		j.ownsDevice = true
-		return nil
+		j.rec.DeviceID, j.ownsDevice = cmp.Or(j.rec.DeviceID, string(pci)), true
+		return j.planOwnDevice(pci)
 	}
 	if parent == 0 || j.SoftRoCE {
 		return nil
@@ -37,24 +120,58 @@ func (j *job) planChained() error {
 	if err != nil {
 		return fmt.Errorf("the parent of %s: %w", j.rec.IfName, err)
 	}
-	name := lower.Attrs().Name
+	return j.planSharedDevice(lower.Attrs().Name)
+}
+
+// planOwnDevice looks on the host, and then in the pod, where an earlier plugin may have put the device.
+func (j *job) planOwnDevice(pci sysfs.PCI) error {
+	device, err := j.readHCA(j.sys, pci)
+	if exclusive, _ := j.hw.exclusive(); device != nil || err != nil || !exclusive {
+		j.useHCA(device)
+		return err
+	}
+	view, done, err := j.hw.sysfsOf(j.pod)
+	if err != nil {
+		return err
+	}
+	defer done()
+	return j.pod.Do(func() error {
+		device, err := j.readHCA(view, pci)
+		j.useHCA(device)
+		j.adopted = device != nil
+		return err
+	})
+}
+
+func (j *job) planSharedDevice(parent string) error {
 	for _, port := range j.sys.RDMAPorts("") {
-		if port.GIDNetdev(0) == name {
-			j.rec.RDMADevice = port.Device
+		if port.GIDNetdev(0) != parent {
+			continue
 		}
+		device, err := j.hw.rdmaByName(port.Device)
+		if err != nil {
+			return fmt.Errorf("RDMA device %s: %w", port.Device, err)
+		}
+		j.rec.RDMADevice, j.rec.RDMAIndex = device.Name, &device.Index
+		return nil
 	}
-	if pci = j.sys.DeviceOf(name); j.rec.RDMADevice == "" && pci != "" {
-		j.rec.RDMADevice = j.sys.RDMADevice(pci)
+	pci := j.sys.DeviceOf(parent)
+	if pci == "" {
+		return nil
 	}
-	return nil
+	device, err := j.readHCA(j.sys, pci)
+	j.useHCA(device)
+	return err
 }
 
 const toExclusive = "rdma system set netns exclusive"
 
 func (j *job) planRDMA() error {
 	rec := j.rec
-	if rec.RDMADevice == "" && !j.SoftRoCE && !j.Isolate {
-		return nil // the udp transport
+	if rec.RDMADevice == "" && !j.SoftRoCE {
+		if err := j.planUDP(); err != nil || !j.Isolate {
+			return err
+		}
 	}
 	exclusive, err := j.hw.exclusive()
 	switch {
@@ -62,57 +179,42 @@ func (j *job) planRDMA() error {
 		return misconfigured("the kernel has no RDMA subsystem (%v): run modprobe -a ib_umad ib_uverbs rdma_rxe, or drop softRoCE and rdmaIsolation", err)
 	case j.Isolate && !exclusive:
 		return misconfigured("rdmaIsolation: this node shares its RDMA devices between namespaces; before any pod starts, run: %s", toExclusive)
-	case rec.RDMADevice == "" && j.SoftRoCE && exclusive:
-		return misconfigured("softRoCE: a Soft-RoCE device cannot move between namespaces; before any pod starts, run: rdma system set netns shared")
 	case rec.RDMADevice == "" && j.SoftRoCE:
-		rec.SoftRoCE = cmp.Or(j.RDMAName, j.shortName("rxe"))
-		if rec.RDMADevice = rec.SoftRoCE; len(j.sys.RDMAPorts(rec.SoftRoCE)) > 0 {
-			return misconfigured("rdmaDeviceName: the node already has an RDMA device named %s", rec.SoftRoCE)
-		}
+		return j.planSoftRoCE(exclusive)
 	case rec.RDMADevice == "":
+	case j.adopted && j.RDMAName != "" && j.RDMAName != rec.RDMADevice:
+		return misconfigured("rdmaDeviceName: an earlier plugin has put the device in the pod, as %s; name it there", rec.RDMADevice)
+	case j.adopted:
 	case exclusive && rec.VF == nil && !j.ownsDevice:
 		return misconfigured("%s shares %s with the host, which exclusive mode forbids; use a VF, or run: rdma system set netns shared", rec.IfName, rec.RDMADevice)
+	case exclusive && j.infiniBand:
+		return misconfigured("%s is still on the host, and moving it would destroy %s with the addresses that the earlier plugin gave it; "+
+			`set "rdmaIsolation": true in that plugin's config`, rec.RDMADevice, rec.IfName)
 	case exclusive:
 		rec.RDMAMove = &record.RDMAMove{HostName: rec.RDMADevice, PodName: cmp.Or(j.RDMAName, rec.RDMADevice)}
-		if rec.RDMADevice = rec.RDMAMove.PodName; rec.RDMADevice != rec.RDMAMove.HostName && len(j.sys.RDMAPorts(rec.RDMADevice)) > 0 {
-			return misconfigured("rdmaDeviceName: the node already has an RDMA device named %s", rec.RDMADevice)
-		}
 	case j.RDMAName != "":
 		return misconfigured("rdmaDeviceName: a shared device has one name for everyone; before any pod starts, run: %s", toExclusive)
 	}
 	return nil
 }
 
-func (j *job) moveRDMA() error {
-	home, err := netns.Current()
-	if err != nil {
-		return err
+// planUDP deals with an interface that has no RDMA device.
+func (j *job) planUDP() error {
+	function := j.rec.VF != nil || j.ownsDevice
+	what := j.rec.IfName
+	if function {
+		what = "VF " + j.rec.DeviceID
 	}
-	defer home.Close()
-	return j.hw.moveRDMA(home, j.pod, j.rec.RDMAMove.HostName, j.rec.RDMAMove.PodName)
-}
-
-// returnRDMA looks in the pod, and then on the host: the device is there if it
-// was renamed but not moved, or if its namespace has died.
-func (j *job) returnRDMA() error {
-	home, err := netns.Current()
-	if err != nil {
-		return err
+	const cure = `load its RDMA driver, use an adapter whose VFs have RDMA, or set "softRoCE"`
+	switch {
+	case j.RequireRDMA:
+		return misconfigured("requireRDMA: %s has no RDMA device; %s", what, cure)
+	case j.Isolate && function:
+		return misconfigured("rdmaIsolation: %s has no RDMA device; %s", what, cure)
+	case function:
+		j.log.Warn(`the VF has no RDMA device, so the pod gets the udp transport and no QPs; "requireRDMA" makes this an error`, zap.String("vf", j.rec.DeviceID))
 	}
-	defer home.Close()
-	move, err := j.rec.RDMAMove, errNoDevice
-	if j.pod != nil {
-		err = j.hw.moveRDMA(j.pod, home, move.PodName, move.HostName)
-	}
-	if !errors.Is(err, errNoDevice) || move.PodName == move.HostName {
-		return ignore(err, errNoDevice)
-	}
-	return ignore(await(deviceWait, func() error {
-		if len(j.sys.RDMAPorts(move.HostName)) > 0 {
-			return nil
-		}
-		return j.hw.moveRDMA(home, home, move.PodName, move.HostName)
-	}), errNoDevice)
+	return nil
 }
 
 func ignore(err, expected error) error {
@@ -120,23 +222,4 @@ func ignore(err, expected error) error {
 		return nil
 	}
 	return err
-}
-
-func (j *job) addSoftRoCE() error {
-	err := j.pod.Do(func() error { return netlink.RdmaLinkAdd(j.rec.SoftRoCE, "rxe", j.rec.IfName) })
-	if err != nil {
-		return fmt.Errorf("%w (it takes the module rdma_rxe, and a kernel whose Soft-RoCE works in network namespaces)", err)
-	}
-	return nil
-}
-
-func (j *job) deleteSoftRoCE() error {
-	if len(j.sys.RDMAPorts(j.rec.SoftRoCE)) == 0 {
-		return nil
-	}
-	remove := func() error { return netlink.RdmaLinkDel(j.rec.SoftRoCE) }
-	if j.pod != nil {
-		return j.pod.Do(remove)
-	}
-	return remove()
 }

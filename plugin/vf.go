@@ -60,27 +60,41 @@ func (j *job) configureVF() error {
 			return fmt.Errorf("giving VF %s the GUID %v: %w", vf.PCI, j.GUID, err)
 		}
 	}
-	// A driver reads its GUIDs once, when it is bound; the device may come back under another name.
-	if hca := j.sys.RDMADevice(vf.PCI) != ""; hca && (vf.GUIDs != nil || want.MAC != vf.Admin.MAC) {
+	// A driver reads its GUIDs once, when it is bound.
+	if j.rec.RDMAFunction != "" && (vf.GUIDs != nil || want.MAC != vf.Admin.MAC) {
 		if err := j.rebind(); err != nil {
 			return err
 		}
-		return await(deviceWait, j.followRDMADevice)
 	}
-	return nil
+	// This may rebind too, and so comes before the RDMA device is moved.
+	if j.MAC != nil {
+		if err := j.setMAC(j.MAC); err != nil {
+			return err
+		}
+	}
+	return j.followRDMADevice()
 }
 
-func (j *job) followRDMADevice() error {
-	name := j.sys.RDMADevice(j.rec.VF.PCI)
-	if name == "" {
-		return fmt.Errorf("VF %s has no RDMA device", j.rec.VF.PCI)
+// linkHere finds a device's interface in the calling thread's namespace, or gives nil.
+func (j *job) linkHere(pci sysfs.PCI) (netlink.Link, error) {
+	links, err := netlink.LinkList()
+	for _, link := range links {
+		if j.hw.busAddress(link) == pci {
+			return link, nil
+		}
 	}
-	j.rec.RDMADevice = name
-	if move := j.rec.RDMAMove; move != nil {
-		*move = record.RDMAMove{HostName: name, PodName: cmp.Or(j.RDMAName, name)}
-		j.rec.RDMADevice = move.PodName
+	return nil, err
+}
+
+// rename leaves the interface down.
+func rename(link netlink.Link, name string) error {
+	if link.Attrs().Name == name {
+		return nil
 	}
-	return j.store.Write(j.rec)
+	if err := errors.Join(netlink.LinkSetDown(link), netns.FreeName(link, name)); err != nil {
+		return err
+	}
+	return netlink.LinkSetName(link, name)
 }
 
 // setMAC gives the interface an address. Some drivers take one only from their
@@ -103,19 +117,44 @@ func (j *job) setMAC(mac net.HardwareAddr) error {
 }
 
 func (j *job) moveVF() error {
-	if j.MAC != nil {
-		if err := j.setMAC(j.MAC); err != nil {
+	if err := await(deviceWait, j.findVF); err != nil {
+		return err
+	}
+	if err := j.takeVF(); err != nil {
+		return fmt.Errorf("VF %s as %s: %w", j.rec.VF.PCI, j.rec.IfName, err)
+	}
+	return j.inPod(j.raise)
+}
+
+// linkInPod finds an IPoIB interface that has followed its RDMA device, as it does
+// from Linux 6.17 on. Before that it is made on the host.
+func (j *job) linkInPod() (link netlink.Link) {
+	if j.rec.RDMAMove != nil {
+		_ = j.pod.Do(func() (err error) { // if it cannot be looked for there, it is not found
+			link, err = j.linkHere(j.rec.VF.PCI)
 			return err
-		}
+		})
+	}
+	return link
+}
+
+func (j *job) findVF() error {
+	_, err := j.hostLink(j.rec.VF.PCI, 0)
+	if err != nil && j.linkInPod() != nil {
+		return nil
+	}
+	return err
+}
+
+func (j *job) takeVF() error {
+	if link := j.linkInPod(); link != nil {
+		return j.pod.Do(func() error { return rename(link, j.rec.IfName) })
 	}
 	link, err := j.hostLink(j.rec.VF.PCI, deviceWait)
 	if err != nil {
 		return err
 	}
-	if err := j.pod.TakeLink(link, j.rec.IfName); err != nil {
-		return fmt.Errorf("%s (%s) as %s: %w", link.Attrs().Name, j.rec.VF.PCI, j.rec.IfName, err)
-	}
-	return j.inPod(j.raise)
+	return j.pod.TakeLink(link, j.rec.IfName)
 }
 
 func (j *job) raise(link netlink.Link) error {
@@ -143,13 +182,11 @@ func (j *job) returnVF() error {
 		name = j.shortName("vf")
 	}
 	return j.pod.Do(func() error {
-		links, err := netlink.LinkList()
-		for _, link := range links {
-			if j.hw.busAddress(link) == vf.PCI {
-				return home.TakeLink(link, name)
-			}
+		link, err := j.linkHere(vf.PCI)
+		if link == nil {
+			return err
 		}
-		return err
+		return home.TakeLink(link, name)
 	})
 }
 
@@ -203,7 +240,7 @@ func (j *job) restoreLink() error {
 	if other, err := netlink.LinkByName(vf.Name); err == nil && other.Attrs().Index != a.Index {
 		j.log.Warn("another interface has taken the VF's name", zap.String("name", vf.Name), zap.String("instead", a.Name))
 	} else if a.Name != vf.Name {
-		failures = append(failures, netlink.LinkSetDown(link), netns.FreeName(link, vf.Name), netlink.LinkSetName(link, vf.Name))
+		failures = append(failures, rename(link, vf.Name))
 		a.Flags &^= net.FlagUp
 	}
 	for _, name := range vf.AltNames {

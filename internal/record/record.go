@@ -10,12 +10,13 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// Version is the stored format's.
-const Version = 1
+// Version is the stored format's. Version 2 only adds fields to version 1.
+const Version = 2
 
 // DefaultDir holds the records and the agent's journal.
 const DefaultDir = "/var/lib/rdma-cm-plugin"
@@ -42,12 +43,20 @@ type Attachment struct {
 	NetnsID netns.ID `json:"netnsID"`
 	// DeviceID is the ID that a device plugin allocated, or the VF's address.
 	DeviceID string `json:"deviceID,omitempty"`
-	// RDMADevice is empty for the udp transport.
-	RDMADevice   string         `json:"rdmaDevice,omitempty"`
-	PKey         mad.PKey       `json:"pkey"`
-	TrafficClass uint8          `json:"trafficClass,omitempty"`
-	HopLimit     uint8          `json:"hopLimit,omitempty"`
-	Policy       *policy.Policy `json:"policy,omitempty"`
+	// RDMADevice is empty for the udp transport. It is the name that the device had
+	// at ADD, which can change: RDMAIndex and RDMAFunction say which device it is.
+	RDMADevice string         `json:"rdmaDevice,omitempty"`
+	RDMAIndex  *rdmadev.Index `json:"rdmaIndex,omitempty"`
+	// RDMAFunction is the PCI function that the device belongs to, if there is one.
+	RDMAFunction sysfs.PCI `json:"rdmaFunction,omitempty"`
+	PKey         mad.PKey  `json:"pkey"`
+	// OwnPKey means that the network names no partition, so that on InfiniBand the interface's counts.
+	OwnPKey      bool  `json:"ownPKey,omitempty"`
+	TrafficClass uint8 `json:"trafficClass,omitempty"`
+	// HasTrafficClass tells a class of zero from none, which leaves the device's default.
+	HasTrafficClass bool           `json:"hasTrafficClass,omitempty"`
+	HopLimit        uint8          `json:"hopLimit,omitempty"`
+	Policy          *policy.Policy `json:"policy,omitempty"`
 }
 
 // Owner names the attachment's pod to people.
@@ -72,7 +81,9 @@ type Record struct {
 	Veth     string    `json:"veth,omitempty"`
 	SoftRoCE string    `json:"softRoCE,omitempty"`
 	RDMAMove *RDMAMove `json:"rdmaMove,omitempty"`
-	IPAM     bool      `json:"ipam,omitempty"`
+	// IPoIBParent is the name of the VF in the pod, if IfName has to be a child of it.
+	IPoIBParent string `json:"ipoibParent,omitempty"`
+	IPAM        bool   `json:"ipam,omitempty"`
 	// DeviceInfo is the file written for Multus.
 	DeviceInfo string `json:"deviceInfo,omitempty"`
 	// Served means that the interface is complete, and the agent is to serve it.
@@ -117,6 +128,13 @@ type GUIDs struct {
 type RDMAMove struct {
 	HostName string `json:"hostName"`
 	PodName  string `json:"podName"`
+}
+
+// upgrade completes a record of an earlier version.
+func (r *Record) upgrade() {
+	if r.Version == 1 && r.VF != nil && r.RDMADevice != "" && r.SoftRoCE == "" {
+		r.RDMAFunction = r.VF.PCI
+	}
 }
 
 // BootID changes with every boot.

@@ -66,6 +66,7 @@ func read(path string) (*Record, error) {
 	if err != nil {
 		return nil, fmt.Errorf("attachment record %s: %w", path, err)
 	}
+	r.upgrade()
 	return &r, nil
 }
 

@@ -53,7 +53,7 @@ func (c *call) add(ctx context.Context) error {
 	case c.resourceName != "" && c.deviceID == "":
 		err = c.addAllocated(ctx, pod, result)
 	case slices.ContainsFunc(result.Interfaces, func(i *current.Interface) bool { return i.Name == c.args.IfName && i.Sandbox != "" }):
-		c.Request = plugin.Request{Chained: true, SoftRoCE: c.SoftRoCE, Isolate: c.Isolate, RDMAName: c.RDMAName}
+		c.Request = plugin.Request{Chained: true, SoftRoCE: c.SoftRoCE, Isolate: c.Isolate, RequireRDMA: c.RequireRDMA, RDMAName: c.RDMAName}
 		fallthrough
 	case c.Device != "" || c.Bridge != "" || len(c.Masters) > 0:
 		err = c.attach(ctx, pod, c.args.IfName, result)
@@ -126,7 +126,7 @@ func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result 
 	}
 	rec := &record.Record{BootID: record.BootID(), CNIIfName: c.args.IfName, DeviceInfo: c.deviceInfoFile, IPAM: c.IPAM.Type != "" && !c.Chained,
 		Attachment: record.Attachment{Key: key, Pod: c.pod, Network: c.Name, Netns: c.args.Netns, NetnsID: pod.ID(), DeviceID: c.deviceID,
-			PKey: c.pkey, TrafficClass: c.trafficClass, HopLimit: c.hopLimit, Policy: c.policy}}
+			PKey: c.pkey, OwnPKey: !c.hasPKey, TrafficClass: c.trafficClass, HasTrafficClass: c.hasTrafficClass, HopLimit: c.hopLimit, Policy: c.policy}}
 	if err := c.host.Plan(rec, pod, &c.Request); err != nil {
 		return err
 	}
@@ -170,13 +170,26 @@ func (c *call) complete(ctx context.Context, rec *record.Record, pod *netns.NS, 
 			return err
 		}
 	}
+	if rec.HopLimit != 0 {
+		if err := pod.Do(func() error { return setHopLimit(rec.IfName, rec.HopLimit) }); err != nil {
+			return err
+		}
+	}
+	if err := c.joinRails(rec, pod); err != nil {
+		return err
+	}
 	c.log.Debug("step", zap.String("name", "record"))
 	rec.Served = true
 	if err := cmp.Or(writeDeviceInfo(rec), c.store.Write(rec)); err != nil {
 		return err
 	}
 	c.log.Debug("step", zap.String("name", "register with the agent"))
-	return c.withAgent(func() error { return c.agent.Attach(ctx, &rec.Attachment) })
+	err := c.withAgent(func() error { return c.agent.Attach(ctx, &rec.Attachment) })
+	if _, refused := errors.AsType[*nodeapi.Error](err); refused && rec.SoftRoCE != "" && rec.RDMAMove != nil {
+		return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("softRoCE: %v; most kernels' Soft-RoCE has no QP 1 after a move "+
+			"between namespaces, so before any pod starts, run: rdma system set netns shared", err), "")
+	}
+	return err
 }
 
 // writeDeviceInfo writes the file that Multus copies into the pod's network status.

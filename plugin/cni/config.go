@@ -37,9 +37,10 @@ type config struct {
 	deviceID string
 	pod      record.Pod
 
-	pkey                   mad.PKey
-	trafficClass, hopLimit uint8
-	policy                 *policy.Policy
+	pkey                     mad.PKey
+	trafficClass, hopLimit   uint8
+	hasPKey, hasTrafficClass bool
+	policy                   *policy.Policy
 
 	// resourceName has the agent ask the kubelet for the VFs, which are named interfacePrefix and a number.
 	resourceName, interfacePrefix string
@@ -225,6 +226,7 @@ func parseConfig(stdin []byte, args string) (c *config, err error) {
 func (c *config) readDevice(top, runtime *object) {
 	c.Bridge, c.CreateBridge = parsed(top, "bridge", parseName), top.isOn("createBridge")
 	c.SoftRoCE, c.Isolate = top.isOn("softRoCE"), top.isOn("rdmaIsolation")
+	c.RequireRDMA = top.isOn("requireRDMA")
 	c.MTU, _ = top.number("mtu", 0, 65520)
 	c.resourceName, c.interfacePrefix = top.text("resourceName"), cmp.Or(parsed(top, "interfacePrefix", parseName), "rdma")
 	if v := top.raw("master"); json.Unmarshal(v, &c.Masters) != nil {
@@ -253,6 +255,7 @@ func (c *config) useDevice(id string) (err error) {
 func (c *config) readScope(top *object) {
 	c.pkey = mad.DefaultPKey
 	if v := top.raw("pkey"); v != nil && string(v) != `""` {
+		c.hasPKey = true
 		if err := c.pkey.UnmarshalJSON(v); err != nil {
 			top.fail("pkey", "%v", err)
 		}
@@ -261,7 +264,8 @@ func (c *config) readScope(top *object) {
 	if c.pkey |= mad.FullMember; top.choice("membership", "full", "limited") == 1 {
 		c.pkey = c.pkey.Partition()
 	}
-	class, _ := top.number("trafficClass", 0, 255)
+	class, hasClass := top.number("trafficClass", 0, 255)
+	c.hasTrafficClass = hasClass
 	hops, _ := top.number("hopLimit", 1, 255)
 	c.trafficClass, c.hopLimit = uint8(class), uint8(hops)
 	if v := top.raw("policy"); v != nil {

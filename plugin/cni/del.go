@@ -60,7 +60,7 @@ func (c *call) undo(ctx context.Context, rec *record.Record) error {
 			c.log.Warn("the agent could not disconnect the pod's connections", zap.Error(err))
 		}
 	}
-	err := c.host.Undo(rec)
+	err := errors.Join(c.leaveRails(rec), c.host.Undo(rec))
 	if rec.IPAM && c.IPAM.Type != "" {
 		// A plugin that is not there has leased nothing.
 		if _, failure := c.runIPAM(ctx, "DEL", rec.Key); !errors.Is(failure, errNoIPAM) {
