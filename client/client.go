@@ -14,7 +14,6 @@ import (
 	"maps"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"syscall"
@@ -52,7 +51,7 @@ type Client struct {
 	raw       syscall.RawConn
 	calls     map[uint32]*call
 	endpoints map[cm.Handle]*Endpoint
-	routes    map[[2]netip.Addr]*cachedRoute
+	routes    map[routeKey]*cachedRoute
 	outbox
 }
 

@@ -67,7 +67,7 @@ func (d *Dialer) dial(ctx context.Context, to netip.AddrPort) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	route, err := client.Resolve(ctx, d.Source, to.Addr())
+	route, err := client.resolveService(ctx, d.Source, to.Addr(), mad.SpaceTCP.Service(to.Port()))
 	if err != nil {
 		return nil, err
 	}

@@ -45,17 +45,27 @@ type cachedRoute struct {
 
 // Resolve finds the route to an IP address. The source is optional.
 func (c *Client) Resolve(ctx context.Context, from, to netip.Addr) (Route, error) {
+	return c.resolveService(ctx, from, to, 0)
+}
+
+// routeKey has the service, by which an InfiniBand subnet's QoS policy may choose the path.
+type routeKey struct {
+	from, to netip.Addr
+	service  mad.ServiceID
+}
+
+func (c *Client) resolveService(ctx context.Context, from, to netip.Addr, service mad.ServiceID) (Route, error) {
 	// The agent remembers routes, and hears when they change. This is only to
 	// spare a burst of connections a round trip each.
 	const fresh, maxRoutes = time.Second / 4, 4096
-	key := [2]netip.Addr{from.Unmap(), to.Unmap()}
+	key := routeKey{from.Unmap(), to.Unmap(), service}
 	c.mu.Lock()
 	known := c.routes[key]
 	c.mu.Unlock()
 	if known != nil && time.Now().Before(known.until) {
 		return known.Route, nil
 	}
-	r := podproto.Request{Op: podproto.OpResolve, From: key[0], To: key[1]}
+	r := podproto.Request{Op: podproto.OpResolve, From: key.from, To: key.to, Request: cm.Request{ServiceID: service}}
 	if zone := to.Zone(); zone != "" {
 		if err := c.cfg.Within(func() error {
 			nic, err := net.InterfaceByName(zone)
@@ -71,7 +81,7 @@ func (c *Client) Resolve(ctx context.Context, from, to netip.Addr) (Route, error
 	if err == nil {
 		c.mu.Lock()
 		if c.routes == nil || len(c.routes) >= maxRoutes {
-			c.routes = map[[2]netip.Addr]*cachedRoute{}
+			c.routes = map[routeKey]*cachedRoute{}
 		}
 		c.routes[key] = &cachedRoute{route, time.Now().Add(fresh)}
 		c.mu.Unlock()

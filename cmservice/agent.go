@@ -43,6 +43,7 @@ type agent struct {
 	// retired has the counts of scopes that are gone, and of MADs that had none.
 	retired  cep.Counters
 	watchers []*watcher
+	sweeps   int
 
 	podAPI   *connQueue
 	received [gsi.Batch]gsi.Datagram
@@ -125,16 +126,15 @@ func (a *agent) deadline() cep.Time {
 	}
 	next := cep.Never
 	for _, p := range a.pods {
-		next = min(next, p.cm.Deadline())
+		next = min(next, p.deadline())
 	}
 	return next
 }
 
 func (a *agent) expire() {
-	const timersPerTurn = 256
 	for _, p := range a.pods {
-		if p.cm.Deadline() <= a.now {
-			p.touch().Expire(timersPerTurn)
+		if p.deadline() <= a.now {
+			p.expire()
 		}
 	}
 }
@@ -151,6 +151,7 @@ func (a *agent) flush() {
 		a.sending, a.touched = a.sending[:0], nil
 		for _, p := range touched {
 			p.isTouched = false
+			p.kernel.submit()
 			p.writeClients()
 			p.retireIfEmpty()
 		}

@@ -8,7 +8,6 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -162,8 +161,7 @@ func (h commandHost) Store(kind journal.Kind, n uint64, record []byte) { h.store
 
 func (h commandHost) IsLocal(ip netip.Addr) bool {
 	h.charge(routeLookUp)
-	hop, err := gsi.FindHop(h.routes.netlink, netip.Addr{}, ip, 0)
-	return err == nil && hop.Local
+	return h.isLocal(ip)
 }
 
 func (h commandHost) Resolve(d ucma.Destination, timeout time.Duration, done func(ucma.Route, error)) error {

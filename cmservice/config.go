@@ -35,7 +35,7 @@ type Config struct {
 	Devices func(ctx context.Context, namespace, pod, resource string) ([]string, error)
 
 	socket, stateDir, policyFile, httpAddress, wireMode string
-	pprof                                               bool
+	pprof, kernelCM                                     bool
 
 	cm                                      cep.Config
 	responseTimeout, reqRetries, repRetries int
@@ -43,7 +43,7 @@ type Config struct {
 	maxPods, maxEndpoints                   int
 	podClients, podEvents                   int
 	podRate, sharedPodRate                  int
-	peerTimeout, modeProbe                  time.Duration
+	peerTimeout, modeProbe, agentProbe      time.Duration
 
 	flags *pflag.FlagSet
 }
@@ -81,7 +81,7 @@ func NewConfig() *Config {
 	c := &Config{cm: cep.DefaultConfig(), flags: pflag.NewFlagSet("agent", pflag.ContinueOnError),
 		pool:    gsi.PoolConfig{Preallocated: 256, LowWater: 32, Increment: 256, Maximum: 1 << 16},
 		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000, sharedPodRate: 10_000,
-		modeProbe: 400 * time.Millisecond}
+		modeProbe: 400 * time.Millisecond, agentProbe: 30 * time.Millisecond}
 	c.responseTimeout, c.reqRetries, c.repRetries = int(c.cm.ResponseTimeout), int(c.cm.REQRetries), int(c.cm.REPRetries)
 	f := c.flags
 	f.SortFlags = false
@@ -100,6 +100,8 @@ func NewConfig() *Config {
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
 	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
 	f.StringVar(&c.wireMode, "wire-mode", "auto", "auto takes the standard CM class where the kernel has not; private never does")
+	f.BoolVar(&c.kernelCM, "kernel-cm", true, "use the kernel's CM for multicast, and for peers without an agent where it has the standard class")
+	duration(&c.agentProbe, "agent-probe", ms, 10*time.Second, false, "how long the first request to a peer waits to learn if it has an agent")
 	duration(&c.modeProbe, "mode-probe", 10*ms, 10*time.Second, false, "how long to look for an agent behind a kernel's reject")
 	number(&c.responseTimeout, "response-timeout", 10, 22, "time to answer a message, as n in 4.096 µs × 2^n")
 	number(&c.reqRetries, "req-retries", 0, 15, "retries of a REQ, DREQ or LAP")

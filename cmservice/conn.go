@@ -190,6 +190,10 @@ func (p *pod) writeClients() {
 }
 
 func (c *conn) write() {
+	// Listening is not done until the kernel's CM listens too; that queues us again.
+	if c.session != nil && c.pod.kernel.bridge.Starting(c.session.owner) {
+		return
+	}
 	// An error other than a full socket shows at the next read.
 	c.out = c.out[:copy(c.out, c.out[rawSendTo(c.fd, c.out, nil):])]
 	congested := len(c.out) > 0

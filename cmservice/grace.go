@@ -2,9 +2,9 @@ package cmservice
 
 import (
 	"slices"
-	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -13,10 +13,7 @@ import (
 // trips to the agent can lose it. So a REQ for a port that a running librdmacm
 // program has given up waits a moment for the listener before it is refused.
 
-const (
-	listenGrace = 200 * time.Millisecond
-	maxEarly    = 64
-)
+const maxEarly = 64
 
 // holdEarly reports whether it has taken a message for itself.
 func (p *pod) holdEarly(d *cep.Datagram) bool {
@@ -24,7 +21,7 @@ func (p *pod) holdEarly(d *cep.Datagram) bool {
 		return false
 	}
 	if p.early = append(p.early, *d); len(p.early) == 1 {
-		p.agent.after(listenGrace, func() { p.releaseEarly(true) })
+		p.agent.after(kernelcm.ListenGrace, func() { p.releaseEarly(true) })
 	}
 	return true
 }

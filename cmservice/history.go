@@ -47,6 +47,8 @@ func (r *ring) last() *ending {
 type history struct {
 	closed, failed ring
 	setups         histogram
+	// kernelSetups counts those of the set-ups that the kernel's CM carried.
+	kernelSetups uint64
 	// leaver is the last session to close, whose connections end after it.
 	leaver  cep.Owner
 	process nodeapi.Process
@@ -72,13 +74,12 @@ func (p *pod) remember(s *cep.Snapshot) {
 	}
 	if scope := p.scope(s.Port); s.Outcome == cep.Unanswered && scope != nil && scope.link != nil {
 		// What we knew of this peer may be why it did not answer.
-		delete(scope.modes.known, scope.peerAt(&s.Info.Primary.Path))
 		if p.routes.forget(); scope.sa != nil {
 			scope.sa.Forget(s.Info.Primary.RemoteGID)
 		}
 	}
 	e, count := h.failed.last(), 1
-	if o := &e.snapshot; s.Outcome == cep.TurnedAway && o.Outcome == s.Outcome && o.Drop == s.Drop && o.Info.ServiceID == s.Info.ServiceID &&
+	if o := &e.snapshot; s.Outcome == cep.TurnedAway && o.Outcome == s.Outcome && o.Drop == s.Drop && o.Version == s.Version && o.Info.ServiceID == s.Info.ServiceID &&
 		o.Info.Primary.RemoteGID == s.Info.Primary.RemoteGID && o.Info.Primary.PKey == s.Info.Primary.PKey {
 		count += e.failure.Count
 	} else {
@@ -105,7 +106,7 @@ func (p *pod) failureOf(e *ending) nodeapi.Failure {
 		return e.failure
 	}
 	f := nodeapi.Failure{Time: p.agent.wallClock(s.At), Identity: p.identity, PKey: s.Info.Primary.PKey,
-		Peer: addressOf(s.Info.Remote, s.Info.Primary.RemoteGID), Reason: p.explain(s), Count: e.failure.Count}
+		Peer: addressOf(s.Info.Remote, s.Info.Primary.RemoteGID), Reason: p.explain(s), Count: e.failure.Count, CM: carrierName(s.Version)}
 	if s.Info.LocalID != 0 {
 		f.ID = nodeapi.ConnID(s.Info.LocalID)
 	}
@@ -122,6 +123,9 @@ func (p *pod) explain(s *cep.Snapshot) string {
 		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + p.silence(s)
 	case cep.Unanswered:
 		asked := map[cm.State]string{cm.REPSent: "REP", cm.MRAREPRcvd: "REP", cm.DREQSent: "DREQ", cm.SimDREQRcvd: "DREQ", cm.SIDRReqSent: "SIDR_REQ"}[i.State]
+		if s.Version == cep.Delegated {
+			return fmt.Sprintf("the kernel's CM got no answer to its %s in %v", cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + p.silence(s)
+		}
 		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + p.silence(s)
 	case cep.Rejected:
 		return explainRejection(s)
@@ -138,6 +142,7 @@ func (p *pod) explain(s *cep.Snapshot) string {
 			cep.Stale:      "the peer used the same QP for a new connection, so it had forgotten this one",
 			cep.PeerDead:   fmt.Sprintf("the peer answered no probe for %v (setting peer-timeout)", p.agent.cfg.peerTimeout),
 			cep.ByOperator: "disconnected with the disconnect command",
+			cep.KernelLost: "the kernel's CM lost the connection",
 			cep.ByPolicy:   "disconnected because the policy no longer allows it",
 		}[s.Outcome]
 	}
@@ -153,11 +158,25 @@ func (p *pod) silence(s *cep.Snapshot) string {
 		return ""
 	case !scope.link.Up:
 		return "; " + scope.IfName + " is down"
-	case scope.version() == mad.VersionPrivate:
-		return "; this node is in private mode and the peer runs no agent (run one there, or keep ib_cm unloaded here)"
+	case s.Version == cep.Delegated:
+		return "; no agent answered either, so the peer's program is slow to accept, the peer runs no connection manager, or the fabric drops its packets"
+	case s.Version == mad.VersionPrivate:
+		return "; no agent answered there" + scope.whyOnlyAgents(s)
 	default:
 		return "; the peer runs no connection manager, or the fabric drops its packets"
 	}
+}
+
+// whyOnlyAgents says what kept a request from the kernel's CM, as far as its ending shows.
+func (s *scope) whyOnlyAgents(ended *cep.Snapshot) string {
+	partition := ended.Info.Primary.PKey
+	switch {
+	case s.reach() == nodeapi.NoCM:
+		return fmt.Sprintf(", and this port reaches only agents: %v", s.noKernel)
+	case s.link.Ethernet && partition.Partition() != mad.DefaultPKey.Partition():
+		return fmt.Sprintf(", and a kernel CM does not know partition %v; if the peer is one, list it under defaultPartitionPeers in the policy", partition)
+	}
+	return ""
 }
 
 func explainRejection(s *cep.Snapshot) string {
@@ -169,6 +188,8 @@ func explainRejection(s *cep.Snapshot) string {
 		return fmt.Sprintf("the peer answered the query with %q", s.Status)
 	case s.Denied:
 		return "the peer's policy denies it"
+	case s.Reason == mad.RejectConsumer && s.Version == cep.Delegated:
+		return "the peer's program or policy rejected it, or its kernel has that listener only for another address or namespace"
 	case s.Reason == mad.RejectConsumer:
 		return "the peer's program rejected it"
 	case s.Reason == mad.RejectTimeout:

@@ -178,20 +178,22 @@ func answer[T any](f func(*http.Request) (T, error)) http.HandlerFunc {
 
 // onLoop is answer for a function that reads the agent's state.
 func onLoop[T any](a *agent, f func(*http.Request, *filter) (T, error)) http.HandlerFunc {
-	return answer(func(r *http.Request) (T, error) {
-		var v, none T
-		only, err := parseFilter(r)
-		if err == nil {
-			err = a.do(func() (err error) {
-				v, err = f(r, only)
-				return err
-			})
-		}
-		if err != nil {
-			return none, err
-		}
-		return v, nil
-	})
+	return answer(func(r *http.Request) (T, error) { return callOnLoop(a, r, f) })
+}
+
+func callOnLoop[T any](a *agent, r *http.Request, f func(*http.Request, *filter) (T, error)) (T, error) {
+	var v, none T
+	only, err := parseFilter(r)
+	if err == nil {
+		err = a.do(func() (err error) {
+			v, err = f(r, only)
+			return err
+		})
+	}
+	if err != nil {
+		return none, err
+	}
+	return v, nil
 }
 
 // array writes a JSON array, an element on each line, as the elements come.
@@ -243,7 +245,11 @@ func (a *agent) nodeRoutes(mux *http.ServeMux) {
 		}
 		return a.cfg.Devices(r.Context(), r.FormValue("namespace"), r.FormValue("pod"), r.FormValue("resource"))
 	}))
-	mux.Handle("GET /v1/status", onLoop(a, func(*http.Request, *filter) (nodeapi.Status, error) { return a.status(), nil }))
+	mux.Handle("GET /v1/status", answer(func(r *http.Request) (nodeapi.Status, error) {
+		s, err := callOnLoop(a, r, func(*http.Request, *filter) (nodeapi.Status, error) { return a.status(), nil })
+		s.AgentsOnly = a.cfg.whyAgentsOnly()
+		return s, err
+	}))
 }
 
 func (a *agent) status() nodeapi.Status {

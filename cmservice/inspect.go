@@ -13,6 +13,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rails"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // filter is a request's query, within what its socket may see.
@@ -64,7 +66,7 @@ func (a *agent) podsIn(f *filter) []*pod {
 }
 
 func (a *agent) inspectionRoutes(mux *http.ServeMux) {
-	mux.Handle("GET /v1/pods", onLoop(a, a.listPods))
+	mux.Handle("GET /v1/pods", answer(a.podsWithRails))
 	mux.Handle("GET /v1/listeners", onLoop(a, a.listListeners))
 	mux.Handle("GET /v1/why", onLoop(a, a.listFailures))
 	mux.Handle("GET /v1/stats", onLoop(a, a.listStats))
@@ -79,28 +81,55 @@ func (a *agent) inspectionRoutes(mux *http.ServeMux) {
 }
 
 func (s *scope) view() nodeapi.Scope {
-	v := nodeapi.Scope{Interface: s.IfName, Network: s.Network, DeviceID: s.DeviceID, RDMADevice: s.RDMADevice,
-		PKey: s.PKey, Problem: s.problem, Addresses: []nodeapi.Address{}}
+	v := nodeapi.Scope{Interface: s.IfName, Network: s.Network, DeviceID: s.DeviceID, RDMADevice: s.deviceName(),
+		PKey: s.PKey, Problem: s.problem, Fallback: s.fallback(), Addresses: []nodeapi.Address{}}
 	if l := s.link; l != nil {
 		v.Transport, v.WireMode, v.PKey, v.PKeyIndex, v.LID, v.Up = string(l.Transport), s.wireMode(), l.Granted, l.PKeyIndex, l.LID, l.Up
+		v.OtherPeers = s.reach()
+		if s.noKernel != nil {
+			v.NoKernelCM = s.noKernel.Error()
+		}
 		for _, a := range l.Addresses {
-			v.Addresses = append(v.Addresses, nodeapi.Address{IP: a.IP, GID: a.GID, GIDIndex: a.Index})
+			v.Addresses = append(v.Addresses, nodeapi.Address{IP: a.IP, GID: a.GID, GIDIndex: a.Index, VLAN: l.VLANs[a.IP].IfName})
 		}
 	}
 	return v
 }
 
-func (a *agent) listPods(_ *http.Request, f *filter) ([]nodeapi.Pod, error) {
-	all := []nodeapi.Pod{}
+type podView struct {
+	nodeapi.Pod
+	ns *netns.NS
+}
+
+func (a *agent) listPods(_ *http.Request, f *filter) (all []podView, _ error) {
 	for _, p := range a.podsIn(f) {
 		usage := p.cm.Usage()
 		v := nodeapi.Pod{Identity: p.identity, Endpoints: usage.Endpoints, Listeners: usage.Listeners, Clients: len(p.sessions)}
 		for _, s := range p.scopes {
 			v.Scopes = append(v.Scopes, s.view())
 		}
-		all = append(all, v)
+		for _, m := range p.ids.Memberships() {
+			v.Groups = append(v.Groups, m.Group)
+		}
+		all = append(all, podView{v, p.ns})
 	}
 	return all, nil
+}
+
+// podsWithRails adds what only the pods' own settings show, which must not be read on the loop.
+func (a *agent) podsWithRails(r *http.Request) ([]nodeapi.Pod, error) {
+	views, err := callOnLoop(a, r, a.listPods)
+	all := []nodeapi.Pod{}
+	for _, v := range views {
+		if len(v.Scopes) > 1 {
+			problems := rails.Diagnose(v.ns)
+			for i := range v.Scopes {
+				v.Scopes[i].RailProblems = problems[v.Scopes[i].Interface]
+			}
+		}
+		all = append(all, v.Pod)
+	}
+	return all, err
 }
 
 func (a *agent) listListeners(_ *http.Request, f *filter) ([]nodeapi.Listener, error) {
@@ -108,7 +137,10 @@ func (a *agent) listListeners(_ *http.Request, f *filter) ([]nodeapi.Listener, e
 	for _, p := range a.podsIn(f) {
 		for _, l := range p.cm.Listeners() {
 			v := nodeapi.Listener{Identity: p.identity, State: cm.Listen, ServiceID: l.ServiceID, Service: l.ServiceID.String(),
-				Address: "*", Backlog: l.Backlog, Pending: l.Pending, Process: p.processOf(l.Owner)}
+				Address: "*", Backlog: l.Backlog, Pending: l.Pending, Process: p.processOf(l.Owner), CMs: []nodeapi.CM{nodeapi.CEP}}
+			if p.kernel.bridge.Hears(l.ServiceID) {
+				v.CMs = append(v.CMs, nodeapi.Kernel)
+			}
 			if l.Datagram {
 				v.State = cm.Registered
 			}
@@ -195,6 +227,9 @@ type sighting struct {
 
 func (p *pod) sight(s *cep.Snapshot) sighting {
 	v := sighting{Snapshot: *s, identity: p.identity}
+	if s.Version == cep.Delegated {
+		v.Info.RemoteID = 0 // it only stands in for the peer's
+	}
 	if scope := p.scope(s.Port); scope != nil {
 		v.ifName = scope.IfName
 	}
@@ -209,7 +244,8 @@ func (a *agent) connOf(s *sighting) nodeapi.Conn {
 	return nodeapi.Conn{ID: nodeapi.ConnID(i.LocalID), Identity: s.identity, Interface: s.ifName, State: i.State, Role: role,
 		Transport: i.Transport.String(), PKey: i.Primary.PKey,
 		Local: addressOf(i.Local, i.Primary.LocalGID), Remote: addressOf(i.Remote, i.Primary.RemoteGID),
-		LocalQPN: i.LocalQPN, RemoteQPN: i.RemoteQPN, LocalCommID: i.LocalID, RemoteCommID: i.RemoteID, Started: a.wallClock(s.Born)}
+		LocalQPN: i.LocalQPN, RemoteQPN: i.RemoteQPN, LocalCommID: i.LocalID, RemoteCommID: i.RemoteID, Started: a.wallClock(s.Born),
+		CM: carrierName(s.Version)}
 }
 
 // recall finds a connection, live or lately ended. The ending has the story,
@@ -256,9 +292,9 @@ func (a *agent) describe(r *http.Request, f *filter) (d nodeapi.Description, err
 		}
 	}
 	seen := p.sight(&snap)
-	d.Conn, d.Attributes, d.WireMode = a.connOf(&seen), snap.Info.Connection, modeName(snap.Version)
+	d.Conn, d.Attributes, d.WireMode = a.connOf(&seen), seen.Info.Connection, modeName(snap.Version)
 	if s := p.scope(snap.Port); s != nil {
-		d.RDMADevice = s.RDMADevice
+		d.RDMADevice = s.deviceName()
 	}
 	for _, rung := range snap.Ladder() {
 		d.Ladder = append(d.Ladder, nodeapi.Rung{Seconds: rung.After.Seconds(), Message: rung.Message.String(), Sent: rung.Sent, Count: rung.Count})

@@ -13,6 +13,7 @@ import (
 // barePod has no namespace and no sockets.
 func barePod(a *agent) *pod {
 	p := &pod{agent: a, cm: cep.New(a.cfg.cm, a.rand), sessions: map[cep.Owner]*session{}, byToken: map[podproto.Token]*session{}}
+	p.kernel = newKernelCM(p)
 	p.ids = ucma.New(ucma.Config{MaxIDs: 16}, p.cm, commandHost{p}, a.rand)
 	return p
 }

@@ -44,6 +44,10 @@ type podMetrics struct {
 	counters cep.Counters
 	census   [cm.NumStates]int
 	setups   histogram
+	// The kernel's CM carries these of the endpoints, and has made these of the set-ups.
+	kernelEndpoints int
+	kernelSetups    uint64
+	groups          int
 }
 
 // collector's labels are bounded: a pod's name, and fixed lists.
@@ -53,7 +57,7 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	var status nodeapi.Status
-	var down int
+	var down, agentsOnly, fallbacks int
 	pods := map[[2]string]*podMetrics{}
 	if c.do(func() error {
 		status = c.status()
@@ -62,12 +66,21 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 			m := cmp.Or(pods[labels], &podMetrics{})
 			pods[labels] = m
 			m.setups.add(&p.history.setups)
+			m.kernelEndpoints += p.kernel.bridge.Connections()
+			m.kernelSetups += p.history.kernelSetups
+			m.groups += len(p.ids.Memberships())
 			for state, n := range p.cm.Census() {
 				m.census[state] += n
 			}
 			for _, s := range p.scopes {
 				if m.counters.Add(p.cm.Counters(s.id)); s.link == nil || !s.link.Up {
 					down++
+				}
+				if s.reach() == nodeapi.NoCM {
+					agentsOnly++
+				}
+				if s.fallback() != "" {
+					fallbacks++
 				}
 			}
 		}
@@ -83,6 +96,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	}
 	gauge("pods", "Pods served.", status.Pods)
 	gauge("scopes_down", "Attachments whose link is down or gone.", down)
+	gauge("scopes_agents_only", "Attachments that can use neither the standard CM class nor the kernel's CM.", agentsOnly)
+	gauge("scopes_without_rdma", "Attachments of a PCI function that has no RDMA device.", fallbacks)
+	gauge("node_agents_only", "1 while new attachments would reach only peers that have an agent.", min(len(c.cfg.whyAgentsOnly()), 1))
 	gauge("node_endpoints", "Endpoints on the node.", status.Endpoints)
 	gauge("node_endpoints_limit", "The setting max-endpoints.", c.cfg.maxEndpoints)
 	gauge("journal_bytes", "Size of the journal.", int(status.JournalBytes))
@@ -90,12 +106,15 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	gauge("policy_failing", "1 while the policy file cannot be read.", min(len(status.PolicyError), 1))
 
 	var (
-		messages  = describe("messages_total", "CM messages.", "namespace", "pod", "direction", "type")
-		drops     = describe("drops_total", "Messages dropped and requests turned away.", "namespace", "pod", "reason")
-		retries   = describe("retries_total", "Messages sent again.", "namespace", "pod")
-		repeats   = describe("duplicates_total", "Messages received again.", "namespace", "pod")
-		endpoints = describe("endpoints", "Endpoints by state.", "namespace", "pod", "state")
-		setups    = describe("setup_seconds", "Time from the first message to established.", "namespace", "pod")
+		messages    = describe("messages_total", "CM messages.", "namespace", "pod", "direction", "type")
+		drops       = describe("drops_total", "Messages dropped and requests turned away.", "namespace", "pod", "reason")
+		retries     = describe("retries_total", "Messages sent again.", "namespace", "pod")
+		repeats     = describe("duplicates_total", "Messages received again.", "namespace", "pod")
+		endpoints   = describe("endpoints", "Endpoints by state.", "namespace", "pod", "state")
+		kernel      = describe("kernel_endpoints", "Endpoints that the kernel's CM carries.", "namespace", "pod")
+		established = describe("connections_total", "Connections established, by the CM that carries them.", "namespace", "pod", "cm")
+		groups      = describe("multicast_joins", "Multicast groups joined.", "namespace", "pod")
+		setups      = describe("setup_seconds", "Time from the first message to established.", "namespace", "pod")
 	)
 	for pod, m := range pods {
 		// Most series of most pods stay at zero, and are left out.
@@ -122,6 +141,10 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 				buckets[setupBounds[i].Seconds()] = count
 			}
 		}
+		emit(kernel, prometheus.GaugeValue, uint64(m.kernelEndpoints))
+		emit(groups, prometheus.GaugeValue, uint64(m.groups))
+		emit(established, prometheus.CounterValue, count-m.kernelSetups, string(nodeapi.CEP))
+		emit(established, prometheus.CounterValue, m.kernelSetups, string(nodeapi.Kernel))
 		out <- prometheus.MustNewConstHistogram(setups, count, m.setups.sum.Seconds(), buckets, pod[:]...)
 	}
 }

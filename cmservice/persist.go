@@ -54,6 +54,7 @@ func (s *session) walk(c *codec.Coder) {
 	codec.Int(c, &s.process.PID)
 	codec.Int(c, &s.process.UID)
 	c.String(&s.process.Command)
+	codec.Trailing(c, &s.keeper)
 }
 
 func (s *session) save() {
@@ -161,7 +162,7 @@ func (a *agent) saveAll(yield func(struct{}) bool) {
 				return
 			}
 		}
-		if !p.ids.SaveAll(pause) {
+		if !p.ids.SaveAll(pause) || !p.kernel.bridge.SaveAll(pause) {
 			return
 		}
 	}

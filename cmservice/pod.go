@@ -29,6 +29,7 @@ type pod struct {
 
 	cm      *cep.Manager
 	ids     *ucma.Space
+	kernel  *kernelCM
 	scopes  []*scope
 	devices []ucma.Device
 	routes  routes
@@ -49,6 +50,8 @@ type pod struct {
 	unread int
 	meter  meter
 
+	// retired means that the agent has let go of the pod.
+	retired   bool
 	isTouched bool
 	delivered int
 	changed   []*session
@@ -79,6 +82,7 @@ func (a *agent) newPod(ns *netns.NS, at *record.Attachment) (*pod, error) {
 	cfg := a.cfg.cm
 	cfg.Node, cfg.Admit = &a.budget, p.admit
 	p.cm = cep.New(cfg, a.rand)
+	p.kernel = newKernelCM(p)
 	limits := ucma.Config{MaxIDs: cfg.MaxEndpoints}
 	err := ns.Do(func() (err error) {
 		setting, _ := os.ReadFile("/proc/sys/net/ipv6/bindv6only")
@@ -131,7 +135,8 @@ func (p *pod) closeFiles() {
 	if p.routes.netlink != nil {
 		p.routes.netlink.Close()
 	}
-	p.ns.Close()
+	p.retired = true
+	p.kernel.close(p.ns.Close)
 }
 
 // touch must come before anything is done to the pod: it sets its clock, and
@@ -141,6 +146,7 @@ func (p *pod) touch() *cep.Manager {
 		p.isTouched = true
 		p.agent.touched = append(p.agent.touched, p)
 		p.cm.SetTime(p.agent.now)
+		p.kernel.bridge.SetTime(p.agent.now)
 	}
 	return p.cm
 }
@@ -160,12 +166,50 @@ func (p *pod) deliver() {
 	}
 }
 
+// deadline is when expire next has work.
+func (p *pod) deadline() cep.Time {
+	next := min(p.cm.Deadline(), p.kernel.bridge.Deadline())
+	for _, s := range p.scopes {
+		next = min(next, s.peers.Deadline())
+	}
+	return next
+}
+
+func (p *pod) expire() {
+	const timersPerTurn = 256
+	now := p.agent.now
+	p.touch().Expire(timersPerTurn)
+	if p.kernel.bridge.Deadline() <= now {
+		p.kernel.bridge.Expire()
+	}
+	for _, s := range p.scopes {
+		if s.peers.Deadline() <= now {
+			s.peers.Expire(now)
+		}
+	}
+}
+
+// dispatchAll passes on cep's events and datagrams, each of which can cause more of both.
+func (p *pod) dispatchAll() {
+	ready := &p.cm.Ready
+	for sent, again := 0, true; again; {
+		p.deliver()
+		for p.dismissLaggard() {
+			p.deliver()
+		}
+		for ; sent < len(ready.Send); sent++ {
+			p.dispatch(&ready.Send[sent])
+		}
+		for _, s := range p.scopes {
+			s.followSearches()
+		}
+		again = sent < len(ready.Send) || p.delivered < len(ready.Events)
+	}
+}
+
 // settle takes the turn's work from cep and the sessions, and stores it.
 func (p *pod) settle() {
-	p.deliver()
-	for p.dismissLaggard() {
-		p.deliver()
-	}
+	p.dispatchAll()
 	ready := &p.cm.Ready
 	for i := range ready.Ended {
 		p.remember(&ready.Ended[i])
@@ -173,10 +217,11 @@ func (p *pod) settle() {
 	for _, d := range ready.Setups {
 		p.history.setups.observe(d)
 	}
-	for i := range ready.Send {
-		p.send(&ready.Send[i])
-	}
+	p.history.kernelSetups += uint64(ready.DelegatedSetups)
 	for _, slot := range p.cm.Changed() {
+		if p.kernel.active {
+			p.kernel.bridge.Follow(slot)
+		}
 		p.saveEndpoint(slot)
 		p.notifyWatchers(slot)
 	}
@@ -190,7 +235,7 @@ func (p *pod) settle() {
 
 // retireIfEmpty waits for the clients, who still have "port gone" to read.
 func (p *pod) retireIfEmpty() {
-	if len(p.scopes) > 0 || len(p.sessions) > 0 || p.isTouched || p.bell < 0 {
+	if len(p.scopes) > 0 || len(p.sessions) > 0 || p.isTouched || p.retired {
 		return
 	}
 	for _, c := range p.captures {

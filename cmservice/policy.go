@@ -116,6 +116,7 @@ func (p *pod) enforcePolicy() {
 		return
 	}
 	m := p.touch()
+	p.enforceGroupPolicy()
 	for slot := cep.Slot(1); slot <= m.Slots(); slot++ {
 		snap, _ := m.Inspect(slot)
 		if i, s := &snap.Info, p.scope(snap.Port); i.State.Connected() && s != nil && s.link != nil && s.judge(cep.Admission{

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -50,6 +51,10 @@ func (r *routes) forget() {
 // resolve fails at once if there is no route, and else calls done, now or later.
 func (p *pod) resolve(d ucma.Destination, timeout time.Duration, done func(ucma.Route, error)) error {
 	r := &p.routes
+	// Only a subnet administrator chooses by service, so RoCE's ports share a route.
+	if !slices.ContainsFunc(p.devices, func(device ucma.Device) bool { return !device.Ethernet }) {
+		d.Service = 0
+	}
 	if k := r.known[d]; p.agent.now < k.until {
 		done(k.Route, nil)
 		return nil
@@ -84,7 +89,7 @@ func (p *pod) lookUp(d ucma.Destination, timeout time.Duration, find func(contex
 		<-r.running
 		return func() {
 			p.touch()
-			if failure := cmp.Or(err, route.PathErr); failure != nil {
+			if failure := cmp.Or(err, route.PathErr); failure != nil && !errors.Is(failure, errGroup) {
 				p.noteFailure(nodeapi.Failure{Peer: d.To.String(), Reason: failure.Error()})
 			} else if epoch == r.epoch {
 				if r.known == nil || len(r.known) >= maxRoutes {
@@ -116,30 +121,54 @@ func (p *pod) source(match func(*scope, gsi.Address) bool) (*scope, gsi.Address)
 	return nil, gsi.Address{}
 }
 
+// findSource picks the scope and the address that a destination is reached from.
+// The scope is nil if the route leaves through an interface without RDMA.
+func (p *pod) findSource(d ucma.Destination) (s *scope, from gsi.Address, hop gsi.Hop, err error) {
+	if d.GID {
+		to := mad.GIDFromIP(d.To)
+		s, from = p.source(func(_ *scope, a gsi.Address) bool {
+			return d.From.IsValid() && a.GID == d.From.As16() || !d.From.IsValid() && [8]byte(a.GID[:]) == [8]byte(to[:])
+		})
+		return s, from, gsi.Hop{Local: true}, nil
+	}
+	// As in the kernel's CM, a source address chooses its interface.
+	source, ifIndex := d.From.Unmap(), d.IfIndex
+	if bound, _ := p.source(func(_ *scope, a gsi.Address) bool { return source.IsValid() && a.IP == source }); bound != nil && ifIndex == 0 {
+		ifIndex = bound.link.InterfaceOf(source).IfIndex
+	}
+	if hop, err = gsi.FindHop(p.routes.netlink, source, d.To.Unmap(), ifIndex); err != nil {
+		if source.IsValid() && ifIndex == 0 && !p.isLocal(source) {
+			err = fmt.Errorf("the source, %v, is not an address of the pod: %w", source, unix.EADDRNOTAVAIL)
+		}
+		return nil, from, hop, err
+	}
+	s, from = p.source(func(s *scope, a gsi.Address) bool {
+		return a.IP == hop.Source && (hop.Local || s.link.InterfaceOf(a.IP).IfIndex == hop.IfIndex)
+	})
+	return s, from, hop, nil
+}
+
+// isLocal reports whether any interface of the pod has an address.
+func (p *pod) isLocal(ip netip.Addr) bool {
+	hop, err := gsi.FindHop(p.routes.netlink, netip.Addr{}, ip, 0)
+	return err == nil && hop.Local
+}
+
 // plan does the part of a look-up that needs the pod's state, and returns the part that blocks.
 func (p *pod) plan(d ucma.Destination) (func(context.Context) (ucma.Route, error), error) {
-	if !d.To.IsValid() || d.To.IsMulticast() {
+	if !d.To.IsValid() || d.GID && d.To.IsMulticast() {
 		return nil, fmt.Errorf("%v is not an address to connect to: %w", d.To, unix.EINVAL)
 	}
-	to, hop := mad.GIDFromIP(d.To), gsi.Hop{Local: true}
-	s, from := p.source(func(_ *scope, a gsi.Address) bool {
-		return d.From.IsValid() && a.GID == d.From.As16() || !d.From.IsValid() && [8]byte(a.GID[:]) == [8]byte(to[:])
-	})
-	if !d.GID {
-		var err error
-		if hop, err = gsi.FindHop(p.routes.netlink, d.From.Unmap(), d.To.Unmap(), d.IfIndex); err != nil {
-			return nil, err
-		}
-		s, from = p.source(func(s *scope, a gsi.Address) bool {
-			return a.IP == hop.Source && (hop.Local || s.link.IfIndex == hop.IfIndex)
-		})
+	s, from, hop, err := p.findSource(d)
+	if err != nil {
+		return nil, err
 	}
 	if s == nil {
 		return p.wrongInterface(d, hop), nil
 	}
-	link, sa, ns := s.link, s.sa, p.ns
-	route := ucma.Route{Port: s.id, Source: from.IP, Path: cm.Path{LocalGID: from.GID, RemoteGID: to, PKey: link.Granted, MTU: link.MTU,
-		TrafficClass: s.TrafficClass, HopLimit: cmp.Or(s.HopLimit, gsi.DefaultHopLimit), PacketLife: gsi.DefaultPacketLife}}
+	link, sa, ns, to := s.link, s.sa, p.ns, mad.GIDFromIP(d.To)
+	route := ucma.Route{Port: s.id, Source: from.IP, Path: cm.Path{LocalGID: from.GID, RemoteGID: to, PKey: link.Granted,
+		MTU: link.InterfaceOf(from.IP).MTU, HopLimit: s.hopLimit(hop, d.To), PacketLife: gsi.DefaultPacketLife}}
 	if d.GID {
 		route.Source = netip.AddrFrom16(from.GID)
 	} else if d.To.Is4In6() {
@@ -148,9 +177,15 @@ func (p *pod) plan(d ucma.Destination) (func(context.Context) (ucma.Route, error
 	if link.Ethernet && s.grantsDefault(to) {
 		route.Path.PKey = mad.DefaultPKey
 	}
+	// A group's address resolves, for a join, but nothing can connect to it.
+	if d.To.IsMulticast() {
+		route.PathErr = errGroup
+		return func(context.Context) (ucma.Route, error) { return route, nil }, nil
+	}
 	if !d.GID && hop.Local && !link.Ethernet {
 		to = from.GID
 	}
+	mark := s.marker(from.IP)
 	return func(ctx context.Context) (ucma.Route, error) {
 		if !hop.Local {
 			hardware, err := gsi.FindNeighbour(ctx, ns, hop)
@@ -164,25 +199,41 @@ func (p *pod) plan(d ucma.Destination) (func(context.Context) (ucma.Route, error
 				to = gid
 			}
 		}
-		if sa != nil {
-			found, err := sa.Path(ctx, from.GID, to, link.Granted)
-			if errors.Is(err, gsi.ErrNoPath) {
-				err = fmt.Errorf("%w: %w", err, unix.EINVAL)
-			}
-			if route.Path.RemoteGID, route.PathErr = to, err; err == nil {
-				route.Path = cm.PathFromRecord(&found)
-			}
+		if sa == nil {
+			mark(&route.Path)
+			return route, nil
+		}
+		// Linux gives a QoS class for IPv4 only.
+		found, err := sa.PathFor(ctx, mad.PathRequest{SGID: from.GID, DGID: to, PKey: link.Granted,
+			ServiceID: d.Service, QoSClass: uint16(d.QoSClass), HasQoSClass: d.To.Is4()})
+		if errors.Is(err, gsi.ErrNoPath) {
+			err = fmt.Errorf("%w: %w", err, unix.EINVAL)
+		}
+		route.Path.RemoteGID, route.PathErr = to, err
+		if err == nil {
+			route.Path = cm.PathFromRecord(&found)
 		}
 		return route, nil
 	}, nil
 }
 
+var errGroup = fmt.Errorf("a multicast address is not one to connect to: %w", unix.EINVAL)
+
+// hopLimit is what the kernel will give the QP, which takes it from the route.
+func (s *scope) hopLimit(hop gsi.Hop, to netip.Addr) uint8 {
+	if to.Unmap().Is4() {
+		return cmp.Or(hop.HopLimit, s.HopLimit, s.link.HopLimit4)
+	}
+	return cmp.Or(hop.HopLimit, s.HopLimit, s.link.HopLimit6)
+}
+
 // wrongInterface explains the commonest mistake: dialling the cluster network's address.
 func (p *pod) wrongInterface(d ucma.Destination, hop gsi.Hop) func(context.Context) (ucma.Route, error) {
 	var have []string
+	served := slices.ContainsFunc(p.scopes, func(s *scope) bool { return s.link != nil && s.link.IfIndex == hop.IfIndex })
 	p.source(func(s *scope, a gsi.Address) bool {
 		if !a.GID.IP().IsLinkLocalUnicast() || !s.link.Ethernet {
-			have = append(have, fmt.Sprintf("%v on %s", cmp.Or(a.IP, a.GID.IP()), s.IfName))
+			have = append(have, fmt.Sprintf("%v on %s", cmp.Or(a.IP, a.GID.IP()), s.link.InterfaceOf(a.IP).IfName))
 		}
 		return false
 	})
@@ -196,7 +247,11 @@ func (p *pod) wrongInterface(d ucma.Destination, hop gsi.Hop) func(context.Conte
 			}
 			return err
 		})
-		return ucma.Route{}, fmt.Errorf("the route to %v leaves through %s, which has no RDMA; the pod's RDMA addresses are %s: %w",
-			d.To, name, cmp.Or(strings.Join(have, ", "), "none"), unix.ENODEV)
+		problem := "which has no RDMA"
+		if served {
+			problem = fmt.Sprintf("where its source address, %v, has no GID", hop.Source)
+		}
+		return ucma.Route{}, fmt.Errorf("the route to %v leaves through %s, %s; the pod's RDMA addresses are %s: %w",
+			d.To, name, problem, cmp.Or(strings.Join(have, ", "), "none"), unix.ENODEV)
 	}
 }

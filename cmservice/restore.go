@@ -65,12 +65,13 @@ func (a *agent) restoreScope(r *record.Record) {
 		a.log.Info("not serving an attachment", zap.String("pod", r.Owner()), zap.Error(err))
 		return
 	}
-	found := takeSurvey(ns, &r.Attachment, nil)
+	found := a.takeSurvey(ns, &r.Attachment, nil)
 	s, err := a.addScope(ns, &r.Attachment)
 	if err != nil {
 		a.log.Error("cannot serve an attachment", zap.String("pod", r.Owner()), zap.Error(err))
 		return
 	}
+	s.warnOfFallback()
 	if s.apply(found) == nil && a.cfg.OnAttach != nil && r.DeviceID != "" {
 		if err := a.cfg.OnAttach(r.DeviceID, found.link.VerbsNode); err != nil {
 			s.pod.log.Error("cannot describe the pod's device", zap.Error(err))
@@ -90,6 +91,9 @@ func (p *pod) restore(saved *journal.Records) error {
 	if err := p.cm.Restore(endpoints); err != nil {
 		return err
 	}
+	if err := p.kernel.restore(saved); err != nil {
+		return err
+	}
 	if err := p.ids.Restore(saved, func(o cep.Owner) bool { return p.sessions[o] != nil }); err != nil {
 		return err
 	}
@@ -97,6 +101,9 @@ func (p *pod) restore(saved *journal.Records) error {
 		if p.sessions[owner] == nil {
 			p.cm.DestroyAll(owner)
 		}
+	}
+	if p.kernel.active {
+		p.kernel.followAll()
 	}
 	for _, s := range p.sessions {
 		s.probe(10 * time.Millisecond)

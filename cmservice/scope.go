@@ -5,6 +5,9 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
 	"reflect"
 	"slices"
 	"time"
@@ -13,17 +16,21 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 const (
 	sweepInterval = 2 * time.Second
+	// Every slowSweeps-th sweep is a slow one.
+	slowSweeps = 5
 	// How long ADD waits for the kernel to give an address its GID, and for the
 	// subnet manager to grant a partition.
 	gidWait, fabricWait = 3 * time.Second, 10 * time.Second
@@ -39,24 +46,45 @@ type scope struct {
 	// link is nil, and problem says why, while the scope is out of service.
 	link    *gsi.Link
 	problem string
-	limits  gsi.Limits
-	wires   []*wire
-	sa      *gsi.SA
-	modes   modes
+	// awaitsFabric means that the problem is the subnet manager's to solve.
+	awaitsFabric bool
+	limits       gsi.Limits
+	wires        []*wire
+	sa           *gsi.SA
+	peers        *discovery.Table
+	// lost has addresses that have no GID just now, whose connections are to outlast
+	// that. Nothing is sent or received for them: their index may be another pod's.
+	lost []gsi.Address
+	// noKernel says why the kernel's CM cannot be used, or is nil.
+	noKernel error
+	// classes has what the kernel's CM last said of each source address.
+	classes map[netip.Addr]knownClasses
 
 	refreshing, stale, leaving bool
 }
 
 // survey is what blocking calls have found out about a link.
 type survey struct {
-	link   *gsi.Link
-	limits gsi.Limits
-	err    error
+	link     *gsi.Link
+	limits   gsi.Limits
+	noKernel error
+	err      error
 }
 
-func takeSurvey(ns *netns.NS, at *record.Attachment, known *gsi.Link) (s survey) {
-	s.link, s.err = gsi.Describe(ns, gsi.Spec{IfName: at.IfName, Device: at.RDMADevice, PKey: at.PKey})
-	if s.err == nil && !sameDevice(known, s.link) {
+func (a *agent) takeSurvey(ns *netns.NS, at *record.Attachment, known *gsi.Link) (s survey) {
+	spec := gsi.Spec{IfName: at.IfName, Device: at.RDMADevice, PCI: string(at.RDMAFunction), PKey: at.PKey, OwnPKey: at.OwnPKey}
+	if known != nil {
+		spec.Device, spec.Index, spec.HasIndex = known.Device, known.DeviceIndex, true
+	} else if at.RDMAIndex != nil {
+		spec.Index, spec.HasIndex = uint32(*at.RDMAIndex), true
+	}
+	if s.link, s.err = gsi.Refresh(ns, spec, known); s.err != nil {
+		return s
+	}
+	// The way that the device was found is no part of its state.
+	s.link.Index, s.link.HasIndex = 0, false
+	s.noKernel = checkKernel(a.cfg, s.link)
+	if !sameDevice(known, s.link) {
 		s.limits = gsi.QueryLimits(ns, s.link)
 	}
 	return s
@@ -92,14 +120,14 @@ func (a *agent) attach(ctx context.Context, at *record.Attachment) (view nodeapi
 	if err != nil {
 		return view, err
 	}
-	found := takeSurvey(ns, at, nil)
+	found := a.takeSurvey(ns, at, nil)
 	for began, pause := time.Now(), time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second/4) {
 		if waited := time.Since(began); (!errors.Is(found.err, gsi.ErrNotReady) || waited > fabricWait) &&
 			(found.err != nil || len(found.link.Missing) == 0 || waited > gidWait) {
 			break
 		}
 		time.Sleep(pause)
-		found = takeSurvey(ns, at, nil)
+		found = a.takeSurvey(ns, at, nil)
 	}
 	if err = cmp.Or(found.err, ctx.Err()); err == nil && a.cfg.OnAttach != nil && at.DeviceID != "" {
 		err = a.cfg.OnAttach(at.DeviceID, found.link.VerbsNode)
@@ -124,6 +152,7 @@ func (a *agent) attach(ctx context.Context, at *record.Attachment) (view nodeapi
 		}
 		s.pod.log.Info("attached", zap.String("interface", at.IfName), zap.Stringer("pkey", s.link.Granted),
 			zap.String("transport", string(s.link.Transport)), zap.String("wireMode", s.wireMode()))
+		s.warnOfFallback()
 		// Nothing watched the link between the survey and now.
 		a.after(50*time.Millisecond, s.refresh)
 		view = s.view()
@@ -134,7 +163,7 @@ func (a *agent) attach(ctx context.Context, at *record.Attachment) (view nodeapi
 
 // addScope takes over ns. The scope is out of service until apply.
 func (a *agent) addScope(ns *netns.NS, at *record.Attachment) (s *scope, err error) {
-	if old := a.scopeFor(at.Key); old != nil && old.pod.ns.ID() == ns.ID() && !old.leaving && old.PKey == at.PKey && old.RDMADevice == at.RDMADevice {
+	if old := a.scopeFor(at.Key); old != nil && old.pod.ns.ID() == ns.ID() && !old.leaving && old.sameNetwork(at) {
 		ns.Close()
 		old.Attachment = *at
 		return old, nil
@@ -149,9 +178,15 @@ func (a *agent) addScope(ns *netns.NS, at *record.Attachment) (s *scope, err err
 		return nil, err
 	}
 	hash := at.Hash()
-	s = &scope{pod: p, Attachment: *at, id: cep.PortID(binary.BigEndian.Uint32(hash[:])) | 1}
+	s = &scope{pod: p, Attachment: *at, id: cep.PortID(binary.BigEndian.Uint32(hash[:])) | 1,
+		peers: discovery.New(discovery.Config{FirstWait: a.cfg.agentProbe, RefusalWait: a.cfg.modeProbe})}
 	p.scopes = append(p.scopes, s)
 	return s, nil
+}
+
+// sameNetwork reports whether an attachment that is put again can keep its connections.
+func (s *scope) sameNetwork(at *record.Attachment) bool {
+	return (s.PKey == at.PKey || s.OwnPKey && at.OwnPKey) && s.RDMADevice == at.RDMADevice
 }
 
 // apply brings the scope into line with its link.
@@ -165,21 +200,20 @@ func (s *scope) apply(found survey) (err error) {
 	case found.err != nil:
 		return found.err // we failed to look, which is no reason to end connections
 	case sameDevice(s.link, link):
-		// A link that is down loses its GIDs, and connections are to outlast that.
-		for _, old := range s.link.Addresses {
-			if (!link.Up || slices.Contains(link.Missing, old.IP)) &&
-				!slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == old.IP }) {
-				link.Addresses = append(link.Addresses, old)
-			}
-		}
-		if reflect.DeepEqual(s.link, link) {
+		lost := s.lostWith(link)
+		if reflect.DeepEqual(s.link, link) && slices.Equal(s.lost, lost) && fmt.Sprint(s.noKernel) == fmt.Sprint(found.noKernel) {
+			s.PKey = link.PKey
 			return nil
 		}
+		s.lost = lost
 	default:
 		s.takeDown(nil)
 		s.limits = found.limits
 	}
-	s.link, s.problem = link, ""
+	s.link, s.problem, s.noKernel, s.PKey = link, "", found.noKernel, link.PKey
+	maps.DeleteFunc(s.classes, func(ip netip.Addr, _ knownClasses) bool {
+		return !slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == ip })
+	})
 	if err = s.plugIn(); err == nil {
 		p.followDevices()
 		err = p.cm.SetPort(s.port())
@@ -190,7 +224,42 @@ func (s *scope) apply(found survey) (err error) {
 	}
 	p.deliver()
 	p.ids.Relisten()
+	if s.usesKernel() {
+		p.kernel.activate()
+	}
 	return nil
+}
+
+// lostWith lists the addresses that a link has lost only for the time being: one
+// that is down has no GIDs.
+func (s *scope) lostWith(link *gsi.Link) []gsi.Address {
+	return slices.DeleteFunc(slices.Concat(s.link.Addresses, s.lost), func(old gsi.Address) bool {
+		removed := link.Up && !slices.Contains(link.Missing, old.IP)
+		return removed || slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == old.IP })
+	})
+}
+
+// fallback says that a PCI function was asked for and RDMA cannot be had on it, or is empty.
+func (s *scope) fallback() string {
+	if _, err := sysfs.ParsePCI(s.DeviceID); err != nil || s.RDMADevice != "" {
+		return ""
+	}
+	return fmt.Sprintf("%s (%s) has no RDMA device, so it uses the udp transport, which sets connections up but has no QPs", s.IfName, s.DeviceID)
+}
+
+func (s *scope) warnOfFallback() {
+	if warning := s.fallback(); warning != "" {
+		s.pod.log.Warn(warning)
+		s.pod.noteFailure(nodeapi.Failure{PKey: s.PKey, Reason: warning})
+	}
+}
+
+// deviceName follows a rename.
+func (s *scope) deviceName() string {
+	if s.link != nil {
+		return s.link.Device
+	}
+	return s.RDMADevice
 }
 
 func (s *scope) port() cep.Port {
@@ -209,7 +278,7 @@ func (s *scope) adapter() mad.GUID {
 }
 
 func (s *scope) addresses() (all []cep.Address) {
-	for _, a := range s.link.Addresses {
+	for _, a := range slices.Concat(s.link.Addresses, s.lost) {
 		all = append(all, cep.Address(a))
 	}
 	return all
@@ -232,7 +301,7 @@ func (p *pod) followDevices() {
 func (s *scope) takeDown(why error) {
 	p := s.pod
 	if why != nil && s.problem != why.Error() {
-		s.problem = why.Error()
+		s.problem, s.awaitsFabric = why.Error(), errors.Is(why, gsi.ErrNotReady)
 		p.log.Warn("scope out of service", zap.String("interface", s.IfName), zap.Error(why))
 	}
 	if s.link == nil {
@@ -246,7 +315,7 @@ func (s *scope) takeDown(why error) {
 	// The last DREQs must leave while the wires are still there.
 	p.agent.commit()
 	s.unplug(func(*wire) bool { return true })
-	s.link, s.leaving = nil, leaving
+	s.link, s.lost, s.leaving = nil, nil, leaving
 }
 
 func (s *scope) remove() {
@@ -320,7 +389,7 @@ func (s *scope) refresh() {
 	s.refreshing = true
 	at, known, a := s.Attachment, s.link, s.pod.agent
 	a.offload(func() func() {
-		found := takeSurvey(s.pod.ns, &at, known)
+		found := a.takeSurvey(s.pod.ns, &at, known)
 		return func() {
 			// The link was taken down meanwhile, so the survey lacks its limits.
 			s.stale = s.stale || known != s.link
@@ -338,9 +407,23 @@ func (s *scope) refresh() {
 	})
 }
 
+// needsSurvey reports whether something may have changed without a notification.
+// What is dear to read, or seldom changes, is looked at only in a slow sweep.
+func (s *scope) needsSurvey(slow bool) bool {
+	switch l := s.link; {
+	case l == nil:
+		return slow || !s.awaitsFabric
+	case l.Transport != gsi.Umad:
+		return false
+	default:
+		return slow || !l.Ethernet || len(l.Missing) > 0
+	}
+}
+
 // sweep finds what no notification announces: a namespace deleted without DEL,
 // which our own sockets keep alive, and changes on an RDMA device.
 func (a *agent) sweep() {
+	a.sweeps++
 	pods := slices.Clone(a.pods)
 	paths := make([]string, len(pods))
 	for i, p := range pods {
@@ -349,7 +432,7 @@ func (a *agent) sweep() {
 			p.log.Warn("a program in the pod holds the agent's socket name", zap.String("name", podproto.Socket))
 		}
 		for _, s := range p.scopes {
-			if s.link == nil || s.link.Transport == gsi.Umad && (!s.link.Ethernet || len(s.link.Missing) > 0) {
+			if s.needsSurvey(a.sweeps%slowSweeps == 0) {
 				s.refresh()
 			}
 		}

@@ -33,7 +33,8 @@ type session struct {
 	frames  frameLog
 	written int
 
-	// Commands.
+	// Commands. keeper is zero for a library that has none.
+	keeper podproto.Token
 	lines  map[uint32]*line
 	beacon []byte
 	rung   bool
@@ -82,7 +83,7 @@ func (p *pod) sessionFor(h *podproto.Hello, process nodeapi.Process) (*session, 
 	for p.nextOwner++; p.nextOwner == 0 || p.sessions[p.nextOwner] != nil; {
 		p.nextOwner++
 	}
-	s := &session{pod: p, owner: p.nextOwner, token: h.Token, dialect: h.Dialect, process: process, dirty: true}
+	s := &session{pod: p, owner: p.nextOwner, token: h.Token, dialect: h.Dialect, keeper: h.Keeper, process: process, dirty: true}
 	p.addSession(s)
 	s.touch()
 	return s, nil
@@ -93,6 +94,7 @@ func (p *pod) addSession(s *session) {
 		p.agent.podsWithClients++
 	}
 	p.sessions[s.owner], p.byToken[s.token], p.nextOwner = s, s, max(p.nextOwner, s.owner)
+	p.kernel.sessionOpened(s)
 }
 
 func (s *session) touch() {
@@ -166,6 +168,7 @@ func (s *session) close() {
 		p.ids.CloseChannel(s.owner)
 	}
 	p.cm.DestroyAll(s.owner)
+	p.kernel.sessionClosed(s)
 	p.unread -= s.frames.count()
 	p.history.departed(s)
 	if delete(p.sessions, s.owner); len(p.sessions) == 0 {

@@ -70,7 +70,7 @@ func (s *session) resolve(r *podproto.Request) {
 			s.send(&reply)
 		}
 	}
-	d := ucma.Destination{From: r.From, To: r.To, GID: r.Op == podproto.OpResolveGID, IfIndex: int(r.IfIndex)}
+	d := ucma.Destination{From: r.From, To: r.To, GID: r.Op == podproto.OpResolveGID, IfIndex: int(r.IfIndex), Service: r.ServiceID}
 	if err := s.pod.resolve(d, defaultResolveTimeout, answer); err != nil {
 		answer(ucma.Route{}, err)
 	}
@@ -111,6 +111,9 @@ func (s *session) verb(h cm.Handle, r *podproto.Request, reply *podproto.Frame) 
 	case podproto.OpListen:
 		return m.Listen(h, r.Listening)
 	case podproto.OpConnect:
+		if err := s.pod.checkReach(&r.Request); err != nil {
+			return err
+		}
 		return m.Connect(h, r.Request, s.pod.terms(&r.Path))
 	case podproto.OpQuery:
 		return m.Query(h, cm.Query{ServiceID: r.ServiceID, Path: r.Path, PrivateData: r.PrivateData}, s.pod.terms(&r.Path))

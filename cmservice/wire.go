@@ -27,6 +27,7 @@ type wireKey struct {
 	portNum uint8
 	scope   *scope
 	address mad.GID
+	ifIndex int
 }
 
 // plugIn opens the wires that the link needs, and closes those that it has lost.
@@ -36,7 +37,7 @@ func (s *scope) plugIn() (err error) {
 	if link.Transport == gsi.UDP {
 		keys = nil
 		for _, address := range link.Addresses {
-			keys = append(keys, wireKey{scope: s, address: address.GID})
+			keys = append(keys, wireKey{scope: s, address: address.GID, ifIndex: link.InterfaceOf(address.IP).IfIndex})
 		}
 	}
 	s.unplug(func(w *wire) bool { return !slices.Contains(keys, w.key) })
@@ -45,7 +46,7 @@ func (s *scope) plugIn() (err error) {
 		if w == nil {
 			w = &wire{agent: a, key: key, closed: make(chan struct{})}
 			if link.Transport == gsi.UDP {
-				w.port, err = gsi.OpenUDP(ns, link.IfIndex, key.address.IP(), a.pool)
+				w.port, err = gsi.OpenUDP(ns, key.ifIndex, key.address.IP(), a.pool)
 			} else {
 				w.port, err = gsi.OpenUmad(ns, link, a.cfg.wireMode == "auto", a.pool)
 			}
@@ -132,7 +133,7 @@ func (p *pod) send(d *cep.Datagram) {
 	}
 	*out = gsi.Datagram{LocalGID: path.LocalGID, RemoteGID: path.RemoteGID, RemoteLID: path.RemoteLID, FlowLabel: path.FlowLabel,
 		PKeyIndex: s.link.PKeyIndex, GIDIndex: s.link.Addresses[address].Index, SL: path.SL, TrafficClass: path.TrafficClass,
-		HopLimit: path.HopLimit, Global: s.link.Ethernet || path.HopLimit > 1, MAD: d.MAD}
+		HopLimit: path.HopLimit, Global: s.link.Ethernet || path.HopLimit > 0, MAD: d.MAD}
 	wire := s.wires[w]
 	if wire.out = append(wire.out, out); len(wire.out) == 1 {
 		a.sending = append(a.sending, wire)
@@ -154,7 +155,7 @@ func (w *wire) receive() {
 	if err != nil {
 		for _, s := range slices.Clone(w.scopes) {
 			s.pod.touch()
-			s.takeDown(fmt.Errorf("RDMA device %s %w: %w", s.RDMADevice, gsi.ErrGone, err))
+			s.takeDown(fmt.Errorf("RDMA device %s %w: %w", s.deviceName(), gsi.ErrGone, err))
 		}
 	}
 }
@@ -189,6 +190,18 @@ func (s *scope) recognises(msg *mad.MAD, address gsi.Address) bool {
 	return ok && h.Destination == address.IP
 }
 
+// takeMessage gives cep a CM message, unless it is to wait.
+func (s *scope) takeMessage(d *cep.Datagram) {
+	s.learnFrom(d)
+	if s.holdRefusal(d) {
+		return
+	}
+	if s.pod.holdEarly(d) {
+		return
+	}
+	s.pod.cm.Receive(d)
+}
+
 func (s *scope) receive(in *gsi.Datagram, local mad.GID) {
 	m := s.pod.touch()
 	if in.Fault != gsi.NoFault {
@@ -205,9 +218,8 @@ func (s *scope) receive(in *gsi.Datagram, local mad.GID) {
 	s.capture(&d, false)
 	reply, ok := gsi.Screen(&in.MAD, s.pod.agent.cfg.cm.ResponseTimeout)
 	switch counters := m.Counters(s.id); {
-	case ok && !s.screenMode(&d) && !s.pod.holdEarly(&d):
-		m.Receive(&d)
 	case ok:
+		s.takeMessage(&d)
 	case reply != nil && reply.Header().Status == 0:
 		counters.Received[cep.KindClassPortInfo]++
 		counters.Sent[cep.KindClassPortInfoResponse]++

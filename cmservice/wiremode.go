@@ -1,63 +1,43 @@
 package cmservice
 
 import (
-	"slices"
-	"time"
+	"fmt"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
-// A port that has the standard class asks in it, which costs nothing when that
-// works. If the peer's kernel refuses, the peer may still have an agent behind
-// it in private mode. The refusal is then held while a probe looks for one: if
-// the probe is answered the request goes again in private mode, and if not, the
-// refusal stands. Either result is remembered for a while.
+// A request takes one of three ways. An agent is asked in the private class
+// version. Any other peer is asked in the standard one: by cep if the port has
+// that class, and else by the kernel's CM. Package discovery says which peer is which.
 
-const (
-	agentKnownFor, kernelKnownFor = 30 * time.Second, 5 * time.Second
-	maxKnownPeers, maxHeld        = 1 << 14, 1024
-	probeTries                    = 4
-)
+func (s *scope) peerAt(path *cm.Path) discovery.Peer { return discovery.PeerAt(path, s.link.Ethernet) }
 
-type peerAddress struct {
-	gid mad.GID
-	lid mad.LID
-}
+// standard reports whether the port has the standard class.
+func (s *scope) standard() bool { return len(s.wires) == 0 || s.wires[0].port.Standard() }
 
-type knownMode struct {
-	private bool
-	until   cep.Time
-}
-
-type probe struct {
-	ids  []mad.CommID
-	held []cep.Datagram
-}
-
-type modes struct {
-	known  map[peerAddress]knownMode
-	probes map[peerAddress]*probe
-	held   int
-}
-
-func (s *scope) peerAt(path *cm.Path) peerAddress {
-	if s.link.Ethernet {
-		return peerAddress{gid: path.RemoteGID}
-	}
-	return peerAddress{lid: path.RemoteLID}
-}
-
+// version is what a request starts in. A port without an RDMA device spares
+// itself the search, since a peer's kernel serves it as well as an agent would.
 func (s *scope) version() mad.Version {
-	if len(s.wires) > 0 && !s.wires[0].port.Standard() {
-		return mad.VersionPrivate
+	if s.link.Transport == gsi.UDP {
+		return mad.VersionStandard
 	}
-	return mad.VersionStandard
+	return mad.VersionPrivate
 }
 
-func (s *scope) wireMode() string { return modeName(s.version()) }
+func (s *scope) wireMode() string {
+	if s.standard() {
+		return modeName(mad.VersionStandard)
+	}
+	return modeName(mad.VersionPrivate)
+}
 
+// modeName calls the kernel's messages standard, which they are on the wire.
 func modeName(v mad.Version) string {
 	if v == mad.VersionPrivate {
 		return "private"
@@ -65,22 +45,116 @@ func modeName(v mad.Version) string {
 	return "standard"
 }
 
+func carrierName(v mad.Version) nodeapi.CM {
+	if v == cep.Delegated {
+		return nodeapi.Kernel
+	}
+	return nodeapi.CEP
+}
+
+// scopeOf finds the scope that a path starts at.
+func (p *pod) scopeOf(path *cm.Path) *scope {
+	s, _ := p.source(func(_ *scope, a gsi.Address) bool { return a.GID == path.LocalGID })
+	return s
+}
+
 func (p *pod) terms(path *cm.Path) cep.Terms {
-	for _, s := range p.scopes {
-		if len(s.modes.known) > 0 && s.link != nil {
-			if k := s.modes.known[s.peerAt(path)]; k.private && p.agent.now < k.until {
-				return cep.Terms{Version: mad.VersionPrivate}
-			}
-		}
+	if s := p.scopeOf(path); s != nil && s.peers.HasAgent(p.agent.now, s.peerAt(path)) {
+		return cep.Terms{Version: mad.VersionPrivate}
 	}
 	return cep.Terms{}
 }
 
-func (s *scope) learn(peer peerAddress, private bool, lasting time.Duration) {
-	if s.modes.known == nil || len(s.modes.known) >= maxKnownPeers {
-		s.modes.known = map[peerAddress]knownMode{}
+// otherWay is how a request reaches a peer without an agent, or why it cannot.
+func (s *scope) otherWay(request *cep.Datagram) (mad.Version, error) {
+	if s.standard() {
+		return mad.VersionStandard, nil
 	}
-	s.modes.known[peer] = knownMode{private, s.pod.agent.now + cep.Time(lasting)}
+	if s.noKernel != nil {
+		return 0, fmt.Errorf("this port can use neither the standard CM class nor the kernel's CM: %w", s.noKernel)
+	}
+	id, _ := request.MAD.IDs()
+	if r, unanswered := s.pod.cm.Unanswered(id); unanswered {
+		if err := kernelcm.CanCarry(&r, s.link.Ethernet); err != nil {
+			return 0, fmt.Errorf("the kernel's CM cannot carry the request: %w", err)
+		}
+	}
+	return cep.Delegated, nil
+}
+
+// checkReach refuses at once what could only time out: a request that the kernel's
+// CM cannot carry, to a peer that is known to have nothing else.
+func (p *pod) checkReach(r *cm.Request) error {
+	s := p.scopeOf(&r.Path)
+	if s == nil || s.standard() || !s.peers.KernelOnly(p.agent.now, s.peerAt(&r.Path)) {
+		return nil
+	}
+	err := kernelcm.CanCarry(r, s.link.Ethernet)
+	if err == nil {
+		return nil
+	}
+	s.peers.Recheck(p.agent.now, s.peerAt(&r.Path), r.Path)
+	return cm.ErrUnsupported.With("the peer has no agent, and the kernel's CM cannot carry the request: %v", err)
+}
+
+// dispatch sends one of cep's datagrams on its way.
+func (p *pod) dispatch(d *cep.Datagram) {
+	version, attr := d.MAD.Version(), d.MAD.Attr()
+	switch {
+	case version == cep.Delegated:
+		p.kernel.bridge.Send(d)
+	case version == mad.VersionPrivate && (attr == mad.AttrREQ || attr == mad.AttrSIDRReq):
+		if s := p.scope(d.Port); s != nil && s.link != nil {
+			s.route(d)
+		}
+	default:
+		p.send(d)
+	}
+}
+
+func (s *scope) route(request *cep.Datagram) {
+	now, peer := s.pod.agent.now, s.peerAt(&request.Path)
+	// Whether there is another way matters only if there may be no agent.
+	mayHold := true
+	if !s.peers.HasAgent(now, peer) {
+		_, err := s.otherWay(request)
+		mayHold = err == nil
+	}
+	switch s.peers.Route(now, peer, request, mayHold) {
+	case discovery.ToAgent:
+		s.pod.send(request)
+	case discovery.NoAgent:
+		if !s.sendOtherWay(request, false) {
+			s.pod.send(request)
+		}
+	case discovery.Held:
+	}
+}
+
+// sendOtherWay reports false if there is none. The request then stays with the
+// agents' class version, in case the peer's agent is only restarting.
+func (s *scope) sendOtherWay(request *cep.Datagram, sentBefore bool) bool {
+	p := s.pod
+	version, err := s.otherWay(request)
+	if err != nil {
+		p.noteFailure(nodeapi.Failure{PKey: request.Path.PKey, Peer: request.Path.RemoteGID.String(), Reason: "no agent answers there, and " + err.Error()})
+		return false
+	}
+	id, _ := request.MAD.IDs()
+	if !p.cm.Redirect(id, version) {
+		return true
+	}
+	header := request.MAD.Header()
+	if sentBefore {
+		// An agent that was only slow must not offer its program the request twice.
+		withdrawal := *request
+		(&mad.REJ{IDPair: mad.IDPair{LocalID: id}, Subject: mad.SubjectOther, Reason: mad.RejectTimeout}).Encode(&withdrawal.MAD)
+		withdrawal.MAD.Stamp(mad.VersionPrivate, header.TID, 0)
+		p.send(&withdrawal)
+	}
+	request.MAD.Stamp(version, header.TID, header.AttrMod)
+	p.dispatch(request)
+	return true
 }
 
 // kernelRefusal reports a refusal that a kernel gives when it has no such
@@ -101,60 +175,55 @@ func kernelRefusal(msg *mad.MAD) bool {
 	}
 }
 
-// screenMode reports whether it has taken a message for itself.
-func (s *scope) screenMode(d *cep.Datagram) bool {
-	if d.MAD.Version() == mad.VersionPrivate {
-		peer := s.peerAt(&d.Path)
-		if _, id := d.MAD.IDs(); s.modes.probes[peer] != nil && slices.Contains(s.modes.probes[peer].ids, id) {
-			s.conclude(peer, true)
-		} else if d.MAD.Attr() == mad.AttrREP && s.version() == mad.VersionStandard && s.modes.known[peer].private {
-			s.learn(peer, true, agentKnownFor)
+// learnFrom notes what a message shows of its sender.
+func (s *scope) learnFrom(d *cep.Datagram) {
+	switch d.MAD.Version() {
+	case mad.VersionPrivate:
+		s.peers.AgentSpoke(s.pod.agent.now, s.peerAt(&d.Path))
+	case cep.Delegated:
+		if attr := d.MAD.Attr(); attr == mad.AttrREP || attr == mad.AttrSIDRRep {
+			s.peers.KernelSpoke(s.peerAt(&d.Path))
 		}
-		return false
-	}
-	if !kernelRefusal(&d.MAD) || s.modes.held >= maxHeld || !s.pod.cm.Awaits(d) {
-		return false
-	}
-	peer := s.peerAt(&d.Path)
-	if k := s.modes.known[peer]; s.pod.agent.now < k.until {
-		if k.private {
-			s.pod.cm.Reissue(d, mad.VersionPrivate)
-		}
-		return k.private
-	}
-	if s.modes.probes[peer] == nil {
-		if s.modes.probes == nil {
-			s.modes.probes = map[peerAddress]*probe{}
-		}
-		s.modes.probes[peer] = &probe{}
-		s.probe(peer, s.modes.probes[peer], d.Path)
-	}
-	s.modes.probes[peer].held = append(s.modes.probes[peer].held, *d)
-	s.modes.held++
-	return true
-}
-
-func (s *scope) probe(peer peerAddress, pr *probe, path cm.Path) {
-	switch {
-	case s.modes.probes[peer] != pr || s.leaving:
-	case len(pr.ids) == probeTries:
-		s.conclude(peer, false)
 	default:
-		pr.ids = append(pr.ids, s.pod.touch().Probe(s.id, path, mad.VersionPrivate))
-		s.pod.agent.after(s.pod.agent.cfg.modeProbe/probeTries, func() { s.probe(peer, pr, path) })
 	}
 }
 
-func (s *scope) conclude(peer peerAddress, private bool) {
-	held, m := s.modes.probes[peer].held, s.pod.touch()
-	delete(s.modes.probes, peer)
-	s.modes.held -= len(held)
-	s.learn(peer, private, map[bool]time.Duration{true: agentKnownFor, false: kernelKnownFor}[private])
-	for i := range held {
-		if private {
-			m.Reissue(&held[i], mad.VersionPrivate)
-		} else {
-			m.Receive(&held[i])
-		}
+// holdRefusal keeps a kernel's refusal while an agent is looked for behind it, and
+// reports whether it has.
+func (s *scope) holdRefusal(d *cep.Datagram) bool {
+	if d.MAD.Version() == mad.VersionPrivate || !kernelRefusal(&d.MAD) || !s.pod.cm.Awaits(d) {
+		return false
+	}
+	return s.peers.Refused(s.pod.agent.now, s.peerAt(&d.Path), d)
+}
+
+// followSearches does what discovery has left to do.
+func (s *scope) followSearches() {
+	ready, m := s.peers.Ready(), s.pod.cm
+	if s.link == nil {
+		return
+	}
+	for _, path := range ready.Probes {
+		m.Probe(s.id, path, mad.VersionPrivate)
+	}
+	for i := range ready.Outcomes {
+		s.conclude(&ready.Outcomes[i])
+	}
+}
+
+func (s *scope) conclude(o *discovery.Outcome) {
+	p, d := s.pod, &o.Datagram
+	id, _ := d.MAD.IDs()
+	_, unanswered := p.cm.Unanswered(id)
+	switch {
+	case o.Kind == discovery.Refusal && o.HasAgent:
+		p.cm.Reissue(d, mad.VersionPrivate)
+	case o.Kind == discovery.Refusal:
+		p.cm.Receive(d)
+	case !unanswered:
+	case !o.HasAgent:
+		s.sendOtherWay(d, o.Kind == discovery.Unanswered)
+	case o.Kind == discovery.Unsent:
+		p.send(d)
 	}
 }

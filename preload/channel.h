@@ -38,6 +38,13 @@ struct ahead {
 	uint8_t events[MAX_LENT][EVENT_SIZE];
 };
 
+struct keeper {
+	uint64_t token;
+	int fd, users;
+	ino_t inode;
+	pid_t process;
+};
+
 struct channel {
 	/* Held across a trip to the agent. */
 	pthread_mutex_t lock;
@@ -45,6 +52,7 @@ struct channel {
 	/* The beacon's inode, which tells it from whatever reuses its descriptor. */
 	ino_t inode;
 	int users;
+	struct keeper *keeper;
 	/* The threads that wait in the beacon. One that was cancelled stays counted, which is harmless. */
 	_Atomic int sleepers;
 	/* This process's connection to the agent, or -1. */
@@ -78,6 +86,12 @@ bool channel_maybe(int fd);
 void channel_alias(int old_fd, int new_fd);
 void channel_forget(int fd);
 socklen_t beacon_name(uint64_t token, struct sockaddr_un *name);
+int open_beacon(uint64_t token, int flags);
+ino_t inode_of(int fd);
+
+/* keeper.c, with the table locked. keeper_put returns a descriptor to close, or -1. */
+struct keeper *keeper_get(void);
+int keeper_put(struct keeper *k);
 
 /* line.c: talking to the agent, with the channel locked. Errors are errno values. */
 uint64_t random_word(void);

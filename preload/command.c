@@ -15,8 +15,11 @@ enum {
 	INIT_QP_ATTR = 11,
 	GET_EVENT = 12,
 	SET_OPTION = 14,
+	JOIN_IP_MCAST = 16,
+	LEAVE_MCAST = 17,
 	MIGRATE_ID = 18,
 	QUERY = 19,
+	JOIN_MCAST = 22,
 
 	HEADER = 8,
 	AT_ID = 16,
@@ -75,6 +78,9 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 	case INIT_QP_ATTR:
 	case GET_EVENT:
 	case QUERY:
+	case JOIN_IP_MCAST:
+	case JOIN_MCAST:
+	case LEAVE_MCAST:
 		break;
 	default:
 		return 0;
@@ -149,10 +155,11 @@ static int run(struct channel *c, int fd, const struct command *cmd)
 	int error = 0;
 	/* The reply that another thread has just had may hold our answer. */
 	if (!answer_locally(c, fd, cmd)) {
-		/* DESTROY_ID counts the ID's events that the program has had, and removes the rest. */
-		ahead_pause(c, cmd->number == DESTROY_ID);
+		/* These two count the events that the program has had, and remove the rest. */
+		bool counts_events = cmd->number == DESTROY_ID || cmd->number == LEAVE_MCAST;
+		ahead_pause(c, counts_events);
 		error = ask_agent(c, fd, cmd);
-		ahead_pause(c, -(cmd->number == DESTROY_ID));
+		ahead_pause(c, -counts_events);
 	}
 	end_turn(c, fd, t);
 	return error;

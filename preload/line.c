@@ -87,9 +87,10 @@ int line_connect(struct channel *c, char *why, size_t why_size)
 	if (c->line < 0)
 		return errno;
 
-	uint8_t hello[17] = {15, 0, PROTOCOL_VERSION, DIALECT_COMMANDS, c->known};
+	uint8_t hello[25] = {23, 0, PROTOCOL_VERSION, DIALECT_COMMANDS, c->known};
 	memcpy(hello + 5, &c->token, 8);
 	memcpy(hello + 13, &c->line_number, 4);
+	memcpy(hello + 17, &c->keeper->token, 8);
 	struct span answer = {0};
 	bool outdated;
 	int rc;

@@ -36,7 +36,7 @@ bool channel_maybe(int fd)
 	return s && *s;
 }
 
-static ino_t inode_of(int fd)
+ino_t inode_of(int fd)
 {
 	struct stat st;
 	return syscall(SYS_fstat, fd, &st) == 0 && S_ISSOCK(st.st_mode) ? st.st_ino : 0;
@@ -46,7 +46,10 @@ void channel_put(struct channel *c)
 {
 	pthread_mutex_lock(&table_lock);
 	bool last = --c->users == 0;
+	int keeper = last ? keeper_put(c->keeper) : -1;
 	pthread_mutex_unlock(&table_lock);
+	if (keeper >= 0)
+		syscall(SYS_close, keeper);
 	if (last) {
 		line_close(c);
 		ahead_forget(c);
@@ -170,7 +173,7 @@ socklen_t beacon_name(uint64_t token, struct sockaddr_un *name)
 	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)size);
 }
 
-static int open_beacon(uint64_t token, int flags)
+int open_beacon(uint64_t token, int flags)
 {
 	struct sockaddr_un name;
 	socklen_t size = beacon_name(token, &name);
@@ -198,7 +201,15 @@ int channel_open(int flags, char *why, size_t why_size)
 	c->users = 1;
 	c->line = -1;
 	int fd = open_beacon(c->token, flags);
-	int error = fd < 0 ? errno : line_connect(c, why, why_size);
+	int error = fd < 0 ? errno : 0;
+	if (error == 0) {
+		pthread_mutex_lock(&table_lock);
+		c->keeper = keeper_get();
+		error = c->keeper ? 0 : errno;
+		pthread_mutex_unlock(&table_lock);
+	}
+	if (error == 0)
+		error = line_connect(c, why, why_size);
 	c->inode = inode_of(fd);
 	if (error == 0 && !remember(fd, c))
 		error = EMFILE;

@@ -102,10 +102,10 @@ func list[T any](ctx context.Context, in *inspection, method, route string, head
 
 func podsCommand() *cobra.Command {
 	return inspect("pods", "List pods and their RDMA interfaces", cobra.NoArgs, []string{"pkey"}, func(ctx context.Context, in *inspection, _ []string) error {
-		header := []string{"POD", "INTERFACE", "DEVICE", "PKEY", "ADDRESSES", "TRANSPORT", "MODE", "ENDPOINTS", "LINK"}
+		header := []string{"POD", "INTERFACE", "DEVICE", "PKEY", "ADDRESSES", "TRANSPORT", "MODE", "OTHER-PEERS", "ENDPOINTS", "LINK"}
 		return list(ctx, in, http.MethodGet, "pods", header, func(t *table, p *nodeapi.Pod) {
 			for _, s := range p.Scopes {
-				t.row(p.String(), s.Interface, s.RDMADevice, s.PKey.String(), addressesOf(&s), s.Transport, s.WireMode,
+				t.row(p.String(), s.Interface, s.RDMADevice, s.PKey.String(), addressesOf(&s), s.Transport, s.WireMode, string(s.OtherPeers),
 					strconv.Itoa(p.Endpoints), cmp.Or(s.Problem, map[bool]string{true: "up", false: "down"}[s.Up]))
 			}
 		})
@@ -129,21 +129,29 @@ func processName(p nodeapi.Process) string {
 	return fmt.Sprintf("%s (pid %d)", p.Command, p.PID)
 }
 
+func joinCMs(cms []nodeapi.CM) string {
+	var names []string
+	for _, name := range cms {
+		names = append(names, string(name))
+	}
+	return strings.Join(names, ",")
+}
+
 func listenersCommand() *cobra.Command {
 	return inspect("listeners", "List listeners and SIDR registrations", cobra.NoArgs, []string{"pkey", "state"}, func(ctx context.Context, in *inspection, _ []string) error {
-		return list(ctx, in, http.MethodGet, "listeners", []string{"POD", "STATE", "SERVICE", "ADDRESS", "PENDING", "PROCESS"}, func(t *table, l *nodeapi.Listener) {
-			t.row(l.String(), l.State.String(), l.Service, l.Address, fmt.Sprintf("%d/%d", l.Pending, l.Backlog), processName(l.Process))
+		return list(ctx, in, http.MethodGet, "listeners", []string{"POD", "STATE", "SERVICE", "ADDRESS", "PENDING", "CM", "PROCESS"}, func(t *table, l *nodeapi.Listener) {
+			t.row(l.String(), l.State.String(), l.Service, l.Address, fmt.Sprintf("%d/%d", l.Pending, l.Backlog), joinCMs(l.CMs), processName(l.Process))
 		})
 	})
 }
 
 func whyCommand() *cobra.Command {
 	return inspect("why", "Explain the last failures", cobra.NoArgs, []string{"pkey", "peer"}, func(ctx context.Context, in *inspection, _ []string) error {
-		return list(ctx, in, http.MethodGet, "why", []string{"TIME", "POD", "PEER", "ID", "WHY"}, func(t *table, f *nodeapi.Failure) {
+		return list(ctx, in, http.MethodGet, "why", []string{"TIME", "POD", "PEER", "ID", "CM", "WHY"}, func(t *table, f *nodeapi.Failure) {
 			if f.Count > 1 {
 				f.Reason += fmt.Sprintf(" (%d times)", f.Count)
 			}
-			t.row(f.Time.Local().Format(time.TimeOnly), f.String(), f.Peer, f.ID, f.Reason)
+			t.row(f.Time.Local().Format(time.TimeOnly), f.String(), f.Peer, f.ID, string(f.CM), f.Reason)
 		})
 	})
 }
@@ -207,19 +215,26 @@ func connsTable(out *bufio.Writer, watch bool) (begin func(), each func(*nodeapi
 	if watch {
 		// Rows come one at a time, so the columns cannot be fitted to them.
 		row = func(cells ...string) {
-			for i, width := range []int{8, 24, 13, 6, 21, 21, 8, 10, 0} {
+			for i, width := range []int{8, 24, 13, 6, 21, 21, 8, 10, 9, 0} {
 				fmt.Fprintf(out, "%-*s  ", width, text.Safe(cells[i]))
 			}
 			fmt.Fprintln(out)
 			_ = out.Flush() // the caller's next one reports it
 		}
 	}
-	return func() { row("ID", "POD", "STATE", "PKEY", "LOCAL", "REMOTE", "QPN", "REMOTE-QPN", "REMOTE-ID") },
+	return func() { row("ID", "POD", "STATE", "PKEY", "LOCAL", "REMOTE", "QPN", "REMOTE-QPN", "REMOTE-ID", "CM") },
 		func(c *nodeapi.Conn) error {
 			row(c.ID, c.String(), c.State.String(), c.PKey.String(), c.Local, c.Remote,
-				hex24(c.LocalQPN), hex24(c.RemoteQPN), nodeapi.ConnID(c.RemoteCommID))
+				hex24(c.LocalQPN), hex24(c.RemoteQPN), remoteID(c), string(c.CM))
 			return nil
 		}, t.flush
+}
+
+func remoteID(c *nodeapi.Conn) string {
+	if c.CM == nodeapi.Kernel {
+		return "unknown"
+	}
+	return nodeapi.ConnID(c.RemoteCommID)
 }
 
 func connsJSON(out *bufio.Writer, watch bool) (begin func(), each func(*nodeapi.Conn) error, end func() error) {
@@ -262,11 +277,12 @@ func printDescription(out io.Writer, d *nodeapi.Description) error {
 		}
 	}
 	t.row("Connection", fmt.Sprintf("%s, %s, %s side, %s wire mode", d.ID, d.Transport, d.Role, d.WireMode))
+	t.row("CM", string(d.CM))
 	t.row("State", strings.TrimSuffix(d.State.String()+": "+d.Outcome, ": "))
 	t.row("Pod", fmt.Sprintf("%s, %s on %s, P_Key %v", d.String(), d.Interface, cmp.Or(d.RDMADevice, "no RDMA device"), d.PKey))
 	t.row("Process", processName(d.Process))
 	t.row("Local", fmt.Sprintf("%s, QP %s, PSN %s", d.Local, hex24(d.LocalQPN), hex24(a.ReceivePSN)))
-	t.row("Remote", fmt.Sprintf("%s, QP %s, PSN %s, ID %s", d.Remote, hex24(d.RemoteQPN), hex24(a.SendPSN), nodeapi.ConnID(d.RemoteCommID)))
+	t.row("Remote", fmt.Sprintf("%s, QP %s, PSN %s, ID %s", d.Remote, hex24(d.RemoteQPN), hex24(a.SendPSN), remoteID(&d.Conn)))
 	path("Path", &a.Primary)
 	path("Alternate", &a.Alternate)
 	t.row("Limits", fmt.Sprintf("responder resources %d, initiator depth %d, retries %d, RNR retries %d", a.ResponderResources, a.InitiatorDepth, a.RetryCount, a.RNRRetryCount))

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"net/netip"
 	"strconv"
 	"strings"
 	"time"
@@ -21,6 +22,38 @@ func portFlag(cmd *cobra.Command) *uint16 {
 	port := cmd.Flags().Uint16P("port", "p", 0, "a port of librdmacm's TCP port space")
 	_ = cmd.MarkFlagRequired("port")
 	return port
+}
+
+// target has the flags that say where to dial.
+type target struct {
+	port   uint16
+	source string
+}
+
+func targetFlags(cmd *cobra.Command) *target {
+	t := &target{}
+	cmd.Flags().Uint16VarP(&t.port, "port", "p", 0, "a port of librdmacm's TCP port space, unless ADDRESS has one")
+	cmd.Flags().StringVarP(&t.source, "source", "s", "", "the pod's `address` to dial from, which chooses the interface")
+	return t
+}
+
+// parse takes ADDRESS:PORT, or ADDRESS with --port. An IPv6 address with a port is in brackets.
+func (t *target) parse(cmd *cobra.Command, argument string) (address string, source netip.Addr, err error) {
+	if t.source != "" {
+		if source, err = netip.ParseAddr(t.source); err != nil {
+			return "", source, fmt.Errorf("--source is %q: write one of the pod's IP addresses, as pods lists them", t.source)
+		}
+	}
+	_, port, err := net.SplitHostPort(argument)
+	switch hasPort, hasFlag := err == nil, cmd.Flags().Changed("port"); {
+	case hasPort && hasFlag && port != strconv.Itoa(int(t.port)):
+		return "", source, fmt.Errorf("%q has a port, and --port gives another: keep one", argument)
+	case hasPort:
+		return argument, source, nil
+	case hasFlag:
+		return joinPort(argument, t.port), source, nil
+	}
+	return "", source, fmt.Errorf("%q has no port: write ADDRESS:PORT, [IPV6]:PORT, or give --port", argument)
 }
 
 func joinPort(host string, port uint16) string {
@@ -59,18 +92,22 @@ func listenCommand() *cobra.Command {
 func milliseconds(d time.Duration) string { return fmt.Sprintf("%.3f ms", d.Seconds()*1000) }
 
 func pingCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "ping ADDRESS --port N", Short: "Connect and disconnect, and print the times", Args: cobra.ExactArgs(1)}
-	port := portFlag(cmd)
+	cmd := &cobra.Command{Use: "ping ADDRESS:PORT", Short: "Connect and disconnect, and print the times", Args: cobra.ExactArgs(1)}
+	target := targetFlags(cmd)
 	count := cmd.Flags().IntP("count", "c", 1, "how many connections to make, one after another")
 	timeout := cmd.Flags().Duration("timeout", 10*time.Second, "how long to wait for each")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if *count < 1 || *timeout <= 0 {
 			return errors.New("--count and --timeout must be more than 0")
 		}
-		address, out := joinPort(args[0], *port), cmd.OutOrStdout()
+		address, source, err := target.parse(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		dialer, out := &client.Dialer{Source: source}, cmd.OutOrStdout()
 		least, most, total := time.Duration(math.MaxInt64), time.Duration(0), time.Duration(0)
 		for i := range *count {
-			up, down, err := pingOnce(cmd.Context(), address, *timeout)
+			up, down, err := pingOnce(cmd.Context(), dialer, address, *timeout)
 			if err != nil {
 				return err
 			}
@@ -85,11 +122,11 @@ func pingCommand() *cobra.Command {
 	return cmd
 }
 
-func pingOnce(ctx context.Context, address string, timeout time.Duration) (up, down time.Duration, err error) {
+func pingOnce(ctx context.Context, dialer *client.Dialer, address string, timeout time.Duration) (up, down time.Duration, err error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	began := time.Now()
-	conn, err := client.Dial(ctx, address)
+	conn, err := dialer.Dial(ctx, address)
 	if up = time.Since(began); err == nil {
 		err = conn.Disconnect(ctx)
 	}
@@ -100,9 +137,9 @@ func pingOnce(ctx context.Context, address string, timeout time.Duration) (up, d
 }
 
 func benchCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "bench ADDRESS --port N", Short: "Load a path with connections; run listen --quiet at the other end", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{Use: "bench ADDRESS:PORT", Short: "Load a path with connections; run listen --quiet at the other end", Args: cobra.ExactArgs(1)}
 	var job load.Job
-	port := portFlag(cmd)
+	target := targetFlags(cmd)
 	cmd.Flags().IntVarP(&job.Count, "count", "c", 100_000, "how many connections to make")
 	cmd.Flags().IntVar(&job.Parallel, "parallel", 256, "how many handshakes to keep under way")
 	cmd.Flags().BoolVar(&job.Hold, "hold", false, "keep the connections until the end, instead of closing each at once")
@@ -110,11 +147,15 @@ func benchCommand() *cobra.Command {
 		if job.Count < 1 || job.Count > 1<<24 || job.Parallel < 1 || job.Parallel > 1<<16 {
 			return errors.New("--count is 1 to 16777216, and --parallel 1 to 65536")
 		}
+		address, source, err := target.parse(cmd, args[0])
+		if err != nil {
+			return err
+		}
 		if job.Client, err = client.Open(client.Config{}); err != nil {
 			return err
 		}
 		defer job.Client.Close()
-		job.Addresses = []string{joinPort(args[0], *port)}
+		job.Addresses, job.Source = []string{address}, source
 		job.Progress = func(done int) { fmt.Fprintf(cmd.ErrOrStderr(), "%d of %d\n", done, job.Count) }
 		r, err := job.Run(cmd.Context())
 		if len(r.Connects) > 0 {

@@ -68,6 +68,13 @@ func Int[T Integer](c *Coder, v *T) {
 	}
 }
 
+// Trailing carries a last field that a later release has added. Zero is left out.
+func Trailing[T Integer](c *Coder, v *T) {
+	if c.reading && len(c.Buf) > 0 || !c.reading && *v != 0 {
+		Int(c, v)
+	}
+}
+
 // Bool carries one byte.
 func (c *Coder) Bool(v *bool) {
 	var b uint8

@@ -6,10 +6,8 @@ import (
 	"context"
 	"fmt"
 	"net/url"
-	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -47,9 +45,9 @@ func (r *report) add(level Level, check, fix, format string, args ...any) {
 func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDir string) []Finding {
 	var r report
 	if agent != podproto.APISocket {
-		r.agent(ctx, agent)
+		status := r.agent(ctx, agent)
 		r.install(cniDir)
-		r.kernel(sysfs.Host)
+		r.kernel(sysfs.Host, status)
 		r.adapters(sysfs.Host)
 	}
 	pods, _ := nodeapi.Get[[]nodeapi.Pod](ctx, agent, "pods", filter) // an absent agent is already a finding
@@ -61,11 +59,12 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 	return r
 }
 
-func (r *report) agent(ctx context.Context, agent nodeapi.Client) {
+// agent gives nil if there is none.
+func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Status {
 	s, err := nodeapi.Get[nodeapi.Status](ctx, agent, "status", nil)
 	if err != nil {
 		r.add(Fail, "agent", "start it with Helm or rdma-cm-plugin agent, or give --socket", "%v", err)
-		return
+		return nil
 	}
 	r.add(OK, "agent", "", "version %s, with %d pods and %d endpoints", s.Version, s.Pods, s.Endpoints)
 	if s.JournalError != "" {
@@ -74,6 +73,7 @@ func (r *report) agent(ctx context.Context, agent nodeapi.Client) {
 	if s.PolicyError != "" {
 		r.add(Fail, "policy", "correct the file; the last good policy is in force", "%s", s.PolicyError)
 	}
+	return &s
 }
 
 func (r *report) install(cniDir string) {
@@ -85,7 +85,7 @@ func (r *report) install(cniDir string) {
 	}
 }
 
-func (r *report) kernel(sys sysfs.FS) {
+func (r *report) kernel(sys sysfs.FS, status *nodeapi.Status) {
 	exclusive, err := netns.ExclusiveRDMA()
 	if err != nil {
 		r.add(Warn, "modules", "for real QPs run: modprobe -a ib_umad ib_uverbs", "the kernel has no RDMA subsystem, so only the udp transport works")
@@ -104,30 +104,16 @@ func (r *report) kernel(sys sysfs.FS) {
 		r.add(Warn, "namespace mode", "unless you use Soft-RoCE or macvlan, run before any pod starts: rdma system set netns exclusive",
 			"shared: every pod can list every RDMA device")
 	}
-	const block = `echo "install rdma_ucm /bin/false" > /etc/modprobe.d/rdma-cm-plugin.conf`
 	switch {
+	case status == nil:
+	case status.AgentsOnly != "":
+		r.add(Fail, "kernel peers", "put that right; running pods follow within ten seconds",
+			"pods can use neither the standard CM class nor the kernel's CM, and so reach only peers that have an agent: %s", status.AgentsOnly)
 	case sys.Loaded("ib_cm"):
-		r.add(Warn, "wire mode", "if pods must reach kernel peers, unload ib_cm and what needs it, and run: "+block,
-			"private: ib_cm is loaded, so pods on new devices reach only pods that have an agent")
-	case !blocked("rdma_ucm"):
-		r.add(Warn, "wire mode", block, "standard, but the first librdmacm program can make the kernel load rdma_ucm, and ib_cm with it")
+		r.add(OK, "kernel peers", "", "ib_cm is loaded, so the kernel's CM carries connections with peers that have no agent")
 	default:
-		r.add(OK, "wire mode", "", "standard, and rdma_ucm is blocked")
+		r.add(OK, "kernel peers", "", "ib_cm is not loaded, so the agent has the standard CM class, and reaches any peer itself")
 	}
-}
-
-// blocked looks at the host's modprobe settings, also from a container that shares its processes.
-func blocked(module string) bool {
-	rule := regexp.MustCompile(`(?m)^\s*(install|blacklist)\s+` + module + `\b`)
-	for _, root := range []string{"", "/proc/1/root"} {
-		files, _ := filepath.Glob(root + "/etc/modprobe.d/*.conf")
-		for _, file := range files {
-			if b, _ := os.ReadFile(file); rule.Match(b) {
-				return true
-			}
-		}
-	}
-	return false
 }
 
 func (r *report) adapters(sys sysfs.FS) {
@@ -167,5 +153,14 @@ func (r *report) scope(pod string, s *nodeapi.Scope) {
 	default:
 		r.add(OK, name, "", "%s over %s, %s mode, P_Key %v at index %d, %s",
 			cmp.Or(s.RDMADevice, "no RDMA device"), s.Transport, s.WireMode, s.PKey, s.PKeyIndex, strings.Join(addresses, ", "))
+	}
+	if s.Fallback != "" {
+		r.add(Warn, name, `load the VF's RDMA driver, or set "softRoCE"; "requireRDMA" stops such pods from starting`, "%s", s.Fallback)
+	}
+	if s.OtherPeers == nodeapi.NoCM {
+		r.add(Fail, name, "put that right on the node", "it can use neither the standard CM class nor the kernel's CM, and so reaches only peers that have an agent: %s", s.NoKernelCM)
+	}
+	for _, problem := range s.RailProblems {
+		r.add(Fail, name, "make the pod anew, with its addresses from IPAM; or set arp_ignore=1, arp_announce=2 and a source route for each interface", "%s", problem)
 	}
 }

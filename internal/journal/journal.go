@@ -22,8 +22,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Version is the stored format's. It covers the records too.
-const Version = 1
+// Version is the stored format's. It covers the records too. Version 2 only adds
+// to version 1: the kinds from KernelID on, and a last field of a Session.
+const Version = 2
 
 const (
 	magic       = "rdma-cm journal\n"
@@ -54,6 +55,11 @@ const (
 	Line
 	CMID
 	CMEvent
+	KernelID
+	KernelFile
+	Group
+
+	numKinds
 )
 
 // Key names a record.
@@ -120,8 +126,10 @@ func (j *Journal) replay(load func(*Journal, *Content) error) (err error) {
 		return fmt.Errorf("%s: %w", j.path, err)
 	}
 	j.current.size, j.live = int64(content.valid), content.live
-	if j.err = j.current.Truncate(j.current.size); j.err == nil && content.valid == 0 {
-		j.err = j.current.append(j.header())
+	if j.err = j.current.Truncate(j.current.size); j.err == nil {
+		// This also marks a log of an earlier version as ours, before it gains a new kind of record.
+		_, j.err = j.current.WriteAt(j.header(), 0)
+		j.current.size = max(j.current.size, int64(headerSize))
 	}
 	return load(j, content)
 }

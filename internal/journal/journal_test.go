@@ -1,6 +1,7 @@
 package journal
 
 import (
+	"encoding/hex"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -65,7 +66,7 @@ func TestTornTail(t *testing.T) {
 	Equal(t, "after damage", len(Must(Parse(whole, "boot"))(t).Pods[1][Endpoint]), 2)
 	Contains(t, Must(Parse(whole, "another boot"))(t).Note, "reboot")
 	whole[len(magic)]++
-	Fails(t, Err(Parse(whole, "boot")), "version 2")
+	Fails(t, Err(Parse(whole, "boot")), "version 3")
 }
 
 // Small batches and large ones take different ways into the file, and cross its windows.
@@ -117,4 +118,20 @@ func FuzzParse(f *testing.F) {
 			t.Errorf("only %d of %d good bytes were read", c.valid, len(good))
 		}
 	})
+}
+
+// This is a log as version 1 wrote it, and must never be edited.
+const version1 = "72646d612d636d206a6f75726e616c0a01000000626f6f74" + "0000000000000000000000000000000000000000000000000000000000000000" +
+	"140000003e8514f101000000010100000000000000040000006f6e65"
+
+func TestVersion1OpensWhole(t *testing.T) {
+	dir := t.TempDir()
+	OK(t, os.WriteFile(dir+"/journal", Must(hex.DecodeString(version1))(t), 0o600))
+	for range 2 {
+		j, held, note := open(t, dir, "boot")
+		Equal(t, "the records", fmt.Sprint(held, note), "map[1:one]")
+		j.Close()
+		// An older agent would skip the new kinds of record, so it must refuse the log.
+		Equal(t, "the version", Must(os.ReadFile(dir + "/journal"))(t)[len(magic)], Version)
+	}
 }

@@ -18,7 +18,7 @@ type Content struct {
 }
 
 // Records maps, for each kind, a key's number to its record.
-type Records [CMEvent + 1]map[uint64][]byte
+type Records [numKinds]map[uint64][]byte
 
 // Parse reads a log. Damage costs only what comes after it; a log from a later
 // release is an error, so that it is not overwritten.
@@ -35,8 +35,8 @@ func Parse(data []byte, bootID string) (*Content, error) {
 		c.Note = "it is from before a reboot, so all of it was discarded"
 		return c, nil
 	}
-	if v := le.Uint32(data[len(magic):]); v != Version {
-		return nil, fmt.Errorf("it has version %d, and this release reads %d: run the newer agent, or delete the file and lose the node's connections", v, Version)
+	if v := le.Uint32(data[len(magic):]); v < 1 || v > Version {
+		return nil, fmt.Errorf("it has version %d, and this release reads 1 to %d: run the newer agent, or delete the file and lose the node's connections", v, Version)
 	}
 	for c.valid = headerSize; c.valid < len(data); {
 		rest := data[c.valid:]
@@ -66,7 +66,7 @@ func Parse(data []byte, bootID string) (*Content, error) {
 func (c *Content) apply(b []byte) {
 	for len(b) >= keySize+4 {
 		pod, kind, n, length := le.Uint32(b), Kind(b[4]), le.Uint64(b[5:]), int(le.Uint32(b[keySize:]))
-		if b = b[keySize+4:]; length-1 > len(b) || kind > CMEvent {
+		if b = b[keySize+4:]; length-1 > len(b) || kind >= numKinds {
 			return
 		}
 		records := c.Pods[pod]

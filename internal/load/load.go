@@ -3,6 +3,7 @@ package load
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -14,8 +15,10 @@ import (
 
 // Job is a run of connections, to the addresses in turn.
 type Job struct {
-	Client          *client.Client
-	Addresses       []string
+	Client    *client.Client
+	Addresses []string
+	// Source, if set, is the address to dial from.
+	Source          netip.Addr
 	Count, Parallel int
 	// Hold leaves the connections open, for as long as Client is.
 	Hold bool
@@ -49,7 +52,7 @@ func (j *Job) Run(ctx context.Context) (Result, error) {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
 			for i := next.Add(1) - 1; i < int64(j.Count); i = next.Add(1) - 1 {
-				start, dialer := time.Now(), client.Dialer{Client: j.Client}
+				start, dialer := time.Now(), client.Dialer{Client: j.Client, Source: j.Source}
 				if j.NewQP != nil {
 					dialer.QP = j.NewQP()
 				}

@@ -34,6 +34,19 @@ type Identity struct {
 
 func (i Identity) String() string { return path.Join(i.Namespace, i.Pod) }
 
+// CM names a connection manager.
+type CM string
+
+// The connection managers.
+const (
+	// CEP is the agent's own.
+	CEP CM = "cep"
+	// Kernel is the kernel's, driven by the agent.
+	Kernel CM = "kernel"
+	// NoCM is a scope that cannot reach peers without an agent.
+	NoCM CM = "none"
+)
+
 // Pod is one network namespace.
 type Pod struct {
 	Identity
@@ -41,6 +54,8 @@ type Pod struct {
 	Endpoints int     `json:"endpoints"`
 	Listeners int     `json:"listeners"`
 	Clients   int     `json:"clients"`
+	// Groups are the multicast groups that it has joined.
+	Groups []netip.Addr `json:"groups,omitempty"`
 }
 
 // Scope is one attachment as the agent serves it.
@@ -58,6 +73,14 @@ type Scope struct {
 	Addresses  []Address `json:"addresses"`
 	// Problem says why the scope is out of service.
 	Problem string `json:"problem,omitempty"`
+	// OtherPeers is the CM that reaches peers without an agent.
+	OtherPeers CM `json:"otherPeers,omitempty"`
+	// NoKernelCM says why the kernel's CM cannot be used, which multicast needs too.
+	NoKernelCM string `json:"noKernelCM,omitempty"`
+	// Fallback says that a PCI function has no RDMA device, and so the udp transport.
+	Fallback string `json:"fallback,omitempty"`
+	// RailProblems say how the interface gets in the way of another in its subnet.
+	RailProblems []string `json:"railProblems,omitempty"`
 }
 
 // Address is one of a scope's GIDs.
@@ -65,6 +88,8 @@ type Address struct {
 	IP       netip.Addr `json:"ip,omitzero"`
 	GID      mad.GID    `json:"gid"`
 	GIDIndex uint8      `json:"gidIndex"`
+	// VLAN is the interface that has the address, if that is not the scope's own.
+	VLAN string `json:"vlan,omitempty"`
 }
 
 // Conn is a connection, or an attempt at one.
@@ -84,6 +109,9 @@ type Conn struct {
 	LocalCommID  mad.CommID `json:"localCommID"`
 	RemoteCommID mad.CommID `json:"remoteCommID"`
 	Started      time.Time  `json:"started"`
+	// CM carries the connection. The kernel does not tell its communication IDs, so
+	// LocalCommID is then only the agent's name for it, and RemoteCommID is zero.
+	CM CM `json:"cm"`
 }
 
 // ConnID writes a communication ID as Conn.ID has it, and as commands take it.
@@ -125,7 +153,9 @@ type Listener struct {
 	Address   string        `json:"address"`
 	Backlog   uint32        `json:"backlog"`
 	Pending   int           `json:"pending"`
-	Process   Process       `json:"process,omitzero"`
+	// CMs are those that hear requests for it.
+	CMs     []CM    `json:"cms"`
+	Process Process `json:"process,omitzero"`
 }
 
 // Failure is one answer to "why".
@@ -138,6 +168,8 @@ type Failure struct {
 	Reason string   `json:"reason"`
 	// Count is how many times in a row it happened.
 	Count int `json:"count"`
+	// CM carried the connection, if there was one.
+	CM CM `json:"cm,omitempty"`
 }
 
 // Stats are the counters of one scope, or with no pod, of the node.
@@ -164,6 +196,8 @@ type Status struct {
 	JournalBytes int64  `json:"journalBytes"`
 	JournalError string `json:"journalError,omitempty"`
 	PolicyError  string `json:"policyError,omitempty"`
+	// AgentsOnly says why a new pod on an RDMA device would reach only peers that have an agent.
+	AgentsOnly string `json:"agentsOnly,omitempty"`
 }
 
 // Packet is one MAD of a capture.

@@ -83,6 +83,9 @@ type Hello struct {
 	// Position is, for Verbs, how many frames the client has received. For
 	// Commands it names this connection, of which a forked child has its own.
 	Position uint32
+	// Keeper names, as Beacon does, a socket that the process never reads. It is
+	// optional, and for Commands only: a Verbs client's beacon is such a socket.
+	Keeper Token
 }
 
 // Walk reads or writes the message.
@@ -92,6 +95,7 @@ func (h *Hello) Walk(c *codec.Coder) {
 	c.Bool(&h.Resume)
 	codec.Int(c, &h.Token)
 	codec.Int(c, &h.Position)
+	codec.Trailing(c, &h.Keeper)
 }
 
 // Failure is an error on the wire. Its zero value is success, and it is the

@@ -73,6 +73,7 @@ func (r *Request) Walk(c *codec.Coder) {
 		c.Addr(&r.From)
 		c.Addr(&r.To)
 		codec.Int(c, &r.IfIndex)
+		codec.Trailing(c, &r.ServiceID)
 	case OpListen:
 		c.Options(&r.Options)
 		c.Listening(&r.Listening)

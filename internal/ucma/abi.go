@@ -13,71 +13,11 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // Both supported architectures are little-endian.
 var le, be = binary.LittleEndian, binary.BigEndian
-
-type command uint32
-
-const (
-	cmdCreateID command = iota
-	cmdDestroyID
-	cmdBindIP
-	cmdResolveIP
-	cmdResolveRoute
-	cmdQueryRoute
-	cmdConnect
-	cmdListen
-	cmdAccept
-	cmdReject
-	cmdDisconnect
-	cmdInitQPAttr
-	cmdGetEvent
-	cmdGetOption
-	cmdSetOption
-	cmdNotify
-	cmdJoinIPMulticast
-	cmdLeaveMulticast
-	cmdMigrateID
-	cmdQuery
-	cmdBind
-	cmdResolveAddr
-	cmdJoinMulticast
-	numCommands
-)
-
-type eventType uint32
-
-const (
-	evAddrResolved eventType = iota
-	evAddrError
-	evRouteResolved
-	evRouteError
-	evConnectRequest
-	evConnectResponse
-	_
-	evUnreachable
-	evRejected
-	evEstablished
-	evDisconnected
-	evDeviceRemoval
-	_
-	_
-	evAddrChange
-	evTimeWaitExit
-)
-
-// qpType is libibverbs' enumeration.
-type qpType uint8
-
-const (
-	qpRC           qpType = 2
-	qpUC           qpType = 3
-	qpUD           qpType = 4
-	qpXRCInitiator qpType = 9
-	qpXRCTarget    qpType = 10
-)
 
 // Sizes of the ABI's structures.
 const (
@@ -90,8 +30,6 @@ const (
 	maxCommand    = 296
 	// The last eight bytes of these responses came later, and are optional.
 	optionalTail = 8
-	// A primary path, for management datagrams too, in both directions.
-	pathFlags = 1 | 2 | 8 | 32
 )
 
 // sockaddr is an AF_INET, AF_INET6 or AF_IB address, or none.
@@ -216,8 +154,8 @@ type eventBytes [eventSize]byte
 
 const eventParam = 20
 
-func (e *eventBytes) kind() eventType { return eventType(le.Uint32(e[12:])) }
-func (e *eventBytes) id() IDNumber    { return IDNumber(le.Uint32(e[8:])) }
+func (e *eventBytes) kind() ucmabi.Event { return ucmabi.Event(le.Uint32(e[12:])) }
+func (e *eventBytes) id() IDNumber       { return IDNumber(le.Uint32(e[8:])) }
 
 func (e *eventBytes) setConn(p *connParam) {
 	b := e[eventParam:]

@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // A trip to the agent costs many system calls' time, so a reply carries what the
@@ -19,27 +20,27 @@ const MaxLent = 32
 const lendingRoom = 12 << 10
 
 type question struct {
-	cmd      command
+	cmd      ucmabi.Command
 	argument uint32
 }
 
 func (q question) answer(s *Space, c *call) unix.Errno {
-	if q.cmd == cmdInitQPAttr {
+	if q.cmd == ucmabi.InitQPAttr {
 		return s.initQPAttr(c)
 	}
 	return s.query(c)
 }
 
 var (
-	addr, gid, path = question{cmdQuery, queryAddr}, question{cmdQuery, queryGID}, question{cmdQuery, queryPath}
-	toInit          = question{cmdInitQPAttr, qpInit}
-	toRTR, toRTS    = question{cmdInitQPAttr, qpRTR}, question{cmdInitQPAttr, qpRTS}
+	addr, gid, path = question{ucmabi.Query, queryAddr}, question{ucmabi.Query, queryGID}, question{ucmabi.Query, queryPath}
+	toInit          = question{ucmabi.InitQPAttr, ucmabi.StateInit}
+	toRTR, toRTS    = question{ucmabi.InitQPAttr, ucmabi.StateRTR}, question{ucmabi.InitQPAttr, ucmabi.StateRTS}
 
-	questionsAfter = [evTimeWaitExit + 1][]question{
-		evAddrResolved:    {addr, gid, toInit},
-		evRouteResolved:   {path, toInit},
-		evConnectRequest:  {addr, gid, path, toInit, toRTR, toRTS},
-		evConnectResponse: {toInit, toRTR, toRTS},
+	questionsAfter = [ucmabi.TimeWaitExit + 1][]question{
+		ucmabi.AddrResolved:    {addr, gid, toInit},
+		ucmabi.RouteResolved:   {path, toInit},
+		ucmabi.ConnectRequest:  {addr, gid, path, toInit, toRTR, toRTS},
+		ucmabi.ConnectResponse: {toInit, toRTR, toRTS},
 	}
 )
 
@@ -65,10 +66,10 @@ func (s *Space) Taken(channel cep.Owner, count int) {
 // backlog already, since the agent may not hear for long that it was taken.
 func (s *Space) handOver(e *event, r *Result) {
 	subject := s.ids[e.bytes.id()]
-	if subject == nil {
+	if subject == nil || s.groupOf(e) != nil {
 		return
 	}
-	if e.bytes.kind() == evConnectRequest {
+	if e.bytes.kind() == ucmabi.ConnectRequest {
 		s.cm.Claim(subject.handle)
 	}
 	if questions := questionsAfter[e.bytes.kind()]; questions != nil && subject.state != removed && s.device(subject) != nil {

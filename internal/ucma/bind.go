@@ -9,6 +9,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // Linux's default range of ephemeral ports.
@@ -171,7 +172,7 @@ func (s *Space) listen(c *call) unix.Errno {
 }
 
 func (s *Space) startListening(i *id) unix.Errno {
-	l := cm.Listening{ServiceID: i.service(&i.src), Backlog: i.backlog, DropWhenFull: true, Datagram: i.qpType == qpUD, Notify: true}
+	l := cm.Listening{ServiceID: i.service(&i.src), Backlog: i.backlog, DropWhenFull: true, Datagram: i.qpType == ucmabi.QPUD, Notify: true}
 	switch {
 	case i.src.family == unix.AF_IB && !i.src.wildcard():
 		l.LocalGID = i.src.ip.As16()

@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // call is one command being run.
@@ -53,35 +54,35 @@ const noID = -1
 
 // commands gives, for each command, where its ID is, whether that must have a
 // device, the least room for its response, and what it does.
-var commands = [numCommands]struct {
+var commands = [ucmabi.NumCommands]struct {
 	idAt        int
 	needsDevice bool
 	minOut      int
 	run         func(*Space, *call) unix.Errno
 }{
-	cmdCreateID:        {noID, false, 4, (*Space).createID},
-	cmdDestroyID:       {8, false, 4, (*Space).destroyID},
-	cmdBindIP:          {36, false, 0, (*Space).bindIP},
-	cmdBind:            {0, false, 0, (*Space).bindAny},
-	cmdResolveIP:       {56, false, 0, (*Space).resolveIP},
-	cmdResolveAddr:     {0, false, 0, (*Space).resolveAny},
-	cmdResolveRoute:    {0, true, 0, (*Space).resolveRoute},
-	cmdQueryRoute:      {8, false, routeRespSize - optionalTail, (*Space).queryRoute},
-	cmdQuery:           {8, false, 0, (*Space).query},
-	cmdInitQPAttr:      {8, true, qpAttrSize, (*Space).initQPAttr},
-	cmdListen:          {0, false, 0, (*Space).listen},
-	cmdConnect:         {connParamSize, true, 0, (*Space).connect},
-	cmdAccept:          {8 + connParamSize, true, 0, (*Space).accept},
-	cmdReject:          {0, true, 0, (*Space).reject},
-	cmdDisconnect:      {0, true, 0, (*Space).disconnect},
-	cmdNotify:          {0, true, 0, (*Space).notify},
-	cmdSetOption:       {8, false, 0, (*Space).setOption},
-	cmdGetEvent:        {noID, false, eventSize - optionalTail - 4, (*Space).getEvent},
-	cmdMigrateID:       {noID, false, 0, (*Space).migrateID},
-	cmdGetOption:       {noID, false, 0, fails(unix.ENOSYS)},
-	cmdJoinIPMulticast: {noID, false, 0, fails(unix.EOPNOTSUPP)},
-	cmdJoinMulticast:   {noID, false, 0, fails(unix.EOPNOTSUPP)},
-	cmdLeaveMulticast:  {noID, false, 0, fails(unix.ENOENT)},
+	ucmabi.CreateID:        {noID, false, 4, (*Space).createID},
+	ucmabi.DestroyID:       {8, false, 4, (*Space).destroyID},
+	ucmabi.BindIP:          {36, false, 0, (*Space).bindIP},
+	ucmabi.Bind:            {0, false, 0, (*Space).bindAny},
+	ucmabi.ResolveIP:       {56, false, 0, (*Space).resolveIP},
+	ucmabi.ResolveAddr:     {0, false, 0, (*Space).resolveAny},
+	ucmabi.ResolveRoute:    {0, true, 0, (*Space).resolveRoute},
+	ucmabi.QueryRoute:      {8, false, routeRespSize - optionalTail, (*Space).queryRoute},
+	ucmabi.Query:           {8, false, 0, (*Space).query},
+	ucmabi.InitQPAttr:      {8, true, qpAttrSize, (*Space).initQPAttr},
+	ucmabi.Listen:          {0, false, 0, (*Space).listen},
+	ucmabi.Connect:         {connParamSize, true, 0, (*Space).connect},
+	ucmabi.Accept:          {8 + connParamSize, true, 0, (*Space).accept},
+	ucmabi.Reject:          {0, true, 0, (*Space).reject},
+	ucmabi.Disconnect:      {0, true, 0, (*Space).disconnect},
+	ucmabi.Notify:          {0, true, 0, (*Space).notify},
+	ucmabi.SetOption:       {8, false, 0, (*Space).setOption},
+	ucmabi.GetEvent:        {noID, false, eventSize - optionalTail - 4, (*Space).getEvent},
+	ucmabi.MigrateID:       {noID, false, 0, (*Space).migrateID},
+	ucmabi.GetOption:       {noID, false, 0, fails(unix.ENOSYS)},
+	ucmabi.JoinIPMulticast: {44, true, 4, (*Space).joinIP},
+	ucmabi.JoinMulticast:   {16, true, 4, (*Space).joinAny},
+	ucmabi.LeaveMulticast:  {noID, false, 4, (*Space).leave},
 }
 
 func fails(errno unix.Errno) func(*Space, *call) unix.Errno {
@@ -93,11 +94,11 @@ func fails(errno unix.Errno) func(*Space, *call) unix.Errno {
 func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
 	r.Reset()
 	const header = 8
-	if len(written) < header || command(le.Uint32(written)) >= numCommands || header+int(le.Uint16(written[4:])) > len(written) {
+	if len(written) < header || ucmabi.Command(le.Uint32(written)) >= ucmabi.NumCommands || header+int(le.Uint16(written[4:])) > len(written) {
 		r.Errno = unix.EINVAL
 		return
 	}
-	cmd, end := command(le.Uint32(written)), header+int(le.Uint16(written[4:]))
+	cmd, end := ucmabi.Command(le.Uint32(written)), header+int(le.Uint16(written[4:]))
 	c := &s.running
 	*c = call{channel: channel, from: from, out: int(le.Uint16(written[6:])), option: written[end:], result: r}
 	copy(c.in[:], written[header:end])
@@ -105,7 +106,7 @@ func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
 		r.Response = r.Response[:0]
 	}
 	r.Response = r.Response[:min(len(r.Response), c.out)]
-	if c.id == nil || cmd == cmdQuery || cmd == cmdQueryRoute || cmd == cmdInitQPAttr {
+	if c.id == nil || cmd == ucmabi.Query || cmd == ucmabi.QueryRoute || cmd == ucmabi.InitQPAttr {
 		return
 	}
 	// A command on the wrong channel fails, and the right one keeps its answers.
@@ -117,7 +118,7 @@ func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
 	}
 }
 
-func (s *Space) run(cmd command, c *call) unix.Errno {
+func (s *Space) run(cmd ucmabi.Command, c *call) unix.Errno {
 	how := &commands[cmd]
 	if c.out < how.minOut {
 		return unix.ENOSPC
@@ -128,7 +129,7 @@ func (s *Space) run(cmd command, c *call) unix.Errno {
 			return unix.ENOENT
 		case c.id.channel != c.channel:
 			return unix.EINVAL
-		case c.id.state == removed && cmd != cmdDestroyID:
+		case c.id.state == removed && cmd != ucmabi.DestroyID:
 			return unix.ENXIO
 		case how.needsDevice && s.device(c.id) == nil:
 			return unix.EINVAL
@@ -138,12 +139,12 @@ func (s *Space) run(cmd command, c *call) unix.Errno {
 }
 
 func (s *Space) createID(c *call) unix.Errno {
-	space, t := mad.PortSpace(le.Uint16(c.in[16:])), qpType(c.in[18])
+	space, t := mad.PortSpace(le.Uint16(c.in[16:])), ucmabi.QPType(c.in[18])
 	switch space {
 	case mad.SpaceTCP:
-		t = qpRC
+		t = ucmabi.QPRC
 	case mad.SpaceUDP, mad.SpaceIPoIB:
-		t = qpUD
+		t = ucmabi.QPUD
 	case mad.SpaceIB:
 	default:
 		return unix.EINVAL
@@ -170,10 +171,10 @@ func (s *Space) migrateID(c *call) unix.Errno {
 	case i.channel != c.from:
 		return unix.EINVAL
 	}
-	events := s.extract(i)
+	events := s.extract(i, everyEvent)
 	s.rehome(i, c.channel)
 	for _, e := range events {
-		if request := s.ids[e.bytes.id()]; request != nil && request != i {
+		if request := s.requestOf(e); request != nil {
 			s.rehome(request, c.channel)
 		}
 		s.host.Store(journal.CMEvent, e.serial, nil)
@@ -186,29 +187,31 @@ func (s *Space) migrateID(c *call) unix.Errno {
 func (s *Space) rehome(i *id, channel cep.Owner) {
 	i.channel = channel
 	s.cm.Transfer(i.handle, channel)
+	for _, g := range s.groupsOf[i] {
+		s.host.Transfer(g.number, channel)
+	}
 	s.save(i)
 }
 
 func (s *Space) setOption(c *call) unix.Errno {
-	const levelID, levelIB, tos, reuseAddr, afOnly, ackTimeout, ibPath = 0, 1, 0, 1, 2, 3, 1
 	i, level, name, value := c.id, c.u32(12), c.u32(16), c.option
-	if level == levelIB && name == ibPath {
+	if level == ucmabi.LevelIB && name == ucmabi.OptionPath {
 		return s.setPath(i, value)
 	}
-	if level != levelID || name > ackTimeout {
+	if level != ucmabi.LevelID || name > ucmabi.OptionAckTimeout {
 		return unix.ENOSYS
 	}
 	if len(value) != [...]int{1, 4, 4, 1}[name] {
 		return unix.EINVAL
 	}
 	switch on := slices.Max(value) != 0; {
-	case name == tos:
+	case name == ucmabi.OptionTOS:
 		i.tos, i.tosSet = value[0], true
-	case name == reuseAddr && (on && i.state != listening || i.state == idle):
+	case name == ucmabi.OptionReuseAddr && (on && i.state != listening || i.state == idle):
 		i.reuseAddr = on
-	case name == afOnly && (i.state == idle || i.state == addrBound):
+	case name == ucmabi.OptionAFOnly && (i.state == idle || i.state == addrBound):
 		i.afOnly, i.afOnlySet = on, true
-	case name == ackTimeout && (i.qpType == qpRC || i.qpType == qpXRCInitiator):
+	case name == ucmabi.OptionAckTimeout && (i.qpType == ucmabi.QPRC || i.qpType == ucmabi.QPXRCInitiator):
 		i.ackTimeout, i.ackTimeoutSet = value[0], true
 	default:
 		return unix.EINVAL

@@ -9,17 +9,10 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
-// The Q_Keys that datagram services use unless the program picks one.
-const udpQKey, ipoibQKey mad.QKey = 0x01234567, 0x0b1b
-
-func (i *id) effectiveQKey() mad.QKey {
-	if i.space == mad.SpaceIPoIB {
-		return cmp.Or(i.qkey, ipoibQKey)
-	}
-	return cmp.Or(i.qkey, udpQKey)
-}
+func (i *id) effectiveQKey() mad.QKey { return cmp.Or(i.qkey, i.space.Service(0).QKey()) }
 
 func (s *Space) connect(c *call) unix.Errno {
 	i, p := c.id, parseConnParam(c.in[:], c.in[connParamSize+8:])
@@ -33,10 +26,10 @@ func (s *Space) connect(c *call) unix.Errno {
 	terms := s.host.Terms(&i.path)
 	terms.Linux, p.StartingPSN = true, i.psn
 	errno := s.open(i, func(h cm.Handle) error {
-		if i.qpType == qpUD {
+		if i.qpType == ucmabi.QPUD {
 			return s.cm.Query(h, cm.Query{ServiceID: i.service(&i.dst), Path: i.path, PrivateData: p.PrivateData}, terms)
 		}
-		transport, ok := map[qpType]mad.Transport{qpRC: mad.RC, qpUC: mad.UC, qpXRCInitiator: mad.XRC}[i.qpType]
+		transport, ok := map[ucmabi.QPType]mad.Transport{ucmabi.QPRC: mad.RC, ucmabi.QPUC: mad.UC, ucmabi.QPXRCInitiator: mad.XRC}[i.qpType]
 		if !ok {
 			return unix.EINVAL
 		}
@@ -56,7 +49,7 @@ func (s *Space) accept(c *call) unix.Errno {
 	info, _ := s.cm.Info(i.handle)
 	var err error
 	switch {
-	case i.qpType == qpUD:
+	case i.qpType == ucmabi.QPUD:
 		if i.src.family == unix.AF_IB {
 			i.qkey = cmp.Or(i.qkey, p.qkey)
 		}
@@ -90,7 +83,7 @@ func (s *Space) reject(c *call) unix.Errno {
 
 func (s *Space) refuse(i *id, reason mad.RejectReason, private []byte) error {
 	switch info, _ := s.cm.Info(i.handle); {
-	case i.qpType == qpUD:
+	case i.qpType == ucmabi.QPUD:
 		return s.cm.Respond(i.handle, cm.Resolution{Status: mad.SIDRRejected, PrivateData: private})
 	case info.State == cm.REQSent || info.State == cm.REPWait:
 		return s.cm.Cancel(i.handle)
@@ -108,8 +101,7 @@ func (s *Space) disconnect(c *call) unix.Errno {
 }
 
 func (s *Space) notify(c *call) unix.Errno {
-	const communicationEstablished = 4
-	if c.u32(4) != communicationEstablished {
+	if c.u32(4) != ucmabi.CommunicationEstablished {
 		return unix.EINVAL
 	}
 	if info, _ := s.cm.Info(c.id.handle); info.State.Connected() {

@@ -10,16 +10,17 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // tell queues an event, unless the program has not yet claimed the ID by accepting it.
-func (s *Space) tell(i *id, kind eventType, status int32, fill func(*eventBytes)) {
+func (s *Space) tell(i *id, kind ucmabi.Event, status int32, fill func(*eventBytes)) {
 	if i.uid != 0 {
 		s.post(i, i, kind, status, fill)
 	}
 }
 
-func (s *Space) post(about, subject *id, kind eventType, status int32, fill func(*eventBytes)) {
+func (s *Space) post(about, subject *id, kind ucmabi.Event, status int32, fill func(*eventBytes)) {
 	e := &event{about: about}
 	le.PutUint64(e.bytes[:], about.uid)
 	le.PutUint32(e.bytes[8:], uint32(subject.number))
@@ -55,6 +56,10 @@ func (s *Space) dequeue(channel cep.Owner) *event {
 	s.events--
 	e.about.queued--
 	e.about.reported++
+	if g := s.groupOf(e); g != nil {
+		g.reported++
+		s.saveGroup(g)
+	}
 	return e
 }
 
@@ -84,7 +89,7 @@ func (s *Space) Deliver(ev *cm.Event) {
 		s.detach(i)
 		s.save(i)
 	case i.state == disconnected && ev.Kind == cm.EventTimeWaitOver:
-		s.tell(i, evTimeWaitExit, 0, nil)
+		s.tell(i, ucmabi.TimeWaitExit, 0, nil)
 	case i.state == connecting:
 		s.progress(i, ev)
 	}
@@ -95,25 +100,30 @@ const timedOut = -int32(unix.ETIMEDOUT)
 func (s *Space) progress(i *id, ev *cm.Event) {
 	hangUp := func(status int32) {
 		i.state = disconnected
-		s.tell(i, evDisconnected, status, nil)
+		s.tell(i, ucmabi.Disconnected, status, nil)
 		s.save(i)
 	}
 	switch {
 	case ev.Kind == cm.EventReply:
-		s.tell(i, evConnectResponse, 0, func(e *eventBytes) { e.setConn(replyParam(ev)) })
+		// If the kernel's CM carries the connection, it has chosen the PSN.
+		if i.psn != ev.Info.ReceivePSN {
+			i.psn = ev.Info.ReceivePSN
+			s.save(i)
+		}
+		s.tell(i, ucmabi.ConnectResponse, 0, func(e *eventBytes) { e.setConn(replyParam(ev)) })
 	case ev.Kind == cm.EventEstablished && !ev.Info.Active:
-		s.tell(i, evEstablished, 0, nil)
+		s.tell(i, ucmabi.Established, 0, nil)
 	case ev.MAD.Attr() == mad.AttrREJ:
 		r := ev.Rejection()
-		s.tell(i, evRejected, int32(r.Reason), func(e *eventBytes) { e.setConn(&connParam{Offer: cm.Offer{PrivateData: r.PrivateData}}) })
+		s.tell(i, ucmabi.Rejected, int32(r.Reason), func(e *eventBytes) { e.setConn(&connParam{Offer: cm.Offer{PrivateData: r.PrivateData}}) })
 	case ev.Kind == cm.EventSIDRReply:
 		s.resolution(i, ev)
 	case ev.Kind == cm.EventTimedOut && (ev.Info.State == cm.DREQSent || ev.Info.State == cm.SimDREQRcvd):
 		hangUp(timedOut)
 	case ev.Kind == cm.EventTimedOut:
-		s.tell(i, evUnreachable, timedOut, nil)
+		s.tell(i, ucmabi.Unreachable, timedOut, nil)
 	case ev.Kind == cm.EventPortGone && !ev.Info.State.Connected() && ev.Info.State != cm.DREQSent:
-		s.tell(i, evUnreachable, -int32(unix.EADDRNOTAVAIL), nil)
+		s.tell(i, ucmabi.Unreachable, -int32(unix.EADDRNOTAVAIL), nil)
 	case ev.Kind == cm.EventDisconnectRequest, ev.Kind == cm.EventDisconnectReply, ev.Kind == cm.EventBroken, ev.Kind == cm.EventPortGone:
 		hangUp(0)
 	case ev.Kind == cm.EventAltPathRequest:
@@ -134,19 +144,19 @@ func (s *Space) resolution(i *id, ev *cm.Event) {
 	r := ev.Resolution()
 	switch {
 	case r.Status != mad.SIDRSuccess:
-		s.tell(i, evUnreachable, int32(r.Status), func(e *eventBytes) { e.setDatagram(&cm.Resolution{PrivateData: r.PrivateData}, nil) })
+		s.tell(i, ucmabi.Unreachable, int32(r.Status), func(e *eventBytes) { e.setDatagram(&cm.Resolution{PrivateData: r.PrivateData}, nil) })
 	case i.qkey != 0 && i.qkey != r.QKey:
-		s.tell(i, evAddrError, -int32(unix.EINVAL), nil)
+		s.tell(i, ucmabi.AddrError, -int32(unix.EINVAL), nil)
 	default:
 		i.qkey = r.QKey
-		s.tell(i, evEstablished, 0, func(e *eventBytes) { e.setDatagram(&r, &ev.Info.Primary) })
+		s.tell(i, ucmabi.Established, 0, func(e *eventBytes) { e.setDatagram(&r, &ev.Info.Primary) })
 		s.save(i)
 	}
 }
 
 func (s *Space) newRequest(ev *cm.Event) {
 	l := s.byHandle[ev.Listener]
-	t := map[mad.Transport]qpType{mad.RC: qpRC, mad.UC: qpUC, mad.XRC: qpXRCTarget, mad.UD: qpUD}[ev.Info.Transport]
+	t := map[mad.Transport]ucmabi.QPType{mad.RC: ucmabi.QPRC, mad.UC: ucmabi.QPUC, mad.XRC: ucmabi.QPXRCTarget, mad.UD: ucmabi.QPUD}[ev.Info.Transport]
 	var i *id
 	if l != nil && (l.qpType == t || l.qpType == 0) && (l.src.family == unix.AF_IB || ev.Info.Local.IsValid()) {
 		i = s.newID(l.channel, l.space, t)
@@ -157,6 +167,7 @@ func (s *Space) newRequest(ev *cm.Event) {
 	}
 	s.attach(i, ev.Endpoint)
 	i.state, i.path, i.port = connecting, ev.Info.Primary.Path, s.cm.PortOf(ev.Endpoint)
+	i.psn = ev.Info.ReceivePSN
 	i.tos, i.tosSet, i.afOnly = l.tos, l.tosSet, l.afOnly
 	d, private := s.device(i), ev.PrivateData()
 	if d == nil {
@@ -173,8 +184,8 @@ func (s *Space) newRequest(ev *cm.Event) {
 		}
 	}
 	s.save(i)
-	s.post(l, i, evConnectRequest, 0, func(e *eventBytes) {
-		if t == qpUD {
+	s.post(l, i, ucmabi.ConnectRequest, 0, func(e *eventBytes) {
+		if t == ucmabi.QPUD {
 			e.setDatagram(&cm.Resolution{PrivateData: private}, nil)
 			return
 		}

@@ -16,6 +16,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // loopback is a pod whose every route leads to itself. The lab compares this
@@ -24,6 +25,7 @@ type loopback struct {
 	*Space
 	devices []Device
 	records journal.Records
+	joining []GroupNumber
 }
 
 var own = netip.MustParseAddr("192.0.2.1")
@@ -32,16 +34,24 @@ func newLoopback() *loopback {
 	random, addresses := rand.New(rand.NewPCG(1, 1)), []cep.Address{{GID: own.As16(), IP: own}}
 	m := cep.New(cep.DefaultConfig(), random)
 	_ = m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionStandard, Addresses: addresses})
-	l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}}}
+	l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}, journal.Group: {}}}
 	l.Space = New(Config{MaxIDs: 16}, m, l, random)
 	return l
 }
 
-func (l *loopback) Devices() []Device        { return l.devices }
-func (*loopback) IsLocal(ip netip.Addr) bool { return ip.IsLoopback() }
-func (*loopback) Terms(*cm.Path) cep.Terms   { return cep.Terms{} }
-func (*loopback) Pending(cep.Owner)          {}
-func (*loopback) Outdated(cep.Owner)         {}
+func (l *loopback) Devices() []Device                              { return l.devices }
+func (*loopback) IsLocal(ip netip.Addr) bool                       { return ip.IsLoopback() }
+func (*loopback) Terms(*cm.Path) cep.Terms                         { return cep.Terms{} }
+func (*loopback) Pending(cep.Owner)                                {}
+func (*loopback) Outdated(cep.Owner)                               {}
+func (*loopback) Leave(GroupNumber)                                {}
+func (*loopback) Transfer(GroupNumber, cep.Owner)                  {}
+func (*loopback) ServiceLevel(cep.PortID, netip.Addr, uint8) uint8 { return 0 }
+
+func (l *loopback) Join(m *Membership) error {
+	l.joining = append(l.joining, m.Number)
+	return nil
+}
 
 func (*loopback) Resolve(d Destination, _ time.Duration, done func(Route, error)) error {
 	done(Route{Port: 1, Source: d.To, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
@@ -55,6 +65,10 @@ func (l *loopback) Store(kind journal.Kind, n uint64, record []byte) {
 }
 
 func (l *loopback) settle() {
+	for _, number := range l.joining {
+		l.Joined(number, &cm.Route{}, 1, nil)
+	}
+	l.joining = nil
 	for ready := &l.cm.Ready; len(ready.Send)+len(ready.Events) > 0; {
 		send, events := slices.Clone(ready.Send), slices.Clone(ready.Events)
 		l.cm.Advance()
@@ -67,7 +81,7 @@ func (l *loopback) settle() {
 	}
 }
 
-func written(cmd command, size int, fields map[int]uint32) []byte {
+func written(cmd ucmabi.Command, size int, fields map[int]uint32) []byte {
 	b := append(le.AppendUint16(le.AppendUint16(le.AppendUint32(nil, uint32(cmd)), uint16(size)), eventSize), make([]byte, size)...)
 	for at, v := range fields {
 		le.PutUint32(b[8+at:], v)
@@ -78,13 +92,18 @@ func written(cmd command, size int, fields map[int]uint32) []byte {
 func FuzzCommands(f *testing.F) {
 	const inet7, valid = unix.AF_INET | 7<<24, 1 << 24
 	for _, space := range []uint32{uint32(mad.SpaceTCP), uint32(mad.SpaceUDP)} {
-		create := written(cmdCreateID, 24, map[int]uint32{0: 1, 16: space})
-		f.Add(slices.Concat(create, create, written(cmdBindIP, 40, map[int]uint32{8: inet7, 36: 1}), written(cmdListen, 8, map[int]uint32{0: 1}),
-			written(cmdResolveIP, 64, map[int]uint32{28: inet7, 32: le.Uint32(own.AsSlice()), 56: 2}), written(cmdResolveRoute, 8, map[int]uint32{0: 2, 4: 1}),
-			written(cmdConnect, 288, map[int]uint32{0: 5, 268: valid, 272: 2}), bytes.Repeat(written(cmdGetEvent, 8, nil), 3),
-			written(cmdAccept, 296, map[int]uint32{0: 1, 8: 6, 276: valid, 280: 3}), written(cmdAccept, 296, map[int]uint32{280: 2}),
-			written(cmdQueryRoute, 16, map[int]uint32{8: 2}), written(cmdMigrateID, 16, map[int]uint32{8: 2}), written(cmdDisconnect, 4, map[int]uint32{0: 3})))
+		create := written(ucmabi.CreateID, 24, map[int]uint32{0: 1, 16: space})
+		f.Add(slices.Concat(create, create, written(ucmabi.BindIP, 40, map[int]uint32{8: inet7, 36: 1}), written(ucmabi.Listen, 8, map[int]uint32{0: 1}),
+			written(ucmabi.ResolveIP, 64, map[int]uint32{28: inet7, 32: le.Uint32(own.AsSlice()), 56: 2}), written(ucmabi.ResolveRoute, 8, map[int]uint32{0: 2, 4: 1}),
+			written(ucmabi.Connect, 288, map[int]uint32{0: 5, 268: valid, 272: 2}), bytes.Repeat(written(ucmabi.GetEvent, 8, nil), 3),
+			written(ucmabi.Accept, 296, map[int]uint32{0: 1, 8: 6, 276: valid, 280: 3}), written(ucmabi.Accept, 296, map[int]uint32{280: 2}),
+			written(ucmabi.QueryRoute, 16, map[int]uint32{8: 2}), written(ucmabi.MigrateID, 16, map[int]uint32{8: 2}), written(ucmabi.Disconnect, 4, map[int]uint32{0: 3})))
 	}
+	const group = 239 | 1<<24
+	f.Add(slices.Concat(written(ucmabi.CreateID, 24, map[int]uint32{0: 1, 16: uint32(mad.SpaceUDP)}),
+		written(ucmabi.BindIP, 40, map[int]uint32{8: inet7, 12: le.Uint32(own.AsSlice()), 36: 1}),
+		bytes.Repeat(written(ucmabi.JoinMulticast, 152, map[int]uint32{8: 9, 16: 1, 20: 16, 24: inet7, 28: group}), 2),
+		written(ucmabi.LeaveMulticast, 16, map[int]uint32{8: 1})))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		l := newLoopback()
 		m, random := l.cm, l.rand
@@ -105,7 +124,7 @@ func FuzzCommands(f *testing.F) {
 		}
 		l.CloseChannel(1)
 		l.settle()
-		if n := len(l.ids) + l.events + len(l.bindings) + len(l.byHandle) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent]) + len(m.Owners()); n > 0 {
+		if n := len(l.ids) + len(l.groups) + len(l.groupsOf) + len(l.records[journal.Group]) + l.events + len(l.bindings) + len(l.byHandle) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent]) + len(m.Owners()); n > 0 {
 			t.Fatalf("%d things are left", n)
 		}
 	})

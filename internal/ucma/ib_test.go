@@ -5,13 +5,14 @@ import (
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // The lab cannot compare these three with the kernel: AF_IB, a path that the
 // program supplies, and enhanced connection establishment.
 func TestConnectOverAFIB(t *testing.T) {
 	l := newLoopback()
-	run := func(cmd command, size int, fields map[int]uint32, edit func(in []byte) []byte) []byte {
+	run := func(cmd ucmabi.Command, size int, fields map[int]uint32, edit func(in []byte) []byte) []byte {
 		t.Helper()
 		var r Result
 		b := written(cmd, size, fields)[2:]
@@ -24,27 +25,27 @@ func TestConnectOverAFIB(t *testing.T) {
 		l.settle()
 		return r.Response
 	}
-	next := func() *eventBytes { return (*eventBytes)(run(cmdGetEvent, 8, nil, nil)) }
+	next := func() *eventBytes { return (*eventBytes)(run(ucmabi.GetEvent, 8, nil, nil)) }
 	address := ibAddress(own.As16(), mad.DefaultPKey, mad.SpaceIB.Service(7))
 	addressAt := func(offset int) func([]byte) []byte {
 		return func(in []byte) []byte { address.put(in[offset:]); return nil }
 	}
 	for range 2 {
-		run(cmdCreateID, 24, map[int]uint32{0: 1, 16: uint32(mad.SpaceIB) | uint32(qpUC)<<16}, nil)
+		run(ucmabi.CreateID, 24, map[int]uint32{0: 1, 16: uint32(mad.SpaceIB) | uint32(ucmabi.QPUC)<<16}, nil)
 	}
-	run(cmdBind, 136, map[int]uint32{0: 1, 4: 48}, addressAt(8))
-	run(cmdListen, 8, map[int]uint32{0: 1}, nil)
-	run(cmdResolveAddr, 272, map[int]uint32{0: 2, 8: 48 << 16}, addressAt(144))
-	run(cmdSetOption, 24, map[int]uint32{8: 2, 12: 1, 16: 1}, func([]byte) []byte {
+	run(ucmabi.Bind, 136, map[int]uint32{0: 1, 4: 48}, addressAt(8))
+	run(ucmabi.Listen, 8, map[int]uint32{0: 1}, nil)
+	run(ucmabi.ResolveAddr, 272, map[int]uint32{0: 2, 8: 48 << 16}, addressAt(144))
+	run(ucmabi.SetOption, 24, map[int]uint32{8: 2, 12: 1, 16: 1}, func([]byte) []byte {
 		record := (&mad.PathRecord{SGID: own.As16(), DGID: own.As16(), MTU: mad.MTU512, TrafficClass: 9}).Bytes()
-		return append(le.AppendUint64(nil, pathFlags), record[:]...)
+		return append(le.AppendUint64(nil, ucmabi.PrimaryPath), record[:]...)
 	})
 	const oneByte, valid = 1, 1 << 24
-	run(cmdConnect, 288, map[int]uint32{0: 5, 8: 'x', 264: oneByte, 268: valid, 272: 2, 280: 0x15b3, 284: 0xaa}, nil)
+	run(ucmabi.Connect, 288, map[int]uint32{0: 5, 8: 'x', 264: oneByte, 268: valid, 272: 2, 280: 0x15b3, 284: 0xaa}, nil)
 	resolved, routed, request := next(), next(), next()
-	run(cmdAccept, 296, map[int]uint32{0: 1, 8: 6, 276: valid, 280: 3, 288: 0x15b3, 292: 0xbb}, nil)
-	reply, attr := next(), run(cmdInitQPAttr, 16, map[int]uint32{8: 3, 12: qpRTR}, nil)
-	local := parseSockaddr(run(cmdQuery, 16, map[int]uint32{8: 3}, nil)[16:])
+	run(ucmabi.Accept, 296, map[int]uint32{0: 1, 8: 6, 276: valid, 280: 3, 288: 0x15b3, 292: 0xbb}, nil)
+	reply, attr := next(), run(ucmabi.InitQPAttr, 16, map[int]uint32{8: 3, 12: ucmabi.StateRTR}, nil)
+	local := parseSockaddr(run(ucmabi.Query, 16, map[int]uint32{8: 3}, nil)[16:])
 
 	got := fmt.Sprintf("events %d %d %d %d, data %c of %d, ECE %x %x, MTU %d class %d, %v", resolved.kind(), routed.kind(), request.kind(), reply.kind(),
 		request[eventParam+8], request[eventParam+264], request[eventSize-8:], reply[eventSize-8:], attr[12], attr[62], local.sid)

@@ -5,13 +5,11 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
-// The arguments of QUERY, and of INIT_QP_ATTR.
-const (
-	queryAddr, queryPath, queryGID  = 0, 1, 2
-	qpInit, qpRTR, qpRTS, qpInError = 1, 2, 3, 6
-)
+// The arguments of QUERY.
+const queryAddr, queryPath, queryGID = 0, 1, 2
 
 // visiblePKey is what the QP uses; on RoCE the partition is the agents' business.
 func (d *Device) visiblePKey() mad.PKey {
@@ -22,7 +20,7 @@ func (d *Device) visiblePKey() mad.PKey {
 }
 
 func (i *id) hasPath() bool {
-	return i.state >= routeResolved && i.state <= disconnected && (i.bound || i.qpType != qpUD)
+	return i.state >= routeResolved && i.state <= disconnected && (i.bound || i.qpType != ucmabi.QPUD)
 }
 
 func (s *Space) query(c *call) unix.Errno {
@@ -80,14 +78,11 @@ func (s *Space) queryPath(c *call) unix.Errno {
 		c.respond(header)
 		return 0
 	}
-	p := &i.path
-	r := mad.PathRecord{DGID: p.RemoteGID, SGID: p.LocalGID, DLID: p.RemoteLID, SLID: p.LocalLID, FlowLabel: p.FlowLabel,
-		HopLimit: p.HopLimit, TrafficClass: p.TrafficClass, Reversible: true, PKey: d.visiblePKey(), SL: p.SL,
-		MTU: p.MTU, Rate: p.Rate, PacketLife: p.PacketLife,
-		MTUSelector: mad.SelectorExactly, RateSelector: mad.SelectorExactly, LifeSelector: mad.SelectorExactly}
+	r := i.path.Record()
+	r.PKey = d.visiblePKey()
 	b, record := c.respond(header+pathDataSize), r.Bytes()
 	le.PutUint32(b, 1)
-	le.PutUint32(b[header:], pathFlags)
+	le.PutUint32(b[header:], ucmabi.PrimaryPath)
 	copy(b[header+8:], record[:])
 	return 0
 }
@@ -121,26 +116,6 @@ func (s *Space) queryRoute(c *call) unix.Errno {
 	return 0
 }
 
-// Bits of the QP attribute mask.
-const (
-	maskState       = 1 << 0
-	maskAccess      = 1 << 3
-	maskPKeyIndex   = 1 << 4
-	maskPort        = 1 << 5
-	maskQKey        = 1 << 6
-	maskAV          = 1 << 7
-	maskPathMTU     = 1 << 8
-	maskTimeout     = 1 << 9
-	maskRetryCount  = 1 << 10
-	maskRNRRetry    = 1 << 11
-	maskReceivePSN  = 1 << 12
-	maskInitiator   = 1 << 13
-	maskMinRNRTimer = 1 << 15
-	maskSendPSN     = 1 << 16
-	maskResponder   = 1 << 17
-	maskRemoteQPN   = 1 << 20
-)
-
 // initQPAttr writes struct ib_uverbs_qp_attr.
 func (s *Space) initQPAttr(c *call) unix.Errno {
 	const (
@@ -152,38 +127,38 @@ func (s *Space) initQPAttr(c *call) unix.Errno {
 	info, _ := s.cm.Info(i.handle)
 	asked := info.State == cm.REQSent || info.State == cm.REPWait
 	agreed := info.State >= cm.REPRcvd && info.State <= cm.MRALAPSent
-	mask := uint32(maskState)
+	mask := uint32(ucmabi.MaskState)
 	switch {
-	case want > qpInError:
+	case want > ucmabi.StateError:
 		return unix.EINVAL
-	case i.handle == 0 || i.qpType == qpUD, want == qpInit && (asked || agreed):
-		mask |= maskPKeyIndex | maskPort | maskAccess
+	case i.handle == 0 || i.qpType == ucmabi.QPUD, want == ucmabi.StateInit && (asked || agreed):
+		mask |= ucmabi.MaskPKeyIndex | ucmabi.MaskPort | ucmabi.MaskAccess
 		le.PutUint16(b[atPKeyIndex:], d.PKeyIndex)
 		b[atPort] = d.PortNum
-		if i.qpType == qpUD {
-			mask ^= maskAccess | maskQKey
+		if i.qpType == ucmabi.QPUD {
+			mask ^= ucmabi.MaskAccess | ucmabi.MaskQKey
 			le.PutUint32(b[atQKey:], uint32(i.effectiveQKey()))
 		} else if i.handle != 0 {
 			le.PutUint32(b[atAccess:], uint32(info.Init().Access))
 		}
-	case want == qpRTR && agreed:
-		mask |= maskAV | maskPathMTU | maskRemoteQPN | maskReceivePSN
+	case want == ucmabi.StateRTR && agreed:
+		mask |= ucmabi.MaskAV | ucmabi.MaskPathMTU | ucmabi.MaskRemoteQPN | ucmabi.MaskReceivePSN
 		putAddressVector(b[atAV:], &info.Primary)
 		le.PutUint32(b[atMTU:], uint32(info.Primary.MTU))
 		le.PutUint32(b[atRemoteQPN:], uint32(info.RemoteQPN))
-		if i.qpType == qpRC || i.qpType == qpXRCTarget {
-			mask |= maskResponder | maskMinRNRTimer
+		if i.qpType == ucmabi.QPRC || i.qpType == ucmabi.QPXRCTarget {
+			mask |= ucmabi.MaskResponder | ucmabi.MaskMinRNRTimer
 			b[atResponder] = info.ResponderResources
 		}
-	case want == qpRTS && agreed:
-		mask |= maskSendPSN
+	case want == ucmabi.StateRTS && agreed:
+		mask |= ucmabi.MaskSendPSN
 		le.PutUint32(b[atSendPSN:], uint32(info.SendPSN))
-		if i.qpType == qpRC || i.qpType == qpXRCInitiator {
-			mask |= maskRetryCount | maskRNRRetry | maskInitiator
+		if i.qpType == ucmabi.QPRC || i.qpType == ucmabi.QPXRCInitiator {
+			mask |= ucmabi.MaskRetryCount | ucmabi.MaskRNRRetry | ucmabi.MaskInitiator
 			b[atRetryCount], b[atRNRRetry], b[atInitiator] = info.RetryCount, info.RNRRetryCount, info.InitiatorDepth
 		}
-		if i.qpType != qpUC {
-			mask |= maskTimeout
+		if i.qpType != ucmabi.QPUC {
+			mask |= ucmabi.MaskTimeout
 			if b[atTimeout] = byte(info.Primary.AckTimeout); i.ackTimeoutSet {
 				b[atTimeout] = i.ackTimeout
 			}
@@ -191,7 +166,7 @@ func (s *Space) initQPAttr(c *call) unix.Errno {
 	default:
 		return unix.EINVAL
 	}
-	if want == qpRTR {
+	if want == ucmabi.StateRTR {
 		le.PutUint32(b[atReceivePSN:], uint32(i.psn))
 	}
 	le.PutUint32(b, mask)

@@ -62,6 +62,9 @@ func (s *Space) SaveAll(pause func() bool) bool {
 			s.saveEvent(e)
 		}
 	}
+	for _, g := range s.groups {
+		s.saveGroup(g)
+	}
 	for _, i := range s.ids {
 		if s.save(i); !pause() {
 			return false
@@ -86,6 +89,9 @@ func (s *Space) Restore(records *journal.Records, exists func(cep.Owner) bool) e
 			s.bindings[i.binding()] = append(s.bindings[i.binding()], i)
 		}
 	}
+	if err := s.restoreGroups(records[journal.Group]); err != nil {
+		return err
+	}
 	for _, serial := range slices.Sorted(maps.Keys(records[journal.CMEvent])) {
 		var about IDNumber
 		e, c := &event{serial: serial}, codec.Reader(records[journal.CMEvent][serial])
@@ -105,8 +111,11 @@ func (s *Space) Restore(records *journal.Records, exists func(cep.Owner) bool) e
 				s.resolved(i, i.dst.ip, nil, errno)
 				s.save(i)
 			}
+		} else if i.state == routeQuery {
+			s.lookUpPath(i)
 		}
 	}
 	s.Review()
+	s.rejoin()
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // These are an ID and its event as journal version 1 stores them, and must never be edited.
@@ -25,7 +26,7 @@ const (
 
 func TestVersion1RecordsOpenWhole(t *testing.T) {
 	peer := netip.MustParseAddr("2001:db8::2")
-	want := id{number: 7, channel: 1, uid: 2, space: mad.SpaceTCP, qpType: qpRC, state: routeResolved,
+	want := id{number: 7, channel: 1, uid: 2, space: mad.SpaceTCP, qpType: ucmabi.QPRC, state: routeResolved,
 		src: sockaddr{family: unix.AF_INET, port: 8, ip: own}, dst: sockaddr{unix.AF_IB, 9, peer, 10, 11, 12, 13},
 		bound: true, port: 1, path: cm.Path{LocalGID: own.As16(), RemoteGID: peer.As16(), FlowLabel: 14, MTU: mad.MTU1024, HopLimit: 15},
 		pathErr: 16, timeout: 17, handle: 18, afOnly: true, tosSet: true, tos: 19, ackTimeout: 20, qkey: 21, psn: 22, reported: 23, backlog: 24, queued: 1}
@@ -38,7 +39,7 @@ func TestVersion1RecordsOpenWhole(t *testing.T) {
 	if err := l.Restore(&records, func(cep.Owner) bool { return true }); err != nil || *l.ids[7] != want {
 		t.Fatalf("the ID came back as %+v: %v", l.ids[7], err)
 	}
-	if e := l.queues[1][0]; e.about != l.ids[7] || e.bytes.id() != 7 || e.bytes.kind() != evRouteResolved || le.Uint64(e.bytes[:]) != want.uid {
+	if e := l.queues[1][0]; e.about != l.ids[7] || e.bytes.id() != 7 || e.bytes.kind() != ucmabi.RouteResolved || le.Uint64(e.bytes[:]) != want.uid {
 		t.Errorf("the event came back as %+v", e)
 	}
 	l.SaveAll(func() bool { return true })

@@ -12,6 +12,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 func (s *Space) resolveIP(c *call) unix.Errno {
@@ -51,11 +52,16 @@ func (s *Space) resolve(i *id, src, dst sockaddr, timeoutMS uint32) unix.Errno {
 	return s.lookUp(i)
 }
 
-func (s *Space) lookUp(i *id) unix.Errno {
-	d := Destination{To: i.dst.ip, IfIndex: int(i.dst.scope), GID: i.dst.family == unix.AF_IB}
+func (i *id) destination() Destination {
+	d := Destination{To: i.dst.ip, IfIndex: int(i.dst.scope), GID: i.dst.family == unix.AF_IB, Service: i.service(&i.dst)}
 	if !i.src.wildcard() {
 		d.From = i.src.ip
 	}
+	return d
+}
+
+func (s *Space) lookUp(i *id) unix.Errno {
+	d := i.destination()
 	if i.dst.wildcard() {
 		if d.To = cmp.Or(d.From, s.ownAddress(i.dst.family)); !d.To.IsValid() {
 			return unix.ENODEV
@@ -94,7 +100,7 @@ func (s *Space) resolved(i *id, to netip.Addr, r *Route, err error) {
 	}
 	if err != nil {
 		i.state = addrBound
-		s.tell(i, evAddrError, -int32(errnoOf(err)), nil)
+		s.tell(i, ucmabi.AddrError, -int32(errnoOf(err)), nil)
 		return
 	}
 	i.state, i.port, i.path, i.pathErr = addrResolved, r.Port, r.Path, errnoOf(r.PathErr)
@@ -102,42 +108,69 @@ func (s *Space) resolved(i *id, to netip.Addr, r *Route, err error) {
 	if i.src.family == unix.AF_INET6 && r.Source.IsLinkLocalUnicast() {
 		i.src.scope = uint32(s.device(i).IfIndex)
 	}
-	s.tell(i, evAddrResolved, 0, nil)
+	s.tell(i, ucmabi.AddrResolved, 0, nil)
 }
 
-// The path came with the address, so this only applies the ID's options.
+// The path came with the address, so this usually only applies the ID's options.
 func (s *Space) resolveRoute(c *call) unix.Errno {
 	i := c.id
 	if i.state != addrResolved || c.u32(4) == 0 {
 		return unix.EINVAL
 	}
 	if i.pathErr != 0 {
-		s.tell(i, evRouteError, -int32(i.pathErr), nil)
+		s.tell(i, ucmabi.RouteError, -int32(i.pathErr), nil)
+		return 0
+	}
+	if !s.device(i).Ethernet && i.tos != 0 && i.src.family == unix.AF_INET {
+		s.lookUpPath(i)
 		return 0
 	}
 	if s.device(i).Ethernet {
 		// The label picks the UDP source port, and so spreads flows over ECMP.
 		i.path.FlowLabel = (uint32(i.src.port)*31 + uint32(i.dst.port)) & 0xfffff
 		if i.tosSet {
-			i.path.TrafficClass = i.tos
+			i.path.TrafficClass, i.path.SL = i.tos, s.host.ServiceLevel(i.port, i.src.ip, i.tos)
 		}
 		if i.ackTimeoutSet && i.ackTimeout > 0 {
 			i.path.PacketLife = min(mad.Timeout(i.ackTimeout-1), cep.MaxPacketLife)
 		}
 	}
 	i.state = routeResolved
-	s.tell(i, evRouteResolved, 0, nil)
+	s.tell(i, ucmabi.RouteResolved, 0, nil)
 	return 0
+}
+
+// lookUpPath asks the subnet administrator again, with the type of service as the QoS class.
+func (s *Space) lookUpPath(i *id) {
+	done := func(r Route, err error) {
+		if s.ids[i.number] != i || i.state != routeQuery {
+			return
+		}
+		s.outdate(i)
+		if err = cmp.Or(err, r.PathErr); err != nil {
+			i.state = addrResolved
+			s.tell(i, ucmabi.RouteError, -int32(errnoOf(err)), nil)
+		} else {
+			i.state, i.path = routeResolved, r.Path
+			s.tell(i, ucmabi.RouteResolved, 0, nil)
+		}
+		s.save(i)
+	}
+	d := i.destination()
+	d.QoSClass, i.state = i.tos, routeQuery
+	if err := s.host.Resolve(d, i.timeout, done); err != nil {
+		done(Route{}, err)
+	}
 }
 
 // setPath takes a path that the program found by itself, as ibacm's users do.
 func (s *Space) setPath(i *id, value []byte) unix.Errno {
 	d := s.device(i)
-	if len(value)%pathDataSize != 0 || d == nil || i.state != addrResolved {
+	if len(value)%pathDataSize != 0 || i.dst.ip.IsMulticast() || d == nil || i.state != addrResolved {
 		return unix.EINVAL
 	}
 	for data := range slices.Chunk(value, pathDataSize) {
-		if le.Uint32(data) != pathFlags {
+		if le.Uint32(data) != ucmabi.PrimaryPath {
 			continue
 		}
 		r := mad.ParsePathRecord([mad.PathRecordSize]byte(data[8:]))
@@ -146,7 +179,7 @@ func (s *Space) setPath(i *id, value []byte) unix.Errno {
 			path.PKey, path.LocalLID, path.RemoteLID = i.path.PKey, 0, 0
 		}
 		i.path, i.state = path, routeResolved
-		s.tell(i, evRouteResolved, 0, nil)
+		s.tell(i, ucmabi.RouteResolved, 0, nil)
 		return 0
 	}
 	return unix.EINVAL
@@ -160,13 +193,18 @@ func (s *Space) Review() {
 			continue
 		}
 		if s.outdate(i); s.device(i) == nil {
-			s.tell(i, evDeviceRemoval, 0, nil)
+			s.tell(i, ucmabi.DeviceRemoval, 0, nil)
 			i.state = removed
 			s.unbind(i)
+			for _, g := range s.groupsOf[i] {
+				s.host.Leave(g.number)
+				g.state = joinFailed
+				s.saveGroup(g)
+			}
 			s.save(i)
 		} else if lost := s.deviceWith(&i.src) == nil; lost != i.addressLost {
 			if i.addressLost = lost; lost {
-				s.tell(i, evAddrChange, 0, nil)
+				s.tell(i, ucmabi.AddrChange, 0, nil)
 			}
 			s.save(i)
 		}

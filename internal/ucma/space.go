@@ -12,6 +12,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 // Device is a scope as librdmacm sees it.
@@ -42,6 +43,9 @@ type Destination struct {
 	IfIndex  int
 	// GID means that the addresses are GIDs.
 	GID bool
+	// Service and QoSClass are for the subnet administrator's QoS policy.
+	Service  mad.ServiceID
+	QoSClass uint8
 }
 
 // Host is what a Space needs from its pod. Errors should wrap a unix.Errno.
@@ -52,12 +56,19 @@ type Host interface {
 	IsLocal(netip.Addr) bool
 	// Resolve fails at once if there is no route, and else calls done, now or later.
 	Resolve(d Destination, timeout time.Duration, done func(Route, error)) error
+	// ServiceLevel is that of a traffic class, on RoCE.
+	ServiceLevel(port cep.PortID, source netip.Addr, class uint8) uint8
 	// Terms gives the agent's part of a request over a path.
 	Terms(*cm.Path) cep.Terms
 	// Pending says that a channel's queue has gained an event.
 	Pending(cep.Owner)
 	// Outdated says that answers foreseen for a channel no longer hold.
 	Outdated(cep.Owner)
+	// Join starts a multicast join, whose outcome comes to Joined. Leave ends it, and
+	// Transfer says that it has moved to another channel.
+	Join(*Membership) error
+	Leave(GroupNumber)
+	Transfer(GroupNumber, cep.Owner)
 	// Store puts a record in the journal, or with nil deletes it.
 	Store(kind journal.Kind, n uint64, record []byte)
 }
@@ -85,6 +96,7 @@ const (
 	disconnected
 	listening
 	removed
+	routeQuery
 )
 
 // id is one rdma_cm_id.
@@ -93,7 +105,7 @@ type id struct {
 	channel cep.Owner
 	uid     uint64
 	space   mad.PortSpace
-	qpType  qpType
+	qpType  ucmabi.QPType
 	state   state
 
 	src, dst           sockaddr
@@ -136,10 +148,13 @@ type Space struct {
 	host Host
 	rand cep.Rand
 
-	ids      map[IDNumber]*id
-	byHandle map[cm.Handle]*id
-	bindings map[binding][]*id
-	queues   map[cep.Owner][]*event
+	ids       map[IDNumber]*id
+	byHandle  map[cm.Handle]*id
+	bindings  map[binding][]*id
+	queues    map[cep.Owner][]*event
+	groups    map[GroupNumber]*group
+	groupsOf  map[*id][]*group
+	nextGroup GroupNumber
 	// vacated has the services whose listener was destroyed, and its channel.
 	vacated map[mad.ServiceID]cep.Owner
 	events  int
@@ -155,7 +170,7 @@ type Space struct {
 func New(cfg Config, manager *cep.Manager, host Host, rand cep.Rand) *Space {
 	return &Space{cfg: cfg, cm: manager, host: host, rand: rand, ids: map[IDNumber]*id{},
 		byHandle: map[cm.Handle]*id{}, bindings: map[binding][]*id{}, queues: map[cep.Owner][]*event{},
-		vacated: map[mad.ServiceID]cep.Owner{}}
+		vacated: map[mad.ServiceID]cep.Owner{}, groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
 }
 
 // Queued is how many events wait on a channel.
@@ -164,7 +179,7 @@ func (s *Space) Queued(channel cep.Owner) int { return len(s.queues[channel]) }
 // Usage counts the IDs, and the events on all channels.
 func (s *Space) Usage() (ids, events int) { return len(s.ids), s.events }
 
-func (s *Space) newID(channel cep.Owner, space mad.PortSpace, t qpType) *id {
+func (s *Space) newID(channel cep.Owner, space mad.PortSpace, t ucmabi.QPType) *id {
 	if len(s.ids) >= s.cfg.MaxIDs {
 		return nil
 	}
@@ -195,34 +210,46 @@ func (s *Space) detach(i *id) {
 }
 
 func (s *Space) destroy(i *id) {
-	for _, e := range s.extract(i) {
+	for _, e := range s.extract(i, everyEvent) {
 		s.host.Store(journal.CMEvent, e.serial, nil)
 		// Nobody will ever hear of a request that the listener had not reported.
-		if request := s.ids[e.bytes.id()]; request != nil && request != i {
+		if request := s.requestOf(e); request != nil {
 			s.destroy(request)
 		}
 	}
 	if i.state == listening && len(s.vacated) < maxVacated {
 		s.vacated[i.service(&i.src)] = i.channel
 	}
+	s.leaveAll(i)
 	s.unbind(i)
 	s.detach(i)
 	delete(s.ids, i.number)
 	s.host.Store(journal.CMID, uint64(i.number), nil)
 }
 
-// extract takes an ID's events out of its channel.
-func (s *Space) extract(i *id) (taken []*event) {
+func everyEvent(*event) bool { return true }
+
+// extract takes some of an ID's events out of its channel.
+func (s *Space) extract(i *id, which func(*event) bool) (taken []*event) {
 	if i.queued > 0 {
 		s.setQueue(i.channel, slices.DeleteFunc(s.queues[i.channel], func(e *event) bool {
-			if e.about == i {
+			take := e.about == i && which(e)
+			if take {
 				taken = append(taken, e)
 			}
-			return e.about == i
+			return take
 		}))
-		s.events, i.queued = s.events-len(taken), 0
+		s.events, i.queued = s.events-len(taken), i.queued-len(taken)
 	}
 	return taken
+}
+
+// requestOf is the new ID that an event announces, if it announces one.
+func (s *Space) requestOf(e *event) *id {
+	if e.bytes.kind() != ucmabi.ConnectRequest {
+		return nil
+	}
+	return s.ids[e.bytes.id()]
 }
 
 func (s *Space) setQueue(channel cep.Owner, queue []*event) {

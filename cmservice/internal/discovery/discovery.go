@@ -1,0 +1,331 @@
+// Package discovery finds out which of a port's peers have an agent, and remembers.
+// It does no I/O and has no clock: the caller sends the probes and the messages
+// that Ready lists.
+//
+// Only an agent answers a probe in the private class version, and a kernel ignores
+// one. So an answer proves an agent, and silence only suggests that there is none.
+// A wrong guess is put right in both directions: a request that an agent leaves
+// unanswered goes the other way, and a kernel's refusal waits for one more search.
+package discovery
+
+import (
+	"bytes"
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+const (
+	// agentKnownFor is how long after its last word an agent is expected to be there.
+	agentKnownFor = cep.Time(10 * time.Minute)
+	// A known agent is probed once a request has gone unanswered for doubtAfter,
+	// and passed over once it has for silenceLimit.
+	doubtAfter, silenceLimit = cep.Time(100 * time.Millisecond), cep.Time(time.Second)
+	// restartWait is how long a kernel's refusal waits for an agent that was there lately.
+	restartWait = cep.Time(30 * time.Second)
+	// refusalsStandFor is how long refusals need no search, after one has found nothing.
+	refusalsStandFor = cep.Time(5 * time.Second)
+	// probeInterval is the longest pause in a search, and the shortest between the
+	// probes that accompany requests to a peer without an agent.
+	probeInterval = cep.Time(time.Second)
+
+	maxPeers, maxHeld = 1 << 14, 4096
+)
+
+// Config has the two waits.
+type Config struct {
+	// FirstWait is how long the first request to a peer waits for a probe's answer.
+	FirstWait time.Duration
+	// RefusalWait is how long a kernel's refusal does.
+	RefusalWait time.Duration
+}
+
+// Peer is where a remote port's MADs come from.
+type Peer struct {
+	GID mad.GID
+	LID mad.LID
+}
+
+// PeerAt is the far end of a path. On InfiniBand a MAD has a GID only if the path is global.
+func PeerAt(path *cm.Path, ethernet bool) Peer {
+	switch {
+	case ethernet:
+		return Peer{GID: path.RemoteGID}
+	case path.HopLimit > 0:
+		return Peer{path.RemoteGID, path.RemoteLID}
+	}
+	return Peer{LID: path.RemoteLID}
+}
+
+// Verdict says what to do with a request.
+type Verdict uint8
+
+// The verdicts.
+const (
+	// ToAgent sends it in the private class version.
+	ToAgent Verdict = iota
+	// NoAgent sends it the other way, if there is one.
+	NoAgent
+	// Held keeps it until it comes back in Ready.
+	Held
+)
+
+// Kind is why a message waits for a search.
+type Kind uint8
+
+// The kinds.
+const (
+	// Unsent is a request that has not left.
+	Unsent Kind = iota
+	// Unanswered is a request that has left, in the private class version.
+	Unanswered
+	// Refusal is a kernel's answer to a request.
+	Refusal
+)
+
+// Outcome is a message whose search has ended.
+type Outcome struct {
+	cep.Datagram
+	Kind     Kind
+	HasAgent bool
+}
+
+// Ready is the work that the inputs so far have left for the caller.
+type Ready struct {
+	Probes   []cm.Path
+	Outcomes []Outcome
+}
+
+// knowledge is what is remembered of one peer. A zero time is never.
+type knowledge struct {
+	// heard is when its agent last spoke, and asked when we first asked since.
+	heard, asked cep.Time
+	// absent means that a search has found no agent since it was last heard.
+	absent bool
+	// kernel means that a kernel has answered since then.
+	kernel bool
+	probed cep.Time
+	// refusalsStand is until when a refusal needs no search.
+	refusalsStand cep.Time
+}
+
+func (k *knowledge) hadAgent(now cep.Time) bool { return k.heard != 0 && now-k.heard < agentKnownFor }
+func (k *knowledge) hasAgent(now cep.Time) bool { return k.hadAgent(now) && !k.absent }
+
+type held struct {
+	cep.Datagram
+	kind  Kind
+	until cep.Time
+}
+
+// search probes one peer, for as long as a message waits for the answer.
+type search struct {
+	peer Peer
+	path cm.Path
+	// held is in the order of arrival; ids has the request that each is, or answers.
+	held []held
+	ids  map[mad.CommID]bool
+	// nextProbe comes pause after the last, and the pause doubles.
+	nextProbe, pause cep.Time
+}
+
+// Table is one port's knowledge of its peers.
+type Table struct {
+	cfg      Config
+	peers    *simplelru.LRU[Peer, *knowledge]
+	searches map[Peer]*search
+	held     int
+	due      cep.Time
+	ready    Ready
+}
+
+// New makes an empty table.
+func New(cfg Config) *Table {
+	peers, _ := simplelru.NewLRU[Peer, *knowledge](maxPeers, nil) // it fails only for a size of zero
+	return &Table{cfg: cfg, peers: peers, searches: map[Peer]*search{}, due: cep.Never}
+}
+
+// Ready takes the work that has gathered.
+func (t *Table) Ready() Ready {
+	ready := t.ready
+	t.ready = Ready{}
+	return ready
+}
+
+// Deadline is when Expire may next have work.
+func (t *Table) Deadline() cep.Time { return t.due }
+
+func (t *Table) know(peer Peer) *knowledge {
+	k, ok := t.peers.Get(peer)
+	if !ok {
+		k = &knowledge{}
+		t.peers.Add(peer, k)
+	}
+	return k
+}
+
+// HasAgent reports a peer whose agent has spoken lately.
+func (t *Table) HasAgent(now cep.Time, peer Peer) bool {
+	k, ok := t.peers.Peek(peer)
+	return ok && k.hasAgent(now)
+}
+
+// KernelOnly reports a peer whose kernel has answered, and no agent.
+func (t *Table) KernelOnly(now cep.Time, peer Peer) bool {
+	k, ok := t.peers.Peek(peer)
+	return ok && k.absent && k.kernel && !k.hadAgent(now)
+}
+
+// AgentSpoke takes any message in the private class version.
+func (t *Table) AgentSpoke(now cep.Time, peer Peer) {
+	*t.know(peer) = knowledge{heard: now}
+	if s := t.searches[peer]; s != nil {
+		t.release(s, true, func(*held) bool { return true })
+	}
+}
+
+// KernelSpoke takes an answer that the kernel's CM has had.
+func (t *Table) KernelSpoke(peer Peer) { t.know(peer).kernel = true }
+
+// Route judges a REQ or SIDR_REQ that is about to be sent in the private class
+// version, for the first time or again. Without mayHold, there is no other way for it.
+func (t *Table) Route(now cep.Time, peer Peer, request *cep.Datagram, mayHold bool) Verdict {
+	k := t.know(peer)
+	switch {
+	case k.absent:
+		t.Recheck(now, peer, request.Path)
+		return NoAgent
+	case mayHold && !k.hasAgent(now):
+		if t.hold(now, peer, held{*request, Unsent, now + cep.Time(t.cfg.FirstWait)}) {
+			return Held
+		}
+	case k.asked == 0:
+		k.asked = now
+	case now-k.asked >= doubtAfter:
+		t.hold(now, peer, held{*request, Unanswered, max(k.asked+silenceLimit, now+cep.Time(t.cfg.FirstWait))})
+	}
+	return ToAgent
+}
+
+// Recheck probes a peer without waiting, so that a new agent there is soon noticed.
+func (t *Table) Recheck(now cep.Time, peer Peer, path cm.Path) {
+	if k := t.know(peer); now-k.probed >= probeInterval {
+		k.probed = now
+		t.ready.Probes = append(t.ready.Probes, path)
+	}
+}
+
+// Refused takes a refusal that a kernel also gives when an agent behind it has the
+// listener. It reports whether it holds the message, which then comes back in Ready.
+func (t *Table) Refused(now cep.Time, peer Peer, refusal *cep.Datagram) bool {
+	k := t.know(peer)
+	if now < k.refusalsStand {
+		return false
+	}
+	wait := cep.Time(t.cfg.RefusalWait)
+	if k.hadAgent(now) {
+		wait = max(wait, restartWait)
+	}
+	return t.hold(now, peer, held{*refusal, Refusal, now + wait})
+}
+
+// requestOf is our ID for the request that a message is, or answers.
+func requestOf(msg *mad.MAD) mad.CommID {
+	sender, receiver := msg.IDs()
+	if receiver != 0 {
+		return receiver
+	}
+	return sender
+}
+
+// hold reports false if there is no room.
+func (t *Table) hold(now cep.Time, peer Peer, h held) bool {
+	s, id := t.searches[peer], requestOf(&h.MAD)
+	if s != nil && s.ids[id] {
+		return true
+	}
+	if t.held >= maxHeld {
+		return false
+	}
+	if s == nil {
+		s = &search{peer: peer, path: h.Path, ids: map[mad.CommID]bool{}, pause: cep.Time(t.cfg.FirstWait) / 4}
+		t.searches[peer] = s
+		t.probe(now, s)
+	}
+	s.held, s.ids[id] = append(s.held, h), true
+	t.held++
+	t.due = min(t.due, h.until)
+	return true
+}
+
+func (t *Table) probe(now cep.Time, s *search) {
+	t.ready.Probes = append(t.ready.Probes, s.path)
+	t.know(s.peer).probed = now
+	s.pause = min(2*s.pause, probeInterval)
+	s.nextProbe = now + s.pause
+	t.due = min(t.due, s.nextProbe)
+}
+
+func (t *Table) release(s *search, hasAgent bool, which func(*held) bool) {
+	s.held = slices.DeleteFunc(s.held, func(h held) bool {
+		if !which(&h) {
+			return false
+		}
+		t.ready.Outcomes = append(t.ready.Outcomes, Outcome{h.Datagram, h.kind, hasAgent})
+		delete(s.ids, requestOf(&h.MAD))
+		t.held--
+		return true
+	})
+	if len(s.held) == 0 {
+		delete(t.searches, s.peer)
+	}
+}
+
+// Expire sends the probes that are due, and gives up on the agents that have had their time.
+func (t *Table) Expire(now cep.Time) {
+	t.due = cep.Never
+	for _, peer := range slices.SortedFunc(maps.Keys(t.searches), Peer.compare) {
+		s := t.searches[peer]
+		t.giveUp(now, s)
+		if len(s.held) == 0 {
+			continue
+		}
+		if now >= s.nextProbe {
+			t.probe(now, s)
+		}
+		t.due = min(t.due, s.nextProbe)
+		for i := range s.held {
+			t.due = min(t.due, s.held[i].until)
+		}
+	}
+}
+
+// giveUp lets all requests go once one has had its time, and the same for refusals.
+func (t *Table) giveUp(now cep.Time, s *search) {
+	var requests, refusals bool
+	for i := range s.held {
+		if h := &s.held[i]; now >= h.until {
+			requests, refusals = true, refusals || h.kind == Refusal
+		}
+	}
+	if !requests {
+		return
+	}
+	k := t.know(s.peer)
+	k.absent, k.asked = true, 0
+	if refusals {
+		k.heard, k.refusalsStand = 0, now+refusalsStandFor
+	}
+	t.release(s, false, func(h *held) bool { return refusals || h.kind != Refusal })
+}
+
+func (p Peer) compare(q Peer) int {
+	return cmp.Or(bytes.Compare(p.GID[:], q.GID[:]), cmp.Compare(p.LID, q.LID))
+}

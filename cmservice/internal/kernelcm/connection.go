@@ -1,0 +1,287 @@
+package kernelcm
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// rtuWait is how long an adopted connection waits for its RTU, before the bridge
+// makes sure of its REP. Doing that counts the connection as established.
+const rtuWait = time.Second
+
+// CanCarry says why the kernel's CM could not make a request, or is nil.
+func CanCarry(r *cm.Request, ethernet bool) error {
+	path, transport := &r.Path, r.Transport
+	space, _, hasPort := r.ServiceID.Port()
+	header, hasHeader := mad.ParseIPHeader(r.PrivateData)
+	switch {
+	case !r.Alternate.IsZero():
+		return errors.New("it has an alternate path")
+	case r.Peer:
+		return errors.New("it is a peer-to-peer connect")
+	case !hasPort || !hasHeader:
+		return errors.New("it is not addressed by IP address and port")
+	case space == mad.SpaceTCP && transport != mad.RC, isDatagramSpace(space) && transport != mad.UD:
+		return fmt.Errorf("its port space has no %v", transport)
+	case !ethernet:
+		return nil
+	case path.PKey.Partition() != mad.DefaultPKey.Partition():
+		return fmt.Errorf("it is in partition %v, and on RoCE a kernel has only the default one (list the peer under defaultPartitionPeers in the policy)", path.PKey)
+	// Policy has judged the GIDs, and the kernel would go by the header.
+	case header.Source.Addr().Unmap() != path.LocalGID.IP() || header.Destination.Unmap() != path.RemoteGID.IP():
+		return errors.New("its IP header does not have the path's addresses")
+	}
+	return nil
+}
+
+func isDatagramSpace(space mad.PortSpace) bool {
+	return space == mad.SpaceUDP || space == mad.SpaceIPoIB
+}
+
+// Send takes a datagram of a delegated endpoint.
+func (b *Bridge) Send(d *cep.Datagram) {
+	sender, receiver := d.MAD.IDs()
+	switch d.MAD.Attr() {
+	case mad.AttrREQ, mad.AttrSIDRReq:
+		b.dial(sender, d)
+	case mad.AttrSIDRRep:
+		// It names only the request, which is the peer's ID.
+		b.answerQuery(receiver, &d.MAD)
+	default:
+		if l := b.byID[sender]; l != nil {
+			b.sendOn(l, &d.MAD)
+		}
+	}
+}
+
+func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
+	snap, live := b.cm.Lookup(id)
+	if !live || snap.Info.State == cm.TimeWait || b.byID[id] != nil {
+		return
+	}
+	header, _ := mad.ParseIPHeader(d.MAD.PrivateData())
+	port, served := b.host.PortOf(header.Source.Addr().Unmap(), d.Path.PKey)
+	if !served || port.ID != d.Port {
+		b.abandon(&snap, fmt.Errorf("its source, %v, is not an address of the path's port", header.Source.Addr()))
+		return
+	}
+	if b.host.Busy() {
+		b.abandon(&snap, errors.New("the pod has too many calls waiting for it"))
+		return
+	}
+	l := b.newLink(Connection, b.host.KeeperOf(snap.Owner), uint64(id))
+	b.attach(l, &snap)
+	op := Op{Kind: OpDial, Key: l.key, Keeper: l.keeper, Service: d.MAD.ServiceID(), Transport: snap.Info.Transport,
+		Local: snap.Info.Local, Remote: snap.Info.Remote.Addr(), IfIndex: port.IfIndex, Path: d.Path}
+	if d.MAD.Attr() == mad.AttrREQ {
+		var req mad.REQ
+		req.Decode(&d.MAD)
+		op.RetryCount = req.RetryCount
+		op.Offer = cm.Offer{QPN: req.QPN, ResponderResources: req.ResponderResources, InitiatorDepth: req.InitiatorDepth,
+			RNRRetryCount: req.RNRRetryCount, FlowControl: req.FlowControl, SRQ: req.SRQ,
+			ECE: cm.ECE{VendorID: req.VendorID, Options: d.MAD.Header().AttrMod}}
+	}
+	// The kernel writes the IP header itself.
+	op.Offer.PrivateData = slices.Clone(d.MAD.PrivateData()[mad.IPHeaderSize:])
+	b.submit(op)
+}
+
+func (b *Bridge) attach(l *link, snap *cep.Snapshot) {
+	l.slot = cep.Slot(snap.Handle)
+	if earlier := b.bySlot[l.slot]; earlier != nil {
+		b.displaced = append(b.displaced, earlier)
+	}
+	b.byID[l.commID()], b.bySlot[l.slot] = l, l
+}
+
+// sendOn leaves a DREP, and the REJ that withdraws a message of ours, to release.
+func (b *Bridge) sendOn(l *link, msg *mad.MAD) {
+	op := Op{Key: l.key}
+	switch msg.Attr() {
+	case mad.AttrREP:
+		var rep mad.REP
+		rep.Decode(msg)
+		op.Kind, op.Again = OpAccept, l.again
+		// An XRC target's number is in the other field.
+		op.Offer = cm.Offer{QPN: rep.QPN | mad.QPN(rep.EECN), ResponderResources: rep.ResponderResources, InitiatorDepth: rep.InitiatorDepth,
+			RNRRetryCount: rep.RNRRetryCount, FlowControl: rep.FlowControl, SRQ: rep.SRQ,
+			ECE: cm.ECE{VendorID: rep.VendorID, Options: msg.Header().AttrMod}, PrivateData: rep.PrivateData[:]}
+	case mad.AttrRTU:
+		op.Kind, l.established = OpConfirm, true
+	case mad.AttrDREQ:
+		op.Kind = OpDisconnect
+	case mad.AttrREJ:
+		var rej mad.REJ
+		rej.Decode(msg)
+		if rej.Subject == mad.SubjectOther && slices.Max(rej.PrivateData[:]) == 0 {
+			return
+		}
+		op.Kind, op.Reason, op.Offer.PrivateData = OpReject, mad.RejectConsumer, rej.PrivateData[:]
+		if rej.Reason == mad.RejectVendorOptionAbsent {
+			op.Reason = rej.Reason
+		}
+	default:
+		return
+	}
+	b.submit(op)
+}
+
+func (b *Bridge) followConnection(l *link, snap *cep.Snapshot) {
+	info := &snap.Info
+	// The kernel has a time-wait of its own.
+	if info.LocalID != l.commID() || info.State == cm.TimeWait || snap.Version != cep.Delegated {
+		b.release(l)
+		return
+	}
+	if info.State == cm.Established && !info.Active && !l.established {
+		l.established = true
+		b.submit(Op{Kind: OpEstablish, Key: l.key})
+	}
+	// An endpoint that is only finishing its disconnect has no owner.
+	if owner := b.cm.OwnerOf(snap.Handle); owner != 0 {
+		b.keepWith(l, owner)
+	}
+}
+
+func (b *Bridge) connectionReport(l *link, r *Report) {
+	snap, live := b.cm.Lookup(l.commID())
+	if !live || snap.Version != cep.Delegated {
+		return
+	}
+	ids := mad.IDPair{LocalID: l.key.peerID(), RemoteID: l.commID()}
+	switch r.Kind {
+	case Replied:
+		o := &r.Offer
+		rep := mad.REP{IDPair: ids, QPN: o.QPN, EECN: uint32(o.QPN), StartingPSN: o.StartingPSN, VendorID: o.ECE.VendorID,
+			ResponderResources: o.ResponderResources, InitiatorDepth: o.InitiatorDepth, RNRRetryCount: o.RNRRetryCount,
+			FlowControl: o.FlowControl, SRQ: o.SRQ}
+		copy(rep.PrivateData[:], o.PrivateData)
+		b.deliver(&snap, &rep, r)
+	case Resolved:
+		rep := mad.SIDRRep{RequestID: l.commID(), Status: r.Status, ServiceID: snap.Info.ServiceID, QPN: r.Offer.QPN, QKey: r.QKey,
+			VendorID: r.Offer.ECE.VendorID}
+		copy(rep.PrivateData[:], r.Offer.PrivateData)
+		// An address vector without a global route header has no GID.
+		r.Agreed.Route.RemoteGID = snap.Info.Primary.RemoteGID
+		b.deliver(&snap, &rep, r)
+	case Rejected:
+		rej := mad.REJ{IDPair: ids, Reason: r.Reason}
+		copy(rej.PrivateData[:], r.Offer.PrivateData)
+		b.deliver(&snap, &rej, r)
+	case Established:
+		l.established = true
+		if snap.Info.State == cm.REPSent {
+			b.deliver(&snap, &mad.RTU{IDPair: ids}, r)
+		}
+	case Disconnected:
+		b.peerLeft(l, &snap)
+	case TimedOut:
+		b.cm.GiveUp(l.commID())
+	case Failed:
+		b.failed(l, &snap, r.Err)
+	case Adopted:
+		b.resume(l, &snap, r.Progress)
+	default:
+	}
+}
+
+// deliver gives cep the message that the kernel must have had.
+func (b *Bridge) deliver(snap *cep.Snapshot, message mad.Message, r *Report) {
+	d := cep.Datagram{Port: snap.Port, Path: snap.Info.Primary.Path}
+	message.Encode(&d.MAD)
+	d.MAD.Stamp(cep.Delegated, 0, r.Offer.ECE.Options)
+	if b.host.Screen(&d) {
+		b.cm.ReceiveDelegated(&d, r.Agreed)
+	}
+}
+
+// peerLeft ends a connection from the peer's side, in the way that its state allows.
+func (b *Bridge) peerLeft(l *link, snap *cep.Snapshot) {
+	ids := mad.IDPair{LocalID: l.key.peerID(), RemoteID: l.commID()}
+	switch snap.Info.State {
+	case cm.DREQRcvd, cm.TimeWait, cm.SIDRReqRcvd:
+	case cm.DREQSent:
+		b.deliver(snap, &mad.DREP{IDPair: ids}, &Report{})
+	case cm.Established, cm.REPSent:
+		b.deliver(snap, &mad.DREQ{IDPair: ids, RemoteQPN: snap.Info.LocalQPN}, &Report{})
+	default:
+		b.peerGaveUp(l, snap)
+	}
+}
+
+func (b *Bridge) peerGaveUp(l *link, snap *cep.Snapshot) {
+	ids := mad.IDPair{LocalID: l.key.peerID(), RemoteID: l.commID()}
+	b.deliver(snap, &mad.REJ{IDPair: ids, Subject: mad.SubjectOther, Reason: mad.RejectTimeout}, &Report{})
+}
+
+func (b *Bridge) failed(l *link, snap *cep.Snapshot, err error) {
+	state := snap.Info.State
+	switch {
+	case snap.Info.Active && (state == cm.REQSent || state == cm.SIDRReqSent) && errors.Is(err, errNotKept):
+		b.dialAgain(l)
+	case state == cm.REQRcvd || state == cm.REPSent || state == cm.REPRcvd:
+		// The kernel says nothing of a request that is withdrawn before it is accepted.
+		b.peerGaveUp(l, snap)
+	case state == cm.Established && b.cm.OwnerOf(snap.Handle) != 0:
+		b.explain(snap, err)
+		_ = b.cm.Break(snap.Handle, cep.KernelLost) // it is connected, and has an owner
+		b.cm.GiveUp(l.commID())
+	case state == cm.REQSent || state == cm.SIDRReqSent:
+		b.abandon(snap, err)
+	default:
+		b.cm.GiveUp(l.commID())
+	}
+}
+
+func (b *Bridge) abandon(snap *cep.Snapshot, err error) {
+	b.explain(snap, err)
+	b.cm.GiveUp(snap.Info.LocalID)
+}
+
+func (b *Bridge) explain(snap *cep.Snapshot, err error) {
+	b.host.Explain(snap.Info.Remote.Addr(), fmt.Sprintf("the kernel's CM failed for %v: %v", snap.Info.ServiceID, err))
+}
+
+func (b *Bridge) dialAgain(l *link) {
+	b.release(l)
+	b.cm.Resend(l.commID())
+}
+
+// resume makes up for a command or an event that died with the last agent.
+func (b *Bridge) resume(l *link, snap *cep.Snapshot, progress Progress) {
+	switch state := snap.Info.State; {
+	case state == cm.SIDRReqSent, state == cm.REQSent && progress == NotAsked:
+		b.dialAgain(l)
+	case state == cm.REQSent && progress != Asking:
+		b.abandon(snap, errors.New("the answer came just as the agent was killed, and is lost"))
+	case progress == Over:
+		b.peerLeft(l, snap)
+	case state == cm.DREQSent:
+		b.cm.Resend(l.commID())
+	case state == cm.Established && snap.Info.Active:
+		b.submit(Op{Kind: OpConfirm, Key: l.key, Again: true})
+	case state == cm.REPSent:
+		l.again = true
+		b.unsure, b.unsureUntil = append(b.unsure, l), b.after(rtuWait)
+		b.wakeAt(b.unsureUntil)
+	}
+}
+
+func (b *Bridge) confirmUnsure() {
+	if b.now < b.unsureUntil {
+		b.wakeAt(b.unsureUntil)
+		return
+	}
+	for _, l := range b.unsure {
+		if snap, _ := b.cm.Lookup(l.commID()); snap.Info.State == cm.REPSent {
+			b.cm.Resend(l.commID())
+		}
+	}
+	b.unsure = nil
+}

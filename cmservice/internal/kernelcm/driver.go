@@ -1,0 +1,280 @@
+package kernelcm
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+const (
+	// eventsPerRound is how many events are read before waiting Ops get their turn.
+	eventsPerRound = 64
+	// maxDestroying bounds the threads that wait for the kernel to let go of IDs.
+	maxDestroying = 16
+)
+
+// DriverConfig connects a Driver to its pod. Both functions may block.
+type DriverConfig struct {
+	// Report takes news. The driver does nothing until it returns, so a pod that
+	// is slow to take requests leaves them in the kernel's backlog.
+	Report func([]Report)
+	// PeerGID finds the GID behind an IPoIB address.
+	PeerGID func(local, remote netip.Addr) (mad.GID, error)
+}
+
+// Driver runs one pod's Ops, in order, and reads its events. It is safe for concurrent use.
+type Driver struct {
+	// wake is an eventfd that says that the queue has changed.
+	wake int
+	done chan struct{}
+
+	mu    sync.Mutex
+	queue []Op
+	// closing is set by Close; wake is closed once done is.
+	closing bool
+}
+
+// worker is the part of a Driver that only its thread touches.
+type worker struct {
+	DriverConfig
+	epoll int
+	// files has one for each keeper; byDescriptor finds them for epoll.
+	files        map[Keeper]*keptFile
+	byDescriptor map[file]*keptFile
+	entries      map[Key]*entry
+	// former has the last agent's files, while they are being emptied.
+	former []file
+	// doomed is a file that no client sees, where IDs go to be destroyed.
+	doomed     file
+	destroying errgroup.Group
+	reports    []Report
+}
+
+// keptFile is a file of ours, of which a keeper may have a copy.
+type keptFile struct {
+	file
+	keeper Keeper
+	ids    int
+	// abandoned means that the keeper's clients are gone.
+	abandoned bool
+}
+
+// entry is one ID.
+type entry struct {
+	KeptID
+	file *keptFile
+	// dial is kept until the REQ is sent.
+	dial *Op
+}
+
+// NewDriver opens the kernel's CM for a pod. The namespace must stay open until Close returns.
+func NewDriver(ns *netns.NS, cfg DriverConfig) (*Driver, error) {
+	d := &Driver{done: make(chan struct{})}
+	w := &worker{DriverConfig: cfg, files: map[Keeper]*keptFile{}, byDescriptor: map[file]*keptFile{}, entries: map[Key]*entry{}}
+	w.destroying.SetLimit(maxDestroying)
+	started := make(chan error, 1)
+	go func() {
+		defer close(d.done)
+		// An ID belongs to the namespace of the thread that makes it.
+		started <- ns.Do(func() error {
+			defer w.close()
+			if err := w.open(d); err != nil {
+				return err
+			}
+			started <- nil
+			w.run(d)
+			return nil
+		})
+	}()
+	if err := <-started; err != nil {
+		return nil, fmt.Errorf("starting on the kernel's CM: %w", err)
+	}
+	return d, nil
+}
+
+// Submit queues Ops, and does not wait.
+func (d *Driver) Submit(ops []Op) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closing {
+		return
+	}
+	if len(d.queue) == 0 {
+		d.signal()
+	}
+	d.queue = append(d.queue, ops...)
+}
+
+// Queued counts the Ops that have not begun.
+func (d *Driver) Queued() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return len(d.queue)
+}
+
+// Close runs what is queued, and closes the files. IDs that a keeper holds live on.
+func (d *Driver) Close() {
+	d.mu.Lock()
+	d.closing = true
+	d.signal()
+	d.mu.Unlock()
+	<-d.done
+	_ = unix.Close(d.wake)
+}
+
+func (d *Driver) signal() { _, _ = unix.Write(d.wake, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
+
+// take leaves wake readable while Ops remain.
+func (d *Driver) take() (ops []Op, last bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	count := min(len(d.queue), eventsPerRound)
+	ops, d.queue = d.queue[:count], d.queue[count:]
+	if len(d.queue) > 0 {
+		return ops, false
+	}
+	d.queue = nil
+	if count > 0 {
+		var counter [8]byte
+		_, _ = unix.Read(d.wake, counter[:])
+	}
+	return ops, d.closing
+}
+
+func (w *worker) open(d *Driver) (err error) {
+	w.epoll, w.doomed = -1, -1
+	if w.doomed, err = openFile(); err != nil {
+		return err
+	}
+	if w.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return err
+	}
+	if d.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+		return err
+	}
+	if err = w.watch(unix.EPOLL_CTL_ADD, d.wake); err != nil {
+		_ = unix.Close(d.wake)
+	}
+	return err
+}
+
+func (w *worker) close() {
+	for _, f := range w.files {
+		f.close()
+	}
+	_ = w.destroying.Wait() // none of them fails
+	w.doomed.close()
+	_ = unix.Close(w.epoll)
+}
+
+func (w *worker) watch(operation, fd int) error {
+	return unix.EpollCtl(w.epoll, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
+}
+
+func (w *worker) run(d *Driver) {
+	for {
+		ops, last := d.take()
+		for i := range ops {
+			w.execute(&ops[i])
+		}
+		w.flush()
+		if last {
+			return
+		}
+		w.readEvents(eventsPerRound, true)
+		w.flush()
+	}
+}
+
+func (w *worker) report(r Report) { w.reports = append(w.reports, r) }
+
+func (w *worker) fail(key Key, doing string, err error) {
+	w.report(Report{Kind: Failed, Key: key, Err: fmt.Errorf("%s: %w", doing, err)})
+}
+
+func (w *worker) flush() {
+	if len(w.reports) > 0 {
+		w.Report(w.reports)
+		w.reports = nil
+	}
+}
+
+// readEvents handles about limit events, or as many as there are. With wait, it
+// first sleeps until there is an event or an Op.
+func (w *worker) readEvents(limit int, wait bool) {
+	var ready [16]unix.EpollEvent
+	timeout := 0
+	if wait {
+		timeout = -1
+	}
+	for limit > 0 {
+		count, err := unix.EpollWait(w.epoll, ready[:], timeout)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		before := limit
+		for _, r := range ready[:max(count, 0)] {
+			if f := w.byDescriptor[file(r.Fd)]; f != nil {
+				w.readEvent(f)
+				limit--
+			}
+		}
+		if limit == before {
+			return
+		}
+		timeout = 0
+	}
+}
+
+// fileOf opens a keeper's file if need be, and gives the keeper its copy.
+func (w *worker) fileOf(keeper Keeper) (*keptFile, error) {
+	if f := w.files[keeper]; f != nil {
+		f.abandoned = false
+		return f, nil
+	}
+	opened, err := openFile()
+	if err != nil {
+		return nil, err
+	}
+	if err := w.watch(unix.EPOLL_CTL_ADD, int(opened)); err != nil {
+		opened.close()
+		return nil, err
+	}
+	if err := giveToKeeper(keeper, opened); err != nil {
+		w.report(Report{Kind: Unkept, Keeper: keeper, Err: err})
+	}
+	f := &keptFile{file: opened, keeper: keeper}
+	w.files[keeper], w.byDescriptor[opened] = f, f
+	return f, nil
+}
+
+func (w *worker) add(id KeptID, f *keptFile) *entry {
+	e := &entry{KeptID: id, file: f}
+	w.entries[id.Key] = e
+	f.ids++
+	return e
+}
+
+// leave notes that an ID is no longer on a file.
+func (w *worker) leave(f *keptFile) {
+	f.ids--
+	w.closeIfUnused(f)
+}
+
+func (w *worker) closeIfUnused(f *keptFile) {
+	if f.ids > 0 || !f.abandoned {
+		return
+	}
+	// Closing would not take it out of the set while the keeper's copy exists.
+	_ = unix.EpollCtl(w.epoll, unix.EPOLL_CTL_DEL, int(f.file), nil)
+	delete(w.files, f.keeper)
+	delete(w.byDescriptor, f.file)
+	f.close()
+}

@@ -1,0 +1,139 @@
+package kernelcm
+
+import (
+	"bytes"
+	"fmt"
+	"net/netip"
+	"runtime"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
+)
+
+// Device is the kernel CM's file, which the module rdma_ucm makes.
+const Device = "/dev/infiniband/rdma_cm"
+
+// resolveTimeoutMS is generous: the agent has resolved the same neighbour a moment before.
+const resolveTimeoutMS = 3000
+
+// file is an open Device. Only the process that opened it can write to it.
+type file int
+
+func openFile() (file, error) {
+	fd, err := unix.Open(Device, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, fmt.Errorf("opening %s: %w", Device, err)
+	}
+	return file(fd), nil
+}
+
+func (f file) close() { _ = unix.Close(int(f)) }
+
+// send writes a command that has no response.
+func send[In any](f file, command ucmabi.Command, in In) error { return write(f, command, in, 0) }
+
+func write[In any](f file, command ucmabi.Command, in In, responseSize uintptr) error {
+	message := struct {
+		command ucmabi.Command
+		in, out uint16
+		body    In
+	}{command, uint16(unsafe.Sizeof(in)), uint16(responseSize), in}
+	for {
+		_, err := unix.Write(int(f), unsafe.Slice((*byte)(unsafe.Pointer(&message)), unsafe.Sizeof(message)))
+		if err != unix.EINTR { //nolint:errorlint // it is a bare errno
+			return err
+		}
+	}
+}
+
+// ask writes the command that build makes, given the address for its response.
+func ask[Out, In any](f file, command ucmabi.Command, build func(pointer) In) (*Out, error) {
+	out := new(Out)
+	var pin runtime.Pinner
+	pin.Pin(out)
+	defer pin.Unpin()
+	return out, write(f, command, build(pointer(uintptr(unsafe.Pointer(out)))), unsafe.Sizeof(*out))
+}
+
+func askAbout[Out any](f file, command ucmabi.Command, id ID, argument uint32) (*Out, error) {
+	return ask[Out](f, command, func(response pointer) question { return question{response, id, argument} })
+}
+
+func option[Value any](f file, id ID, level, name uint32, value Value) error {
+	var pin runtime.Pinner
+	pin.Pin(&value)
+	defer pin.Unpin()
+	return send(f, ucmabi.SetOption, setOption{pointer(uintptr(unsafe.Pointer(&value))), id, level, name, uint32(unsafe.Sizeof(value))})
+}
+
+// create makes an ID in the calling thread's network namespace.
+func (f file) create(key Key, space mad.PortSpace, qpType ucmabi.QPType) (ID, error) {
+	id, err := ask[ID](f, ucmabi.CreateID, func(response pointer) createID {
+		return createID{key: key, response: response, space: space, qpType: qpType}
+	})
+	return *id, err
+}
+
+// destroy can wait for over a minute, until a message of the ID's has had all its retries.
+func (f file) destroy(id ID) {
+	_, _ = askAbout[uint32](f, ucmabi.DestroyID, id, 0) // it fails only for an ID that is gone
+}
+
+// take moves an ID here, with its events, from a file that may be another process's.
+func (f file) take(id ID, from file) error {
+	_, err := askAbout[uint32](f, ucmabi.MigrateID, id, uint32(from))
+	return err
+}
+
+func (f file) bind(id ID, address netip.AddrPort, ifIndex int) error {
+	return send(f, ucmabi.BindIP, bindIP{address: newSocketAddress(address, ifIndex), id: id})
+}
+
+// resolve is for an ID that is bound.
+func (f file) resolve(id ID, to netip.AddrPort, ifIndex int) error {
+	return send(f, ucmabi.ResolveIP, resolveIP{to: newSocketAddress(to, ifIndex), id: id, timeoutMS: resolveTimeoutMS})
+}
+
+// setPath takes the place of resolving a route.
+func (f file) setPath(id ID, p *cm.Path) error {
+	record := p.Record()
+	return option(f, id, ucmabi.LevelIB, ucmabi.OptionPath, pathOption{flags: ucmabi.PrimaryPath, record: record.Bytes()})
+}
+
+func (f file) route(id ID) (*routeResponse, error) {
+	return askAbout[routeResponse](f, ucmabi.QueryRoute, id, 0)
+}
+
+func (f file) attributes(id ID, state uint32) (*qpAttributes, error) {
+	return askAbout[qpAttributes](f, ucmabi.InitQPAttr, id, state)
+}
+
+// notify fails with EISCONN if the connection is established, and with EINVAL unless a REP awaits its RTU.
+func (f file) notify(id ID) error {
+	return send(f, ucmabi.Notify, order{id, ucmabi.CommunicationEstablished})
+}
+
+// nextEvent is for a file that polls readable. It might otherwise block, since a
+// client that holds a copy of the file can clear its O_NONBLOCK.
+func (f file) nextEvent() (*event, error) {
+	return ask[event](f, ucmabi.GetEvent, func(response pointer) pointer { return response })
+}
+
+// offer reads a connected ID's event. The kernel has swapped the read depths to
+// our point of view, and an Offer has them as the peer sent them.
+func (e *event) offer() (_ cm.Offer, retryCount uint8) {
+	p := (*connParam)(unsafe.Pointer(&e.datagram))
+	return cm.Offer{QPN: p.qpn, ResponderResources: p.initiatorDepth, InitiatorDepth: p.responderResources,
+		RNRRetryCount: p.rnrRetryCount, FlowControl: p.flowControl != 0, SRQ: p.srq, ECE: e.ece,
+		PrivateData: bytes.Clone(p.private[:p.privateSize])}, p.retryCount
+}
+
+// datagramOffer reads a datagram ID's event.
+func (e *event) datagramOffer() cm.Offer {
+	p := &e.datagram
+	return cm.Offer{QPN: p.qpn, ECE: e.ece, PrivateData: bytes.Clone(p.private[:p.privateSize])}
+}

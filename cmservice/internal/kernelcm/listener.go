@@ -1,0 +1,162 @@
+package kernelcm
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+const (
+	// listenRetry is the pause after the kernel has refused a listener.
+	listenRetry = time.Second
+	// listenLinger is how long the kernel keeps listening for a program that may listen again.
+	listenLinger = time.Minute
+)
+
+// service is a port that the pod listens on. The kernel has one listener for it,
+// however many share it in cep.
+type service struct {
+	id mad.ServiceID
+	// listeners has cep's, with their owners.
+	listeners map[cep.Slot]cep.Owner
+	// link is nil while the kernel does not listen.
+	link *link
+	// starters are the clients that wait for the kernel's answer.
+	starters []cep.Owner
+	// notBefore holds back the next try, or with no listeners, the end.
+	notBefore cep.Time
+	// refused means that the last try failed, and the pod has been told.
+	refused bool
+}
+
+// Hears reports whether the kernel listens on a service for the pod.
+func (b *Bridge) Hears(id mad.ServiceID) bool {
+	s := b.services[id]
+	return s != nil && s.link != nil && s.link.created
+}
+
+// Starting reports whether a client has a listener that the kernel does not have
+// yet. Its program must not hear of it until then, or it might call a peer too soon.
+func (b *Bridge) Starting(owner cep.Owner) bool { return b.starting[owner] > 0 }
+
+func (b *Bridge) followListener(slot cep.Slot, snap *cep.Snapshot) {
+	id := snap.Info.ServiceID
+	_, port, hasPort := id.Port()
+	listening := snap.Info.State.Listening() && hasPort && port != 0
+	if s := b.serviceOf[slot]; s != nil && (!listening || s.id != id) {
+		delete(b.serviceOf, slot)
+		delete(s.listeners, slot)
+		if len(s.listeners) == 0 {
+			s.notBefore = b.after(listenLinger)
+		}
+		b.reviewService(s)
+	}
+	if !listening {
+		return
+	}
+	s := b.service(id)
+	if len(s.listeners) == 0 {
+		s.notBefore = 0
+	}
+	_, known := s.listeners[slot]
+	b.serviceOf[slot], s.listeners[slot] = s, snap.Owner
+	b.reviewService(s)
+	if !known && s.link != nil && !s.link.created {
+		s.starters = append(s.starters, snap.Owner)
+		b.starting[snap.Owner]++
+	}
+}
+
+func (b *Bridge) service(id mad.ServiceID) *service {
+	if b.services[id] == nil {
+		b.services[id] = &service{id: id, listeners: map[cep.Slot]cep.Owner{}}
+	}
+	return b.services[id]
+}
+
+// reviewService brings the kernel's listener into line with cep's.
+func (b *Bridge) reviewService(s *service) {
+	if len(s.listeners) == 0 {
+		if s.link != nil && b.now < s.notBefore && b.host.MayListenAgain(s.id) {
+			b.wakeAt(s.notBefore)
+			return
+		}
+		b.stopListening(s)
+		delete(b.services, s.id)
+		return
+	}
+	owner := s.listeners[slices.Min(slices.Collect(maps.Keys(s.listeners)))]
+	switch {
+	case s.link != nil:
+		b.keepWith(s.link, owner)
+	case b.now < s.notBefore:
+		b.wakeAt(s.notBefore)
+	case b.host.Busy():
+		b.wakeAt(b.after(listenRetry))
+	default:
+		s.link = b.newLink(Listener, b.host.KeeperOf(owner), uint64(s.id))
+		op := Op{Kind: OpListen, Key: s.link.key, Keeper: s.link.keeper, Service: s.id}
+		if space, _, _ := s.id.Port(); isDatagramSpace(space) {
+			op.Transport = mad.UD
+		}
+		b.submit(op)
+	}
+}
+
+// ClientClosed ends the lingering of listeners whose program has gone.
+func (b *Bridge) ClientClosed() {
+	for _, s := range b.services {
+		if len(s.listeners) == 0 {
+			b.reviewService(s)
+		}
+	}
+}
+
+func (b *Bridge) stopListening(s *service) {
+	if s.link != nil {
+		b.release(s.link)
+		s.link = nil
+	}
+	b.started(s)
+}
+
+func (b *Bridge) started(s *service) {
+	for _, owner := range s.starters {
+		b.starting[owner]--
+		if b.starting[owner] == 0 {
+			delete(b.starting, owner)
+			b.host.Listening(owner)
+		}
+	}
+	s.starters = nil
+}
+
+func (b *Bridge) listenerReport(l *link, r *Report) {
+	s := b.services[mad.ServiceID(l.subject)]
+	switch r.Kind {
+	case Created:
+		s.refused = false
+		b.started(s)
+	case Failed:
+		b.stopListening(s)
+		// One that no client kept is simply made anew.
+		if !l.created {
+			s.notBefore = b.after(listenRetry)
+			b.explainRefusal(s, r.Err)
+		}
+		b.reviewService(s)
+	default:
+	}
+}
+
+func (b *Bridge) explainRefusal(s *service, err error) {
+	if !s.refused {
+		s.refused = true
+		b.host.Explain(netip.Addr{}, fmt.Sprintf("peers without an agent cannot reach %v yet; the kernel's CM failed while %v", s.id, err))
+	}
+}

@@ -1,0 +1,141 @@
+package kernelcm
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+)
+
+// walk is the stored format. A change to it needs a new journal version.
+func (l *link) walk(c *codec.Coder) {
+	codec.Int(c, &l.role)
+	codec.Int(c, &l.keeper)
+	codec.Int(c, &l.id)
+	codec.Int(c, &l.subject)
+}
+
+// save waits for the ID: until it exists there is nothing to take back.
+func (b *Bridge) save(l *link) {
+	if l.created {
+		c := codec.Writer(nil)
+		l.walk(&c)
+		b.host.Store(journal.KernelID, uint64(l.key), c.Buf)
+	}
+}
+
+func (b *Bridge) saveFile(keeper Keeper) { b.host.Store(journal.KernelFile, uint64(keeper), []byte{}) }
+
+// SaveAll stores every record again. The bridge may change while pause runs;
+// if pause returns false, so does SaveAll.
+func (b *Bridge) SaveAll(pause func() bool) bool {
+	for keeper := range b.files {
+		b.saveFile(keeper)
+	}
+	for _, l := range b.links {
+		b.save(l)
+		if !pause() {
+			return false
+		}
+	}
+	return true
+}
+
+// Restore loads a pod's records into an empty bridge, after cep has its own, and
+// asks the driver to take the IDs back. holder gives a keeper's process, or false
+// if the keeper has no client any more.
+func (b *Bridge) Restore(records *journal.Records, holder func(Keeper) (pid int32, ok bool)) error {
+	kept := map[Keeper][]KeptID{}
+	var orphans []*link
+	for _, key := range slices.Sorted(maps.Keys(records[journal.KernelID])) {
+		l, c := &link{key: Key(key), created: true}, codec.Reader(records[journal.KernelID][key])
+		l.walk(&c)
+		if c.Err() != nil || l.role < Connection || l.role > Member {
+			return fmt.Errorf("kernel ID %x is damaged", key)
+		}
+		id, wanted := b.restoreLink(l)
+		kept[l.keeper] = append(kept[l.keeper], id)
+		if !wanted {
+			orphans = append(orphans, l)
+		}
+	}
+	for keeper := range records[journal.KernelFile] {
+		b.files[Keeper(keeper)] = true
+	}
+	for keeper := range kept {
+		b.noteFile(keeper)
+	}
+	adopt := Op{Kind: OpAdopt}
+	var gone []Keeper
+	for _, keeper := range slices.Sorted(maps.Keys(b.files)) {
+		pid, alive := holder(keeper)
+		adopt.Kept = append(adopt.Kept, KeptFile{Keeper: keeper, PID: pid, IDs: kept[keeper]})
+		if !alive {
+			gone = append(gone, keeper)
+		}
+	}
+	if len(adopt.Kept) > 0 {
+		b.submit(adopt)
+	}
+	for _, l := range orphans {
+		b.release(l)
+	}
+	b.restoreEndpoints()
+	for _, keeper := range gone {
+		b.KeeperGone(keeper)
+	}
+	return nil
+}
+
+// restoreLink reports whether the ID's endpoint has come back too.
+func (b *Bridge) restoreLink(l *link) (id KeptID, wanted bool) {
+	id = KeptID{Key: l.key, ID: l.id, Role: l.role}
+	b.links[l.key] = l
+	switch l.role {
+	case Listener:
+		id.Service = mad.ServiceID(l.subject)
+		space, _, _ := id.Service.Port()
+		id.Datagram = isDatagramSpace(space)
+		s := b.service(id.Service)
+		if s.link != nil {
+			return id, false
+		}
+		s.link = l
+	case Member:
+		b.members[GroupID(l.subject)] = l
+	case Connection:
+		snap, _ := b.cm.Lookup(l.commID())
+		if snap.Version != cep.Delegated || snap.Info.State == cm.TimeWait {
+			return id, false
+		}
+		id.Service, id.Datagram = snap.Info.ServiceID, snap.Info.Transport == mad.UD
+		l.established = snap.Info.State == cm.Established
+		b.admit(l, &snap)
+	}
+	return id, true
+}
+
+// restoreEndpoints makes again the dials whose ID was never stored.
+func (b *Bridge) restoreEndpoints() {
+	for slot := cep.Slot(1); slot <= b.cm.Slots(); slot++ {
+		snap, _ := b.cm.Inspect(slot)
+		if snap.Version == cep.Delegated && b.bySlot[slot] == nil {
+			b.resumeUnlinked(&snap)
+		}
+	}
+	// By then the caller has had Follow show us cep's listeners.
+	if len(b.services) > 0 {
+		b.wakeAt(b.now)
+	}
+}
+
+func (b *Bridge) resumeUnlinked(snap *cep.Snapshot) {
+	if state := snap.Info.State; state == cm.REQSent || state == cm.SIDRReqSent {
+		b.cm.Resend(snap.Info.LocalID)
+	}
+}
