@@ -19,14 +19,14 @@ func Cache() string {
 }
 
 // The kernel loads modules through this, but never rdma_ucm by itself: a test
-// decides when the kernel's CM is there.
+// decides when the kernel's CM is there. It is at first, as on a stock node.
 const prologue = `
-export PATH=/run/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/run/tmp
+export PATH=/run/bin:/usr/sbin:/usr/bin:/sbin:/bin RDMA_CM_LAB_CACHE='%s' HOME=/run TMPDIR=/run/tmp
 mkdir -p /run/bin /run/tmp /dev/shm /dev/pts
 cat > /run/bin/modprobe <<END
 #!/bin/sh
 case "\$*" in *rdma-client*) exit 1 ;; esac
-exec /sbin/modprobe -d '%s/kernel' "\$@"
+exec /sbin/modprobe -d '%[1]s/kernel' "\$@"
 END
 chmod +x /run/bin/modprobe
 echo /run/bin/modprobe > /proc/sys/kernel/modprobe
@@ -34,13 +34,13 @@ ln -s /proc/self/fd /dev/fd
 mount -t tmpfs shm /dev/shm
 ulimit -l unlimited
 ulimit -n 65536
-modprobe -a igb igbvf rdma_rxe ib_umad ib_uverbs
+modprobe -a igb igbvf rdma_rxe ib_umad ib_uverbs rdma_ucm
 ip link set lo up
 PF=$(ls /sys/bus/pci/drivers/igb/*/net)
 ip link set "$PF" name pf0 up
 echo 7 > /sys/class/net/pf0/device/sriov_numvfs
 (
-%s
+%[2]s
 )
 echo $? > /mnt/status
 sync

@@ -3,6 +3,8 @@ package harness
 import (
 	"bytes"
 	"fmt"
+	"io"
+	"net"
 	"net/url"
 	"os"
 	"os/exec"
@@ -74,6 +76,14 @@ func Serve(t testing.TB, c *client.Client, address string) *client.Listener {
 func Get[T any](t testing.TB, n *testnet.Node, route, query string) T {
 	t.Helper()
 	return Must(nodeapi.Get[T](t.Context(), n.Agent, route, Must(url.ParseQuery(query))(t)))(t)
+}
+
+// HTTPGet is a node's whole response for a path, with its header.
+func HTTPGet(t testing.TB, n *testnet.Node, path string) string {
+	c := Must(net.Dial("unix", string(n.Agent)))(t)
+	defer c.Close()
+	fmt.Fprintf(c, "GET %s HTTP/1.0\r\n\r\n", path)
+	return string(Must(io.ReadAll(c))(t))
 }
 
 // Totals are a node's counters.

@@ -97,8 +97,9 @@ func TestVerbs(t *testing.T) {
 	}
 
 	_, conf := r.newPod(t, "refused")
-	for keys, want := range map[string]string{`"link_state": "disable"`: "link_state: the driver of pf0 refused it", `"rdmaIsolation": true`: "rdma system set netns exclusive",
-		`"ipam": {"type": "missing"}`: "missing", `"mtu": 65000`: "mtu 65000"} {
+	for keys, want := range map[string]string{`"link_state": "disable"`: "link_state: the driver of pf0 refused it", `"rdmaIsolation": true, "softRoCE": true`: "rdma system set netns exclusive",
+		`"ipam": {"type": "missing"}`: "missing", `"mtu": 65000`: "mtu 65000",
+		`"requireRDMA": true`: "requireRDMA: VF", `"rdmaIsolation": true`: "has no RDMA device"} {
 		network := r.network(t, "1.1.0", "", fmt.Sprintf(`"deviceID": %q, "vlan": 9, %s`, r.vfs[0], keys))
 		Fails(t, Err(r.cni.AddNetworkList(ctx, network, conf)), want)
 		Equal(t, "the host after a failed ADD", r.state(t), start)
@@ -229,7 +230,7 @@ func TestChained(t *testing.T) {
 	_, two := add("two", `"type": "macvlan", "master": "pf0"`, `"pkey": 1`, "192.0.2.4")
 	for scope, own := range map[*nodeapi.Scope]string{&one: "192.0.2.3", &two: "192.0.2.4"} {
 		routable := slices.DeleteFunc(scope.Addresses, func(a nodeapi.Address) bool { return a.IP.IsLinkLocalUnicast() })
-		Equal(t, "the shared device", fmt.Sprint(scope.RDMADevice, " ", scope.WireMode, " ", len(routable)), "shared0 standard 1")
+		Equal(t, "the shared device", fmt.Sprint(scope.RDMADevice, " ", scope.WireMode, " ", len(routable)), "shared0 private 1")
 		Equal(t, "the GID at the pod's index", sysfs.Host.RDMAPorts("shared0")[0].GID(routable[0].GIDIndex).String(), own)
 	}
 }
@@ -238,6 +239,7 @@ func TestDeviceFaults(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
+	meet(t, a, b)
 	Serve(t, Client(t, b.pod), ":1")
 	dialer := &client.Dialer{Client: Client(t, a.pod)}
 	conn := Must(dialer.Dial(Context(t), b.ip+":1"))(t)

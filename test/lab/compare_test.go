@@ -78,6 +78,7 @@ func TestCompareCmtime(t *testing.T) {
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
 	linked(t, a, b, k1, k2)
+	meet(t, b, a)
 	port := 7000
 	side := func(name string, run func() float64) Side {
 		return Side{Name: name, Run: func() float64 {
@@ -89,8 +90,35 @@ func TestCompareCmtime(t *testing.T) {
 	Compare(t, "1,000 connections", "s", *rounds,
 		side("kernel cmtime", func() float64 { return timeCmtime(t, k1, k2, port) }),
 		side("our cmtime", func() float64 { return timeCmtime(t, a, b, port) }),
+		side("to a kernel peer", func() float64 { return timeCmtime(t, k1, b, port) }),
 		side("Go client", func() float64 { return timeGoClient(t, a, b, port, true) }),
 		side("Go, without QPs", func() float64 { return timeGoClient(t, a, b, port, false) }))
+}
+
+// Each round gives the kernel peer an address that the pod has never dialled.
+func TestCompareFirstDial(t *testing.T) {
+	needCompare(t)
+	l := newLab(t)
+	pod, k := l.pod(t, 0, 0, softRoCE), l.kernel(t, 1)
+	linked(t, pod, k)
+	const rounds = 15
+	for i := range rounds {
+		Sh(t, k.ns, "ip addr add 192.0.2.%d/24 dev %s", 100+i, k.ifName)
+	}
+	k.listening(t, k.start(t, "cmtime -p 7000"))
+	dialer, round := &client.Dialer{Client: Client(t, pod.pod)}, 0
+	dial := func() float64 {
+		time.Sleep(time.Second / 2)
+		began := time.Now()
+		conn := Must(dialer.Dial(Context(t), fmt.Sprintf("192.0.2.%d:7000", 100+round)))(t)
+		took := time.Since(began)
+		OK(t, conn.Disconnect(Context(t)))
+		return took.Seconds() * 1000
+	}
+	Compare(t, "a dial to a kernel peer", "ms", rounds, Side{Name: "the first", Run: dial}, Side{Name: "the second", Run: func() float64 {
+		defer func() { round++ }()
+		return dial()
+	}})
 }
 
 func TestCompareCNI(t *testing.T) {

@@ -49,6 +49,8 @@ var edgeCases = map[string]string{
 	"migrate":     requested + "migrate 10; migrate 1; migrate 0; accept 10 0; establish 1; migrate 1; disconnect 10",
 	"datagram":    "create 0 udp; bind 0 any4 7000; listen 0; create 1 udp; acktimeout 1 3; resolve 1 own4 7000; attr 1 1; route 1; connect 1 181; connect 1 9; names 10; attr 10 2; accept 10 4; attr 1 3; disconnect 1",
 	"no datagram": "create 0 udp; bind 0 any4 7000; listen 0; create 1 udp; resolve 1 own4 7000; route 1; connect 1 0; reject 10 2; create 2 udp; resolve 2 own4 7001; route 2; connect 2 0",
+	"multicast": "create 0 udp; join 0 239.1.2.3; bind 0 own4 0; leave 0 239.1.2.3; join 0 239.1.2.3; join 0 239.1.2.4; attr 0 1; leave 0 239.1.2.3; migrate 0; destroy 0; " +
+		"create 1 tcp; bind 1 own4 0; join 1 239.1.2.3; create 2 udp; bind 2 own4 0; resolve 2 239.1.2.3 0; join 2 239.1.2.3",
 	"port spaces": "create 0 ib; bind 0 any4 7000; listen 0; create 1 ib; resolve 1 own4 7000; route 1; connect 1 1; accept 10 1; create 2 ipoib; bind 2 any4 7000; create 3 tcp; bind 3 anyib 7000; names 3; listen 3; create 4 udp; bind 4 anyib 7000",
 }
 
@@ -71,6 +73,7 @@ func TestDifferential(t *testing.T) {
 	pod := l.pod(t, 0, 0, softRoCE)
 	k := l.kernel(t, 1)
 	linked(t, pod, k)
+	meet(t, pod, pod)
 	scripts := maps.Clone(edgeCases)
 	for seed := range *sequences {
 		scripts[fmt.Sprint("seed ", seed)] = randomScript(uint64(seed))

@@ -26,15 +26,25 @@ import (
 // trace drives librdmacm through cmtrace, a line at a time.
 type trace struct {
 	*Process
-	in io.Writer
+	in io.WriteCloser
 }
 
 func (h *host) trace(t *testing.T, script string, args ...any) *trace {
 	cmd := exec.Command(Bin("cmtrace"), h.ip, h.ipv6, "0")
+	if h.pod != nil {
+		cmd.Env = []string{"LD_PRELOAD=" + Preload()}
+	}
 	tr := &trace{in: Must(cmd.StdinPipe())(t)}
 	tr.Process = Start(t, h.ns, cmd)
 	tr.do(script, args...)
 	return tr
+}
+
+// traced runs a whole script in a pod.
+func (h *host) traced(t *testing.T, script string, args ...any) *Process {
+	tr := h.trace(t, script, args...)
+	OK(t, tr.in.Close())
+	return tr.Process
 }
 
 func (tr *trace) do(script string, args ...any) {
@@ -43,8 +53,9 @@ func (tr *trace) do(script string, args ...any) {
 
 const dialScript = "create 0 %s; resolve 0 %s %d; next; route 0; next; connect 0 5"
 
+// With the standard class, cep itself talks to the kernel's CM.
 func TestAgainstTheKernel(t *testing.T) {
-	l := newLab(t)
+	l := newStandardLab(t)
 	pod, udp := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, "")
 	k := l.kernel(t, 2)
 	linked(t, pod, udp, k)
@@ -64,10 +75,11 @@ func TestAgainstTheKernel(t *testing.T) {
 	t.Run("slow accept", func(t *testing.T) { testSlowAccept(t, c, pod, k) })
 	for i, message := range []mad.Attr{mad.AttrREQ, mad.AttrREP, mad.AttrRTU, mad.AttrDREQ, mad.AttrDREP, mad.AttrREJ, mad.AttrSIDRReq, mad.AttrSIDRRep, mad.AttrMRA} {
 		t.Run("lose "+message.String(), func(t *testing.T) {
-			// Each side loses the first such message that comes to it; the attribute ID is 44 bytes into UDP.
+			// Each side loses the first such message that comes to it; the class version
+			// is 30 bytes into UDP, and the attribute ID 44.
 			for _, h := range []*host{pod, k} {
 				Sh(t, h.ns, "nft 'flush ruleset; add table ip loss; add chain ip loss in { type filter hook input priority 0; }; "+
-					"add rule ip loss in udp dport 4791 @th,352,16 %d quota until 400 bytes counter drop'", uint16(message))
+					"add rule ip loss in udp dport 4791 @th,240,8 2 @th,352,16 %d quota until 400 bytes counter drop'", uint16(message))
 			}
 			switch message {
 			case mad.AttrREJ:
@@ -242,7 +254,7 @@ func testSlowAccept(t *testing.T, c *client.Client, pod, k *host) {
 }
 
 func TestDeadKernelPeer(t *testing.T) {
-	l := newLab(t, "--peer-timeout", "4s")
+	l := newStandardLab(t, "--peer-timeout", "4s")
 	pod := l.pod(t, 0, 0, softRoCE)
 	k := l.kernel(t, 1)
 	linked(t, pod, k)

@@ -11,6 +11,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -80,13 +82,28 @@ type lab struct {
 	vfs   []sysfs.PCI
 }
 
+// newLab makes stock nodes: the kernel's CM is loaded before any agent, and so has every port.
 func newLab(t *testing.T, flags ...string) *lab {
+	OK(t, exec.Command("modprobe", "rdma_ucm").Run())
+	return startLab(t, flags)
+}
+
+// newStandardLab makes nodes without the kernel's CM. A device that an agent
+// serves before the first call of kernel keeps the standard class.
+func newStandardLab(t *testing.T, flags ...string) *lab {
+	unloadKernelCM(t)
+	return startLab(t, flags)
+}
+
+func unloadKernelCM(t *testing.T) {
+	for _, module := range []string{"rdma_ucm", "rdma_cm", "iw_cm", "ib_cm"} {
+		Eventually(t, module+" unloads", func() bool { return !sysfs.Host.Loaded(module) || exec.Command("rmmod", module).Run() == nil })
+	}
+}
+
+func startLab(t *testing.T, flags []string) *lab {
 	l := &lab{root: Must(netns.Current())(t), vfs: sysfs.Host.VFs(sysfs.Host.DeviceOf("pf0"))}
 	t.Cleanup(l.root.Close)
-	// A device that exists when ib_cm loads, or comes after, is the kernel's unless an agent was first.
-	if sysfs.Host.Loaded("ib_cm") {
-		Eventually(t, "the kernel's CM unloads", func() bool { return exec.Command("rmmod", "rdma_ucm", "rdma_cm", "iw_cm", "ib_cm").Run() == nil })
-	}
 	c := Cluster(t)
 	for i, name := range []string{"node-1", "node-2"} {
 		l.nodes[i] = Watch(t, c.Adopt(name, Must(netns.Current())(t), flags...))
@@ -100,6 +117,10 @@ type host struct {
 	ns       *netns.NS
 	pod      *testnet.Pod
 	ip, ipv6 string
+	// ifName is set for the kernel's; a pod's is net1.
+	ifName string
+	// ownSysfs gives its programs the namespace's own /sys, as a container has.
+	ownSysfs bool
 }
 
 func (l *lab) addresses(vf int) *host {
@@ -122,7 +143,7 @@ const softRoCE = `"softRoCE": true,`
 // kernel loads the kernel's CM, and gives it a namespace that no agent knows.
 func (l *lab) kernel(t *testing.T, vf int) *host {
 	h, name := l.addresses(vf), sysfs.Host.Netdev(l.vfs[vf])
-	h.ns = Must(netns.New())(t)
+	h.ns, h.ifName = Must(netns.New())(t), name
 	Sh(t, l.root, "modprobe rdma_ucm; ip link set %s netns %s", name, h.ns.Path())
 	OK(t, testnet.AddAddresses(h.ns, name, h.ip+"/24", h.ipv6+"/64"))
 	Sh(t, h.ns, "ip link set lo up; rdma link add kernel%d type rxe netdev %s", vf, name)
@@ -138,7 +159,7 @@ func linked(t *testing.T, hosts ...*host) {
 	for _, h := range hosts {
 		Eventually(t, "the link is up", func() bool {
 			return strings.Contains(Sh(t, h.ns, "ip -br link | grep -v ^lo"), " UP ") &&
-				(h.pod == nil || Get[nodeapi.Scope](t, h.pod.Node, "attachments/"+h.pod.Name+"/net1", "").Up)
+				(h.pod == nil || h.scope(t).Up)
 		})
 	}
 }
@@ -147,6 +168,9 @@ func linked(t *testing.T, hosts ...*host) {
 func (h *host) start(t *testing.T, format string, args ...any) *Process {
 	words := strings.Fields(fmt.Sprintf(format, args...))
 	cmd := exec.Command("env", words...)
+	if h.ownSysfs {
+		cmd = exec.Command("unshare", append([]string{"--mount", "sh", "-c", `mount -t sysfs sysfs /sys && exec env "$@"`, "-"}, words...)...)
+	}
 	if h.pod != nil {
 		cmd.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
 	}
@@ -163,14 +187,64 @@ func (h *host) listening(t *testing.T, server *Process) {
 		if h.pod != nil {
 			return len(Get[[]nodeapi.Listener](t, h.pod.Node, "listeners", "pod="+h.pod.Name)) > 0
 		}
-		return strings.Contains(Sh(t, h.ns, "rdma resource show cm_id"), "LISTEN")
+		// The list has the listeners of every namespace.
+		return strings.Contains(Sh(t, h.ns, "rdma resource show cm_id pid %d", server.Cmd.Process.Pid), "LISTEN")
 	})
 }
 
 // device is the host's own Soft-RoCE device, of all that shared mode shows it.
 func (h *host) device(t *testing.T) string {
 	if h.pod != nil {
-		return Get[nodeapi.Scope](t, h.pod.Node, "attachments/"+h.pod.Name+"/net1", "").RDMADevice
+		return h.scope(t).RDMADevice
 	}
 	return fmt.Sprint("kernel", netip.MustParseAddr(h.ip).As4()[3]-1)
+}
+
+func (h *host) scope(t *testing.T) nodeapi.Scope {
+	return Get[nodeapi.Scope](t, h.pod.Node, "attachments/"+h.pod.Name+"/net1", "")
+}
+
+// conns lists the pod's connections; query is as in a URL.
+func (h *host) conns(t *testing.T, query string) []nodeapi.Conn {
+	return Get[[]nodeapi.Conn](t, h.pod.Node, "conns", "pod="+h.pod.Name+"&"+query)
+}
+
+// run runs rdma-cm-plugin in the pod.
+func (h *host) run(t *testing.T, args ...string) string {
+	t.Helper()
+	return Must(h.pod.Run(Context(t), args...))(t)
+}
+
+// metric reads the one series of the pod's node that has every part, or gives zero.
+func (h *host) metric(t *testing.T, parts ...string) int {
+	for line := range strings.Lines(HTTPGet(t, h.pod.Node, "/metrics")) {
+		if !strings.HasPrefix(line, "#") && !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(line, part) }) {
+			return Must(strconv.Atoi(strings.Fields(line)[1]))(t)
+		}
+	}
+	return 0
+}
+
+// established counts the connections that a CM has made for the pod.
+func (h *host) established(t *testing.T, by nodeapi.CM) int {
+	return h.metric(t, "rdma_cm_connections_total", fmt.Sprintf("cm=%q", by), fmt.Sprintf("pod=%q", h.pod.Name))
+}
+
+// meet has two pods' agents learn of each other. The emulated guest can take longer
+// over a first probe than a request waits, and the kernel would then carry that one.
+func meet(t *testing.T, a, b *host) {
+	Fails(t, Err(a.pod.Run(Context(t), "ping", b.ip+":1")), "rejected")
+	Fails(t, Err(a.pod.Run(Context(t), "ping", b.ipv6, "--port", "1")), "rejected")
+}
+
+// doctor is what a node's doctor prints. It fails here in any case, for want of an installed plugin.
+func (l *lab) doctor(node int) string {
+	out, _ := testnet.Output(l.root, exec.Command(Binary(), "doctor", "--socket", string(l.nodes[node].Agent)))
+	return out
+}
+
+// kernelIDs lists the IDs that agents have in the kernel's CM, on the host's device. Another
+// program's wildcard listener shows on every device.
+func (h *host) kernelIDs(t *testing.T) string {
+	return Sh(t, h.ns, `rdma resource show cm_id link %s | awk '!/ comm / || / comm rdma-cm-plugin/'`, h.device(t))
 }

@@ -5,7 +5,6 @@ package lab
 import (
 	"flag"
 	"fmt"
-	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -13,7 +12,6 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
@@ -88,21 +86,37 @@ func runPrograms(t *testing.T, name string, server, client *host, only ...string
 				t.Run(p.name, func(t *testing.T) { p.run(t, server, client) })
 			}
 		}
+		if len(only) == 0 {
+			t.Run("mckey", func(t *testing.T) { runMckey(t, server, client) })
+		}
 	})
+}
+
+// mckey's receiver ends when it has had every message, so the sender runs until then.
+func runMckey(t *testing.T, receiver, sender *host) {
+	const group = "239.1.2.3"
+	r := receiver.start(t, "stdbuf -oL mckey -m %s -b %s -C 5", group, receiver.ip)
+	r.Await(t, "receiving data transfers")
+	Contains(t, sender.start(t, "mckey -s -m %s -b %s -C 5", group, sender.ip).Wait(t), "return status 0")
+	Contains(t, r.Wait(t), "data transfers complete", "return status 0")
 }
 
 func TestPrograms(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
-	linked(t, a, b)
-	runPrograms(t, "pod-to-pod", a, b)
-	if sysfs.Host.Loaded("ib_cm") {
-		t.Fatal("the kernel's CM was loaded, so that proved nothing")
-	}
 	k := l.kernel(t, 2)
-	linked(t, k)
+	linked(t, a, b, k)
+	meet(t, b, a)
+	runPrograms(t, "pod-to-pod", a, b)
+	made := func(by nodeapi.CM) [2]int { return [2]int{a.established(t, by), b.established(t, by)} }
+	Equal(t, "connections that the kernel carried between the pods", made(nodeapi.Kernel), [2]int{})
+	byCEP := made(nodeapi.CEP)
 	runPrograms(t, "pod-to-kernel", k, a)
 	runPrograms(t, "kernel-to-pod", b, k)
+	Equal(t, "connections that cep carried, before and after the kernel peer's", made(nodeapi.CEP), byCEP)
+	for _, h := range []*host{a, b} {
+		Eventually(t, "the kernel has no ID left", func() bool { return h.kernelIDs(t) == "" })
+	}
 	if *withKernelOnly {
 		other := l.kernel(t, 3)
 		linked(t, other)
@@ -110,10 +124,30 @@ func TestPrograms(t *testing.T) {
 	}
 }
 
+func TestProgramsInStandardMode(t *testing.T) {
+	some := []string{"rping", "rping-ipv6", "ucmatose", "udaddy", "cmtime", "ib_send_bw"}
+	l := newStandardLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	linked(t, a, b)
+	runPrograms(t, "pod-to-pod", a, b, some...)
+	// Without the kernel's CM, a group's address resolves, and the join is what fails.
+	Contains(t, a.traced(t, "create 0 udp; resolve 0 239.1.2.3 0; next; join 0 239.1.2.3").Wait(t), "ADDR_RESOLVED", "239.1.2.3 = EOPNOTSUPP")
+	Contains(t, a.run(t, "why"), "multicast", "modprobe rdma_ucm")
+	if sysfs.Host.Loaded("ib_cm") {
+		t.Fatal("the kernel's CM was loaded, so that proved nothing")
+	}
+	k := l.kernel(t, 2)
+	linked(t, k)
+	runPrograms(t, "pod-to-kernel", k, a, some...)
+	runPrograms(t, "kernel-to-pod", b, k, some...)
+	Equal(t, "the modes", a.scope(t).WireMode+" "+b.scope(t).WireMode, "standard standard")
+}
+
 func TestRpingOutlivesTheAgent(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
+	meet(t, b, a)
 	server := a.start(t, "rping -s -V")
 	a.listening(t, server)
 	client := b.start(t, "stdbuf -oL rping -c -a %s -V -v", a.ip)
@@ -135,14 +169,18 @@ func TestRpingOutlivesTheAgent(t *testing.T) {
 }
 
 func TestWireModes(t *testing.T) {
-	l := newLab(t, "--response-timeout", "18", "--req-retries", "3")
+	l := newStandardLab(t)
 	standard := l.pod(t, 0, 0, softRoCE)
 	k := l.kernel(t, 3)
 	a, b := l.pod(t, 0, 1, softRoCE), l.pod(t, 1, 2, softRoCE)
 	linked(t, standard, a, b, k)
 	for h, want := range map[*host]string{standard: "standard", a: "private", b: "private"} {
-		Equal(t, "the mode of "+h.ip, Get[nodeapi.Scope](t, h.pod.Node, "attachments/"+h.pod.Name+"/net1", "").WireMode, want)
+		Equal(t, "the mode of "+h.ip, h.scope(t).WireMode, want)
 	}
+
+	meet(t, b, a)
+	meet(t, standard, a)
+	meet(t, standard, b)
 
 	// The same two namespaces, without the library, are the kernel's.
 	kernelA, kernelB := &host{ns: a.ns}, &host{ns: b.ns}
@@ -156,7 +194,9 @@ func TestWireModes(t *testing.T) {
 	runPrograms(t, "standard-to-private", b, standard, "rping")
 	runPrograms(t, "standard-to-private-sidr", a, standard, "udaddy")
 	runPrograms(t, "private-to-standard", standard, b, "rping")
-	Fails(t, Err(a.pod.Run(Context(t), "ping", k.ip, "--port", "1", "--timeout", "1m")), "private mode and the peer runs no agent")
-	out, _ := testnet.Output(l.root, exec.Command(Binary(), "doctor", "--socket", string(l.nodes[0].Agent)))
-	Contains(t, out, "private: ib_cm is loaded", "pf0", "has 7", "over umad, standard mode", "at GID index")
+	for _, h := range []*host{standard, a, b} {
+		Equal(t, "connections that the kernel carried for "+h.ip, h.established(t, nodeapi.Kernel), 0)
+	}
+	Fails(t, Err(a.pod.Run(Context(t), "ping", k.ip+":1")), "nothing listens on port 1")
+	Contains(t, l.doctor(0), "the kernel's CM carries", "pf0", "has 7", "over umad, standard mode", "at GID index")
 }

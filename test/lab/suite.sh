@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Sourced by the install scripts. use_suite NAME sets "private" to apt options
-# for a list of that Debian suite alone, which keeps its packages away from the
+# Sourced by the install scripts. use_suite NAME... sets "private" to apt options
+# for a list of those Debian suites alone, which keeps their packages away from the
 # machine's own, and "work" to a folder that is removed at exit.
 
 # shellcheck disable=SC2016 # apt expands $(REPO_URI)
@@ -11,7 +11,9 @@ use_suite() {
 	work=$(mktemp -d)
 	trap 'rm -rf "$work"' EXIT
 	mkdir -p "$work"/{lists/partial,cache,debs}
-	echo "deb [signed-by=$keyring] $mirror $1 main" >"$work/sources.list"
+	for suite in "$@"; do
+		echo "deb [signed-by=$keyring] $mirror $suite main"
+	done >"$work/sources.list"
 	private=(-o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=/dev/null
 		-o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o APT::Sandbox::User=root)
 	apt-get "${private[@]}" update -qq

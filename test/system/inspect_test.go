@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"io"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,7 +15,6 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -60,16 +57,9 @@ func TestHostileNamesStayText(t *testing.T) {
 	p := Must(n.NewPod("a"))(t)
 	p.Namespace = "x\x1b[2J\"\xff"
 	OK(t, p.Attach("net1", bridged))
-	if out := cli(t, n, "pods") + n.Log() + httpGet(t, n, "/metrics"); strings.ContainsRune(out, 0x1b) || !utf8.ValidString(out) {
+	if out := cli(t, n, "pods") + n.Log() + HTTPGet(t, n, "/metrics"); strings.ContainsRune(out, 0x1b) || !utf8.ValidString(out) {
 		t.Errorf("raw bytes in %q", out)
 	}
-}
-
-func httpGet(t *testing.T, n *testnet.Node, path string) string {
-	c := Must(net.Dial("unix", string(n.Agent)))(t)
-	defer c.Close()
-	fmt.Fprintf(c, "GET %s HTTP/1.0\r\n\r\n", path)
-	return string(Must(io.ReadAll(c))(t))
 }
 
 func TestMetricsAndProbes(t *testing.T) {
@@ -77,7 +67,7 @@ func TestMetricsAndProbes(t *testing.T) {
 	p.connect(t)
 	Fails(t, Err(dial(t, p.cb, ipA+":1")), "nothing listens")
 	const pod = `namespace="default",pod="a"`
-	metrics := httpGet(t, p.a.Node, "/metrics")
+	metrics := HTTPGet(t, p.a.Node, "/metrics")
 	Contains(t, metrics, `rdma_cm_messages_total{direction="sent",`+pod+`,type="rtu"}`, `rdma_cm_drops_total{`+pod+`,reason="no_listener"} 1`,
 		`rdma_cm_endpoints{`+pod+`,state="ESTABLISHED"} 1`, `rdma_cm_setup_seconds_count{`+pod+"} 1")
 	// The alerts and the dashboard must only ask for metrics that exist.
@@ -85,8 +75,8 @@ func TestMetricsAndProbes(t *testing.T) {
 		text := Must(os.ReadFile(filepath.Join(Root(), "deploy/helm", file)))(t)
 		Contains(t, metrics, regexp.MustCompile(`rdma_cm_[a-z_]+`).FindAllString(string(text), -1)...)
 	}
-	Contains(t, httpGet(t, p.a.Node, "/healthz")+httpGet(t, p.a.Node, "/debug/pprof/"), "200 OK", "404 Not Found")
-	Contains(t, httpGet(t, p.a.Node, "/readyz"), "200 OK")
+	Contains(t, HTTPGet(t, p.a.Node, "/healthz")+HTTPGet(t, p.a.Node, "/debug/pprof/"), "200 OK", "404 Not Found")
+	Contains(t, HTTPGet(t, p.a.Node, "/readyz"), "200 OK")
 }
 
 func tshark(t *testing.T, file string, args ...string) string {

@@ -76,7 +76,7 @@ static void note(struct rdma_cm_event *e)
 	struct rdma_conn_param *p = &e->param.conn;
 	if (e->event != RDMA_CM_EVENT_TIMEWAIT_EXIT || show_time_wait) {
 		s += sprintf(s, "  %d: %s status %d", slot, rdma_event_str(e->event) + strlen("RDMA_CM_EVENT_"), e->status);
-		if (e->id->qp_type == IBV_QPT_UD && e->event == RDMA_CM_EVENT_ESTABLISHED)
+		if (e->id->qp_type == IBV_QPT_UD && (e->event == RDMA_CM_EVENT_ESTABLISHED || e->event == RDMA_CM_EVENT_MULTICAST_JOIN))
 			s += sprintf(s, " qp %u qkey %#x to %s hops %u", e->param.ud.qp_num % 100, e->param.ud.qkey,
 				     name_of(AF_INET6, &e->param.ud.ah_attr.grh.dgid), e->param.ud.ah_attr.grh.hop_limit);
 		if (p->private_data)
@@ -124,7 +124,7 @@ static int names(struct rdma_cm_id *id)
 	printf(" device %d port %u pkey %#x paths %d", !!id->verbs, id->port_num, ntohs(id->route.addr.addr.ibaddr.pkey), id->route.num_paths);
 	struct ibv_sa_path_rec *p = id->route.path_rec;
 	if (p)
-		printf(" to %s pkey %#x mtu %u life %u hops %u class %u", name_of(AF_INET6, &p->dgid), ntohs(p->pkey), p->mtu, p->packet_life_time, p->hop_limit, p->traffic_class);
+		printf(" to %s pkey %#x mtu %u life %u hops %u class %u sl %u", name_of(AF_INET6, &p->dgid), ntohs(p->pkey), p->mtu, p->packet_life_time, p->hop_limit, p->traffic_class, p->sl);
 	return 0;
 }
 
@@ -158,6 +158,8 @@ static int call(const char *verb, int slot, const char *word, int number)
 	if (IS("disconnect")) return rdma_disconnect(id);
 	if (IS("notify")) return rdma_notify(id, IBV_EVENT_COMM_EST);
 	if (IS("migrate")) return rdma_migrate_id(id, channels[id->channel == channels[0]]);
+	if (IS("join")) return rdma_join_multicast(id, address(word, number), NULL);
+	if (IS("leave")) return rdma_leave_multicast(id, address(word, number));
 	if (IS("reuse")) return option(id, RDMA_OPTION_ID_REUSEADDR, n, 4);
 	if (IS("afonly")) return option(id, RDMA_OPTION_ID_AFONLY, n, 4);
 	if (IS("tos")) return option(id, RDMA_OPTION_ID_TOS, n, 1);
@@ -202,7 +204,7 @@ int main(int argc, char **argv)
 			int rc = call(verb, slot, word, number);
 			printf(" = %s\n", rc ? strerrorname_np(errno) : "0");
 			awaiting[slot] = IS("create") ? false : awaiting[slot] || (rc == 0 && (IS("connect") || IS("accept")));
-			if (quiet_ms && strstr("resolve route connect accept reject establish disconnect notify destroy", verb))
+			if (quiet_ms && strstr("resolve route connect accept reject establish disconnect notify destroy join", verb))
 				events(quiet_ms, false);
 		}
 	}

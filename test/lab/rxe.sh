@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Builds the guest's Soft-RoCE module anew, so that a device still works after a
+# move between namespaces, which exclusive mode needs. Debian's never forgets its
+# first QP 1, and so refuses to make another. Run by install.sh; safe to run again.
+set -euo pipefail
+
+cache=${RDMA_CM_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rdma-cm-plugin/lab}
+[ ! -f "$cache/movable_rxe.ko" ] || exit 0
+version=$(ls "$cache/kernel/lib/modules")
+series=$(echo "$version" | grep -oE '^[0-9]+\.[0-9]+')
+
+# shellcheck source=test/lab/suite.sh
+. "$(dirname "$0")/suite.sh"
+use_suite trixie-backports trixie
+
+# The kernel's build tools need Debian 13's compiler and libc, so they get a root of their own.
+root=$work/root
+mkdir -p "$root"/{usr/{bin,lib,lib64},dev,proc,tmp,rxe} "$work/cache/archives/partial"
+ln -s usr/bin usr/lib usr/lib64 "$root/"
+touch "$work/status" "$root/dev/null"
+apt-get "${private[@]}" -o "Dir::State::status=$work/status" install -y -qq --download-only --no-install-recommends \
+	-t trixie-backports "linux-headers-$version" make binutils dash bash coreutils findutils grep sed mawk >/dev/null
+for deb in "$work"/cache/archives/*.deb; do
+	dpkg --fsys-tarfile "$deb" | tar -x --keep-directory-symlink -C "$root"
+done
+ln -s mawk "$root/usr/bin/awk"
+
+(cd "$work/debs" && apt-get "${private[@]}" download -qq "linux-source-$series")
+dpkg --fsys-tarfile "$work"/debs/linux-source-*.deb | tar -xO --wildcards '*/linux-source-*.tar.xz' |
+	tar -xJ -C "$root/rxe" --strip-components 5 --wildcards '*/drivers/infiniband/sw/rxe/*'
+
+# The MAD layer makes one QP 1 at a time by itself, so the driver's own check can go.
+sed -i 's/ && port->qp_gsi_index) {/ \&\& false) {/' "$root/rxe/rxe_qp.c"
+
+# shellcheck disable=SC2016 # the inner shell expands them
+unshare --map-root-user --mount sh -ec 'mount --bind /dev/null "$1/dev/null"; mount --rbind /proc "$1/proc"; exec chroot "$@"' - "$root" \
+	/usr/bin/make -s -j "$(nproc)" -C "/usr/src/linux-headers-$version" M=/rxe CONFIG_DEBUG_INFO_BTF_MODULES= modules
+strip --strip-debug -o "$cache/movable_rxe.ko" "$root/rxe/rdma_rxe.ko"
