@@ -55,7 +55,7 @@ func TestNameTakenOnTheOtherSide(t *testing.T) {
 
 func TestNameOfAnotherPod(t *testing.T) {
 	onEachKernel(t, func(t *testing.T, k linux) {
-		f := newFakeHCA(t, k, false)
+		f := newFakeHCA(t, k, true)
 		f.others = []fakeDevice{{rdmadev.Device{Index: 100, Name: "pod0"}, f.newPod().pod}}
 		start := f.state()
 		a, err := f.add(Request{RDMAName: "pod0"})

@@ -190,9 +190,6 @@ func (f *fakeHCA) exclusive() (bool, error) { return f.isExclusive, nil }
 func (f *fakeHCA) setAdmin(_ sysfs.FS, _ sysfs.PCI, from, to record.VFAdmin) error {
 	if mac, _ := net.ParseMAC(to.MAC); from.MAC != to.MAC {
 		f.guids.Node = mad.GUIDFromMAC(mac)
-		if to.MAC == "00:00:00:00:00:00" {
-			f.guids.Node = 0
-		}
 	}
 	f.held = to
 	return nil

@@ -1,6 +1,7 @@
 package ucma
 
 import (
+	"cmp"
 	"math"
 	"net/netip"
 
@@ -167,7 +168,7 @@ func (s *Space) newRequest(ev *cm.Event) {
 	}
 	s.attach(i, ev.Endpoint)
 	i.state, i.path, i.port = connecting, ev.Info.Primary.Path, s.cm.PortOf(ev.Endpoint)
-	i.psn = ev.Info.ReceivePSN
+	i.psn = cmp.Or(ev.Info.ReceivePSN, i.psn) // a datagram request has none
 	i.tos, i.tosSet, i.afOnly = l.tos, l.tosSet, l.afOnly
 	d, private := s.device(i), ev.PrivateData()
 	if d == nil {

@@ -50,7 +50,9 @@ func (c *call) checkOne(ctx context.Context, key record.Key, result *current.Res
 		return err
 	case scope.Problem != "":
 		return fmt.Errorf("the agent cannot serve %s: %s", key.IfName, scope.Problem)
-	case c.hasPKey && scope.PKey.Partition() != c.pkey.Partition():
+	case rec.OwnPKey && !c.hasPKey:
+		// The interface decides the partition.
+	case scope.PKey.Partition() != c.pkey.Partition():
 		return fmt.Errorf("%s is in partition %v, and the config says %v", key.IfName, scope.PKey, c.pkey)
 	}
 	return nil

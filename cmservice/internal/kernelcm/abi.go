@@ -76,7 +76,7 @@ type bindIP struct {
 }
 
 type resolveIP struct {
-	from, to  socketAddress
+	_, to     socketAddress
 	id        ID
 	timeoutMS uint32
 }
@@ -198,8 +198,7 @@ type qpAttributes struct {
 // pathRecord is struct ib_user_path_rec.
 type pathRecord struct {
 	remoteGID, localGID mad.GID
-	remoteLID           [2]byte
-	_                   [18]byte
+	_                   [20]byte
 	pkey                [2]byte
 	_, trafficClass     uint8
 	_, sl               uint8

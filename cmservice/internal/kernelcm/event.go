@@ -50,9 +50,9 @@ func (w *worker) translate(e *entry, ev *event) error {
 	case ev.kind == ucmabi.ConnectResponse:
 		r.Kind = Replied
 		r.Offer, _ = ev.offer()
-		// If the peer has given up already, its reject is the next event.
-		if e.readAgreement(&r) != nil {
-			return nil
+		err := e.readAgreement(&r)
+		if err != nil {
+			return nil //nolint:nilerr // the peer has given up already, and its reject is the next event
 		}
 	case ev.kind == ucmabi.Rejected:
 		r.Kind, r.Reason = Rejected, mad.RejectReason(ev.status)

@@ -2,6 +2,7 @@ package kernelcm
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
@@ -44,7 +45,7 @@ func write[In any](f file, command ucmabi.Command, in In, responseSize uintptr) 
 	}{command, uint16(unsafe.Sizeof(in)), uint16(responseSize), in}
 	for {
 		_, err := unix.Write(int(f), unsafe.Slice((*byte)(unsafe.Pointer(&message)), unsafe.Sizeof(message)))
-		if err != unix.EINTR { //nolint:errorlint // it is a bare errno
+		if !errors.Is(err, unix.EINTR) {
 			return err
 		}
 	}

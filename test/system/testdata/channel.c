@@ -107,7 +107,7 @@ static void readiness(void)
 	expect(other, ADDR_RESOLVED);
 	CHECK(readable(channel, 0) == 0 && readable(other, 0) == 0);
 	CHECK(COMMAND(channel, LISTEN, listen, 0, .id = id) == EINVAL);
-	CHECK(COMMAND(other, JOIN_MCAST, join_mcast, 4, .id = id) == EOPNOTSUPP);
+	CHECK(COMMAND(other, JOIN_MCAST, join_mcast, 4, .response = (uintptr_t)&reported, .id = id) == EINVAL);
 	CHECK(COMMAND(other, GET_EVENT, get_event, sizeof e, 0) == EFAULT && write(other, "x", 1) == -1 && errno == EINVAL);
 	close(other);
 }
