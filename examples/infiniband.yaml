@@ -8,6 +8,7 @@ networks:
       pkey: "0x8001"
       link_state: enable
       rdmaIsolation: true
+      requireRDMA: true
       capabilities: {infinibandGUID: true}
       ipam: {type: host-local, subnet: 192.0.2.0/24}
   - name: storage
@@ -17,5 +18,6 @@ networks:
       pkey: "0x8002"
       link_state: enable
       rdmaIsolation: true
+      requireRDMA: true
       capabilities: {infinibandGUID: true}
       ipam: {type: host-local, subnet: 198.51.100.0/24}

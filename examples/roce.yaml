@@ -10,4 +10,6 @@ networks:
       trafficClass: 104
       # A NIC without RDMA gets a Soft-RoCE device; an HCA keeps its own.
       softRoCE: true
+      # No pod starts without an RDMA device.
+      requireRDMA: true
       ipam: {type: host-local, subnet: 192.0.2.0/24}

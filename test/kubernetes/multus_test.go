@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/skel"
@@ -19,9 +20,10 @@ import (
 )
 
 // multus stands in for Multus, as the last plugin of the cluster's network. It
-// calls the network that a pod's annotation names as Multus does: as net1, with
-// the kubelet's device as deviceID and pciBusID, and the same two capability
-// arguments. The test leaves the API server's networks in a file for it.
+// calls the networks that a pod's annotation names as Multus does: as net1, net2
+// and so on, each with the kubelet's next device as deviceID and pciBusID, and the
+// same two capability arguments. The test leaves the API server's networks in a
+// file for it. A pod's networks must share one resource.
 func multus() {
 	delegate := func(args *skel.CmdArgs) error {
 		var conf struct {
@@ -34,9 +36,13 @@ func multus() {
 			return err
 		}
 		_ = json.Unmarshal(saved, &networks) // there are none before the chart is installed
-		n, wanted := networks[conf.RuntimeConfig["io.kubernetes.cri.pod-annotations"]["k8s.v1.cni.cncf.io/networks"]]
-		if wanted {
-			if err := callNetwork(args, n); err != nil {
+		annotation := conf.RuntimeConfig["io.kubernetes.cri.pod-annotations"]["k8s.v1.cni.cncf.io/networks"]
+		for index, name := range strings.Split(annotation, ",") {
+			n, known := networks[name]
+			if !known {
+				continue
+			}
+			if err := callNetwork(args, n, index); err != nil {
 				return err
 			}
 		}
@@ -48,7 +54,7 @@ func multus() {
 	skel.PluginMainFuncs(skel.CNIFuncs{Add: delegate, Del: delegate, Check: func(*skel.CmdArgs) error { return nil }}, version.All, "")
 }
 
-func callNetwork(args *skel.CmdArgs, n network) error {
+func callNetwork(args *skel.CmdArgs, n network, index int) error {
 	var pod struct {
 		types.CommonArgs
 		K8S_POD_NAME, K8S_POD_NAMESPACE, K8S_POD_UID types.UnmarshallableString //nolint:revive // CNI_ARGS are matched by field name
@@ -57,11 +63,11 @@ func callNetwork(args *skel.CmdArgs, n network) error {
 		return err
 	}
 	ctx, name, namespace := context.Background(), string(pod.K8S_POD_NAME), string(pod.K8S_POD_NAMESPACE)
-	conf := &libcni.RuntimeConf{ContainerID: args.ContainerID, NetNS: args.Netns, IfName: "net1", Args: [][2]string{{"IgnoreUnknown", "true"},
+	conf := &libcni.RuntimeConf{ContainerID: args.ContainerID, NetNS: args.Netns, IfName: fmt.Sprint("net", index+1), Args: [][2]string{{"IgnoreUnknown", "true"},
 		{"K8S_POD_NAMESPACE", namespace}, {"K8S_POD_NAME", name}, {"K8S_POD_INFRA_CONTAINER_ID", args.ContainerID}, {"K8S_POD_UID", string(pod.K8S_POD_UID)}}}
-	if ids, _ := nodeapi.Client(nodeapi.DefaultSocket).Devices(ctx, record.Pod{Name: name, Namespace: namespace}, n.Resource); len(ids) > 0 {
-		n.Config = fmt.Sprintf(`{"deviceID": %q, "pciBusID": %[1]q, %s`, ids[0], n.Config[1:])
-		conf.CapabilityArgs = map[string]any{"deviceID": ids[0], "CNIDeviceInfoFile": "/run/k8s.cni.cncf.io/devinfo/cni/" + args.ContainerID}
+	if ids, _ := nodeapi.Client(nodeapi.DefaultSocket).Devices(ctx, record.Pod{Name: name, Namespace: namespace}, n.Resource); len(ids) > index {
+		n.Config = fmt.Sprintf(`{"deviceID": %q, "pciBusID": %[1]q, %s`, ids[index], n.Config[1:])
+		conf.CapabilityArgs = map[string]any{"deviceID": ids[index], "CNIDeviceInfoFile": "/run/k8s.cni.cncf.io/devinfo/cni/" + args.ContainerID}
 	}
 	plugin, err := libcni.NetworkPluginConfFromBytes([]byte(n.Config))
 	if err != nil {

@@ -20,7 +20,12 @@ import (
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
+// outsideIP is a server that is no part of the cluster.
+const outsideIP = "198.51.100.250"
+
 const agent = "kubectl -n kube-system exec ds/rdma-cm-plugin -- rdma-cm-plugin"
+
+const multusEntry = `{"type": "multus", "capabilities": {"io.kubernetes.cri.pod-annotations": true}}`
 
 func conflist(last string) string {
 	return `{"cniVersion": "1.0.0", "name": "cluster", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "198.18.1.0/24"}}, ` + last + "]}"
@@ -74,7 +79,7 @@ func (c *cluster) awaitOnNode(what, script, want string) {
 func (c *cluster) boot() {
 	t := c.t
 	c.images()
-	c.write("cluster.conflist", conflist(`{"type": "multus", "capabilities": {"io.kubernetes.cri.pod-annotations": true}}`))
+	c.write("cluster.conflist", conflist(multusEntry))
 	c.start("kube-controller-manager", "--kubeconfig %s/kubeconfig --leader-elect=false --node-monitor-grace-period 10m --secure-port 0", c.dir)
 	c.start("kube-scheduler", "--kubeconfig %s/kubeconfig --leader-elect=false --secure-port 0", c.dir)
 	qemu := Start(t, c.ns, Must(guest.Command(c.dir, fmt.Sprintf("%s/test/kubernetes/node.sh %s %s", Root(), guest.Cache(), guestIP),
@@ -102,6 +107,34 @@ func (c *cluster) offers(resource, count string) {
 	})
 }
 
+// reachOutside runs rping from each of a pod's two rails to a server on the
+// kernel's CM. The server has a spare VF, in a namespace that no agent knows.
+func (c *cluster) reachOutside(pod string) {
+	t := c.t
+	Contains(t, c.onNode(`set -e
+		vf=$(basename "$(ls -d /sys/bus/pci/drivers/igbvf/*/net/* | head -n 1)")
+		ip netns add outside
+		ip link set "$vf" address 02:00:00:00:00:fa netns outside
+		ip -n outside addr add `+outsideIP+`/24 dev "$vf"
+		ip -n outside link set "$vf" up
+		ip netns exec outside rdma link add outside type rxe netdev "$vf"
+		echo ready`), "ready")
+	var pods []nodeapi.Pod
+	OK(t, json.Unmarshal([]byte(c.run(agent+" pods --pod %s -o json", pod)), &pods))
+	Equal(t, "the rails", len(pods[0].Scopes), 2)
+	for _, rail := range pods[0].Scopes {
+		Equal(t, "the CM for other peers", rail.OtherPeers, nodeapi.Kernel)
+		c.onNode("(ip netns exec outside rping -s -V -v -C 3; echo status $?) >/run/outside.log 2>&1 &")
+		c.awaitOnNode("the server listens", "ip netns exec outside rdma resource show cm_id | grep -c 'LISTEN.*rping'", "1\n")
+		out, err := c.try("kubectl", "", "exec", pod, "--", "rping", "-c", "-I", rail.Addresses[0].IP.String(), "-a", outsideIP, "-V", "-v", "-C", "3")
+		if err != nil && !strings.Contains(out, "rdma_get_cm_event: Bad file descriptor") {
+			t.Fatalf("rping from %s: %v\n%s", rail.Interface, err, out)
+		}
+		Contains(t, out, "ping data: rdma-ping-2")
+		c.awaitOnNode("the server has had its pings and ended", "grep -c -e 'ping data' -e ^status /run/outside.log", "4\n")
+	}
+}
+
 func TestCluster(t *testing.T) {
 	defer func(was time.Duration) { Patience = was }(Patience)
 	Patience = 4 * time.Minute
@@ -110,12 +143,22 @@ func TestCluster(t *testing.T) {
 	const vfs = "ls -d /sys/bus/pci/drivers/igbvf/*/net/*"
 	free, began := c.onNode(vfs), time.Now()
 	Equal(t, "the node's VFs", strings.Count(free, "/net/eth"), 7)
+	Contains(t, c.onNode("ls /sys/module"), "ib_cm", "rdma_ucm")
 	step := func(name string) { fmt.Printf("%4.0f s  %s\n", time.Since(began).Seconds(), name) }
 
 	step("helm install")
 	values := c.write("values.yaml", string(Must(os.ReadFile(Root()+"/examples/roce.yaml"))(t))+`
   - {name: other, namespace: default, resourceName: rdma-cm-plugin.io/roce, config: {pkey: "0x8002", ipam: {type: host-local, subnet: 192.0.2.0/24, rangeStart: 192.0.2.100}}}
   - {name: software, namespace: default, config: {bridge: rdma0, createBridge: true}}
+  - name: storage
+    namespace: default
+    resourceName: rdma-cm-plugin.io/roce
+    config:
+      pkey: "0x8003"
+      softRoCE: true
+      requireRDMA: true
+      policy: {defaultPartitionPeers: [`+outsideIP+`]}
+      ipam: {type: host-local, subnet: 198.51.100.0/24}
 image: {repository: lab.invalid/rdma-cm-plugin}
 `)
 	c.run("helm install rdma-cm-plugin deploy/helm -n kube-system -f %s --wait --timeout 4m", values)
@@ -178,6 +221,13 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 	Contains(t, c.run(agent+" pods"), "default/chained", "rdma0", "umad")
 	c.run("kubectl delete pods --all")
 	c.awaitOnNode("the VFs are free", vfs+"; ls /sys/class/infiniband; find /var/lib/rdma-cm-plugin/attachments -type f -exec cat {} +", free)
+
+	step("two rails, and a kernel server outside the cluster")
+	c.write("cluster.conflist", conflist(multusEntry))
+	c.onNode("cp /mnt/cluster.conflist /run/cni/")
+	c.pod(1, "rails", append(sleeper, "networks: rdma", `networks: "storage,storage"`, "roce: 1", "roce: 2")...)
+	c.reachOutside("rails")
+	c.run("kubectl delete pods --all")
 
 	step("helm uninstall")
 	c.run("helm uninstall rdma-cm-plugin -n kube-system --wait")

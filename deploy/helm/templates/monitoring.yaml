@@ -40,6 +40,16 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations: {summary: A pod's RDMA interface is down or gone. Run doctor.}
+        - alert: RDMAAgentsOnly
+          expr: rdma_cm_node_agents_only == 1 or rdma_cm_scopes_agents_only > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations: {summary: Pods cannot reach peers that have no agent. Run doctor.}
+        - alert: RDMADeviceMissing
+          expr: rdma_cm_scopes_without_rdma > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations: {summary: A pod has a VF without an RDMA device. Run doctor.}
         - alert: RDMAEndpointsNearLimit
           expr: rdma_cm_node_endpoints / rdma_cm_node_endpoints_limit > 0.9
           for: 5m
