@@ -157,7 +157,7 @@ func TestCluster(t *testing.T) {
       pkey: "0x8003"
       softRoCE: true
       requireRDMA: true
-      policy: {defaultPartitionPeers: [`+outsideIP+`]}
+      policy: {partitions: [{pkey: "0x8003", defaultPartitionPeers: [`+outsideIP+`]}]}
       ipam: {type: host-local, subnet: 198.51.100.0/24}
 image: {repository: lab.invalid/rdma-cm-plugin}
 `)

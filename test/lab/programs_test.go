@@ -92,12 +92,16 @@ func runPrograms(t *testing.T, name string, server, client *host, only ...string
 	})
 }
 
-// mckey's receiver ends when it has had every message, so the sender runs until then.
+// mckey's sender destroys its QP without waiting for its sends, and Soft-RoCE loses
+// most of them, on the kernel's CM too. So it runs until the receiver has had enough.
 func runMckey(t *testing.T, receiver, sender *host) {
 	const group = "239.1.2.3"
-	r := receiver.start(t, "stdbuf -oL mckey -m %s -b %s -C 5", group, receiver.ip)
+	r := receiver.start(t, "stdbuf -oL mckey -m %s -b %s -C 2", group, receiver.ip)
 	r.Await(t, "receiving data transfers")
-	Contains(t, sender.start(t, "mckey -s -m %s -b %s -C 5", group, sender.ip).Wait(t), "return status 0")
+	Eventually(t, "the receiver has its messages", func() bool {
+		Contains(t, sender.start(t, "mckey -s -m %s -b %s -C 100", group, sender.ip).Wait(t), "return status 0")
+		return r.Exited()
+	})
 	Contains(t, r.Wait(t), "data transfers complete", "return status 0")
 }
 
@@ -131,7 +135,7 @@ func TestProgramsInStandardMode(t *testing.T) {
 	linked(t, a, b)
 	runPrograms(t, "pod-to-pod", a, b, some...)
 	// Without the kernel's CM, a group's address resolves, and the join is what fails.
-	Contains(t, a.traced(t, "create 0 udp; resolve 0 239.1.2.3 0; next; join 0 239.1.2.3").Wait(t), "ADDR_RESOLVED", "239.1.2.3 = EOPNOTSUPP")
+	Contains(t, a.traced(t, "create 0 udp; bind 0 own4 0; resolve 0 239.1.2.3 0; next; join 0 239.1.2.3").Wait(t), "ADDR_RESOLVED", "239.1.2.3 = EOPNOTSUPP")
 	Contains(t, a.run(t, "why"), "multicast", "modprobe rdma_ucm")
 	if sysfs.Host.Loaded("ib_cm") {
 		t.Fatal("the kernel's CM was loaded, so that proved nothing")
