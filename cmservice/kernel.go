@@ -130,7 +130,8 @@ func (k *kernelCM) submit() {
 	}
 	if k.driver == nil {
 		var err error
-		if k.driver, err = kernelcm.NewDriver(k.pod.ns, kernelcm.DriverConfig{Report: k.report, PeerGID: k.peerGID}); err != nil {
+		k.driver, err = kernelcm.NewDriver(k.pod.ns, kernelcm.DriverConfig{Report: k.report, PeerGID: k.peerGID})
+		if err != nil {
 			k.pod.log.Error("cannot use the kernel's CM", zap.Error(err))
 			k.take(kernelcm.FailAll(ops, err))
 			return

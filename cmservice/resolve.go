@@ -136,7 +136,8 @@ func (p *pod) findSource(d ucma.Destination) (s *scope, from gsi.Address, hop gs
 	if bound, _ := p.source(func(_ *scope, a gsi.Address) bool { return source.IsValid() && a.IP == source }); bound != nil && ifIndex == 0 {
 		ifIndex = bound.link.InterfaceOf(source).IfIndex
 	}
-	if hop, err = gsi.FindHop(p.routes.netlink, source, d.To.Unmap(), ifIndex); err != nil {
+	hop, err = gsi.FindHop(p.routes.netlink, source, d.To.Unmap(), ifIndex)
+	if err != nil {
 		if source.IsValid() && ifIndex == 0 && !p.isLocal(source) {
 			err = fmt.Errorf("the source, %v, is not an address of the pod: %w", source, unix.EADDRNOTAVAIL)
 		}

@@ -113,7 +113,8 @@ func (l *Link) choosePort(view sysfs.FS, nic *netdev) (port sysfs.RDMAPort, err 
 func (l *Link) findNodes() (err error) {
 	index := rdmadev.Index(l.DeviceIndex)
 	l.VerbsNode, _ = rdmadev.VerbsNode(index) // without one the pod has no QPs, but the agent can serve it
-	if l.UmadNode, err = rdmadev.UmadNode(index, l.PortNum); err != nil {
+	l.UmadNode, err = rdmadev.UmadNode(index, l.PortNum)
+	if err != nil {
 		return fmt.Errorf("%s has no umad file (%w): run modprobe ib_umad on the node", l.Device, err)
 	}
 	return nil

@@ -29,7 +29,8 @@ func OpenUmad(ns *netns.NS, link *Link, wantStandard bool, pool *Pool) (Port, er
 	}
 	p := &umadPort{fd: fd}
 	methods := []mad.Method{mad.MethodGet, mad.MethodSet, mad.MethodSend}
-	if _, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...); err != nil {
+	_, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...)
+	if err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("registering for CM MADs on %s (does another agent serve it?): %w", link.Device, err)
 	}
@@ -42,7 +43,8 @@ func OpenUmad(ns *netns.NS, link *Link, wantStandard bool, pool *Pool) (Port, er
 		ns = nil
 	}
 	node := link.UmadNode
-	if p.sender, err = newSender(pool, func() (writer, error) { return p.openWriter(ns, node) }); err != nil {
+	p.sender, err = newSender(pool, func() (writer, error) { return p.openWriter(ns, node) })
+	if err != nil {
 		_ = unix.Close(fd)
 		return nil, err
 	}
@@ -67,7 +69,8 @@ type umadWriter struct {
 
 func (p *umadPort) openWriter(ns *netns.NS, node string) (_ writer, err error) {
 	w := &umadWriter{}
-	if w.fd, err = openNode(ns, node); err != nil {
+	w.fd, err = openNode(ns, node)
+	if err != nil {
 		return nil, err
 	}
 	w.agent, err = register(w.fd, 0, 0)

@@ -68,7 +68,8 @@ func (j *job) followRDMADevice() error {
 	}
 	var device *hca
 	if err := await(deviceWait, func() (err error) {
-		if device, err = j.readHCA(j.sys, function); device == nil && err == nil {
+		device, err = j.readHCA(j.sys, function)
+		if device == nil && err == nil {
 			return fmt.Errorf("VF %s has no RDMA device", function)
 		}
 		return err

@@ -40,7 +40,8 @@ func targetFlags(cmd *cobra.Command) *target {
 // parse takes ADDRESS:PORT, or ADDRESS with --port. An IPv6 address with a port is in brackets.
 func (t *target) parse(cmd *cobra.Command, argument string) (address string, source netip.Addr, err error) {
 	if t.source != "" {
-		if source, err = netip.ParseAddr(t.source); err != nil {
+		source, err = netip.ParseAddr(t.source)
+		if err != nil {
 			return "", source, fmt.Errorf("--source is %q: write one of the pod's IP addresses, as pods lists them", t.source)
 		}
 	}

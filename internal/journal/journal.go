@@ -126,7 +126,8 @@ func (j *Journal) replay(load func(*Journal, *Content) error) (err error) {
 		return fmt.Errorf("%s: %w", j.path, err)
 	}
 	j.current.size, j.live = int64(content.valid), content.live
-	if j.err = j.current.Truncate(j.current.size); j.err == nil {
+	j.err = j.current.Truncate(j.current.size)
+	if j.err == nil {
 		// This also marks a log of an earlier version as ours, before it gains a new kind of record.
 		_, j.err = j.current.WriteAt(j.header(), 0)
 		j.current.size = max(j.current.size, int64(headerSize))

@@ -66,7 +66,8 @@ func Parse(data []byte, bootID string) (*Content, error) {
 func (c *Content) apply(b []byte) {
 	for len(b) >= keySize+4 {
 		pod, kind, n, length := le.Uint32(b), Kind(b[4]), le.Uint64(b[5:]), int(le.Uint32(b[keySize:]))
-		if b = b[keySize+4:]; length-1 > len(b) || kind >= numKinds {
+		b = b[keySize+4:]
+		if length-1 > len(b) || kind >= numKinds {
 			return
 		}
 		records := c.Pods[pod]

@@ -131,7 +131,8 @@ func Reconcile(names []string, done Changes, store func(Changes) error) error {
 		}
 		wanted[r.name] = r
 		if _, planned := changes[r.name]; !planned {
-			if changes[r.name], err = r.plan(); err != nil {
+			changes[r.name], err = r.plan()
+			if err != nil {
 				return err
 			}
 		}
@@ -143,8 +144,11 @@ func Reconcile(names []string, done Changes, store func(Changes) error) error {
 	for _, name := range slices.Sorted(maps.Keys(changes)) {
 		if r := wanted[name]; r != nil {
 			err = r.apply(changes[name], ours)
-		} else if err = undo(name, changes[name]); err == nil {
-			delete(changes, name)
+		} else {
+			err = undo(name, changes[name])
+			if err == nil {
+				delete(changes, name)
+			}
 		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", name, err))

@@ -147,7 +147,8 @@ func (s *Space) lookUpPath(i *id) {
 			return
 		}
 		s.outdate(i)
-		if err = cmp.Or(err, r.PathErr); err != nil {
+		err = cmp.Or(err, r.PathErr)
+		if err != nil {
 			i.state = addrResolved
 			s.tell(i, ucmabi.RouteError, -int32(errnoOf(err)), nil)
 		} else {

@@ -32,7 +32,8 @@ func QueryClasses(ns *netns.NS, from netip.Addr, ifIndex int) (classes qos.Class
 		classes.Default = path.trafficClass
 		for group := range classes.Levels {
 			class := qos.FirstClassOf(group)
-			if path, err = f.routeToSelf(from, ifIndex, &class); err != nil {
+			path, err = f.routeToSelf(from, ifIndex, &class)
+			if err != nil {
 				return err
 			}
 			classes.Levels[group] = path.sl

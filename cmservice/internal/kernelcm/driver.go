@@ -150,16 +150,20 @@ func (d *Driver) take() (ops []Op, last bool) {
 
 func (w *worker) open(d *Driver) (err error) {
 	w.epoll, w.doomed = -1, -1
-	if w.doomed, err = openFile(); err != nil {
+	w.doomed, err = openFile()
+	if err != nil {
 		return err
 	}
-	if w.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	w.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		return err
 	}
-	if d.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+	d.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
 		return err
 	}
-	if err = w.watch(unix.EPOLL_CTL_ADD, d.wake); err != nil {
+	err = w.watch(unix.EPOLL_CTL_ADD, d.wake)
+	if err != nil {
 		_ = unix.Close(d.wake)
 	}
 	return err
