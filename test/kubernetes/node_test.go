@@ -125,7 +125,7 @@ func (c *cluster) reachOutside(pod string) {
 	for _, rail := range pods[0].Scopes {
 		Equal(t, "the CM for other peers", rail.OtherPeers, nodeapi.Kernel)
 		c.onNode("(ip netns exec outside rping -s -V -v -C 3; echo status $?) >/run/outside.log 2>&1 &")
-		c.awaitOnNode("the server listens", "ip netns exec outside rdma resource show cm_id | grep -c 'LISTEN.*rping'", "1\n")
+		c.awaitOnNode("the server listens", "ip netns exec outside rdma resource show cm_id link outside | grep -c 'LISTEN.*rping'", "1\n")
 		out, err := c.try("kubectl", "", "exec", pod, "--", "rping", "-c", "-I", rail.Addresses[0].IP.String(), "-a", outsideIP, "-V", "-v", "-C", "3")
 		if err != nil && !strings.Contains(out, "rdma_get_cm_event: Bad file descriptor") {
 			t.Fatalf("rping from %s: %v\n%s", rail.Interface, err, out)
