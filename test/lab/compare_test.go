@@ -110,10 +110,9 @@ func TestCompareFirstDial(t *testing.T) {
 	dial := func() float64 {
 		time.Sleep(time.Second / 2)
 		began := time.Now()
-		conn := Must(dialer.Dial(Context(t), fmt.Sprintf("192.0.2.%d:7000", 100+round)))(t)
-		took := time.Since(began)
-		OK(t, conn.Disconnect(Context(t)))
-		return took.Seconds() * 1000
+		// It stays connected: cmtime's server accepts no more once its last connection has ended.
+		Must(dialer.Dial(Context(t), fmt.Sprintf("192.0.2.%d:7000", 100+round)))(t)
+		return time.Since(began).Seconds() * 1000
 	}
 	Compare(t, "a dial to a kernel peer", "ms", rounds, Side{Name: "the first", Run: dial}, Side{Name: "the second", Run: func() float64 {
 		defer func() { round++ }()
