@@ -1,12 +1,7 @@
 package record
 
 import (
-	"encoding/hex"
 	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
-	"os"
 	"path/filepath"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
@@ -23,30 +18,21 @@ type railsRecord struct {
 	Changes rails.Changes `json:"changes"`
 }
 
+func (r *railsRecord) storedVersion() int { return r.Version }
+
 // PodKey names a whole pod, for Lock.
 func PodKey(containerID string) Key { return Key{ContainerID: containerID} }
 
 func (s Store) railsPath(containerID string) string {
-	hash := PodKey(containerID).Hash()
-	return filepath.Join(string(s), "rails", hex.EncodeToString(hash[:12])+".json")
+	return filepath.Join(string(s), "rails", PodKey(containerID).fileName())
 }
 
 // ReadRails returns nil if nothing was set up.
 func (s Store) ReadRails(containerID string) (rails.Changes, error) {
-	path := s.railsPath(containerID)
-	b, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && len(b) == 0 {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
 	var r railsRecord
-	err = json.Unmarshal(b, &r)
-	if r.Version > RailsVersion {
-		err = fmt.Errorf("version %d was %w: upgrade this node again", r.Version, ErrNewer)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("rails record %s: %w", path, err)
+	found, err := readFile(s.railsPath(containerID), "rails record", &r, RailsVersion)
+	if !found {
+		return nil, err
 	}
 	return r.Changes, nil
 }

@@ -29,10 +29,12 @@ func (k Key) Hash() [sha256.Size]byte {
 	return sha256.Sum256([]byte(k.ContainerID + "\x00" + k.IfName))
 }
 
-func (s Store) path(k Key) string {
+func (k Key) fileName() string {
 	hash := k.Hash()
-	return filepath.Join(s.dir(), hex.EncodeToString(hash[:12])+".json")
+	return hex.EncodeToString(hash[:12]) + ".json"
 }
+
+func (s Store) path(k Key) string { return filepath.Join(s.dir(), k.fileName()) }
 
 // Write replaces a record atomically. It does not sync: a power cut also undoes
 // all that a record describes.
@@ -52,22 +54,37 @@ func (s Store) Remove(k Key) error { return atomicfile.Remove(s.path(k)) }
 func (s Store) Read(k Key) (*Record, error) { return read(s.path(k)) }
 
 func read(path string) (*Record, error) {
-	b, err := os.ReadFile(path)
-	// An empty record is what a power cut leaves.
-	if errors.Is(err, fs.ErrNotExist) || err == nil && len(b) == 0 {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
 	var r Record
-	if err = json.Unmarshal(b, &r); r.Version > Version {
-		err = fmt.Errorf("version %d was %w: upgrade this node again", r.Version, ErrNewer)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("attachment record %s: %w", path, err)
+	found, err := readFile(path, "attachment record", &r, Version)
+	if !found {
+		return nil, err
 	}
 	r.upgrade()
 	return &r, nil
+}
+
+// versioned is a stored format.
+type versioned interface{ storedVersion() int }
+
+func (r *Record) storedVersion() int { return r.Version }
+
+// readFile reports whether it has filled in the record. kind names it in errors.
+func readFile(path, kind string, into versioned, newest int) (found bool, err error) {
+	b, err := os.ReadFile(path)
+	// An empty record is what a power cut leaves.
+	if errors.Is(err, fs.ErrNotExist) || err == nil && len(b) == 0 {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	err = json.Unmarshal(b, into)
+	if version := into.storedVersion(); version > newest {
+		err = fmt.Errorf("version %d was %w: upgrade this node again", version, ErrNewer)
+	}
+	if err != nil {
+		return false, fmt.Errorf("%s %s: %w", kind, path, err)
+	}
+	return true, nil
 }
 
 // All returns the records that can be read, and the errors of the rest.
