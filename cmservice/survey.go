@@ -78,7 +78,8 @@ func (s *scope) apply(found survey) (err error) {
 	maps.DeleteFunc(s.classes, func(ip netip.Addr, _ knownClasses) bool {
 		return !slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == ip })
 	})
-	if err = s.plugIn(); err == nil {
+	err = s.plugIn()
+	if err == nil {
 		p.followDevices()
 		err = p.cm.SetPort(s.port())
 	}
@@ -156,7 +157,8 @@ func (p *pod) onChange() {
 
 // refresh surveys the link again, one survey at a time.
 func (s *scope) refresh() {
-	if s.stale = s.refreshing; s.refreshing || s.leaving {
+	s.stale = s.refreshing
+	if s.refreshing || s.leaving {
 		return
 	}
 	s.refreshing = true
@@ -172,7 +174,8 @@ func (s *scope) refresh() {
 			// GIDs follow their addresses after a moment.
 			s.stale = s.stale || found.err == nil && len(found.link.Missing) > 0 && known != nil && len(known.Missing) == 0
 			a.after(10*time.Millisecond, func() {
-				if s.refreshing = false; s.stale {
+				s.refreshing = false
+				if s.stale {
 					s.refresh()
 				}
 			})

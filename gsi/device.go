@@ -128,7 +128,9 @@ func (l *Link) readGIDs(port sysfs.RDMAPort, ips []netip.Addr) {
 	for i, free := 0, 0; i < 256 && wanted > 0 && free < 32; i++ {
 		index := uint8(i)
 		gid := port.GID(index)
-		if free++; !gid.IsZero() {
+		if gid.IsZero() {
+			free++
+		} else {
 			free = 0
 		}
 		if !slices.Contains(ips, gid.IP()) || port.GIDNetdev(index) != l.InterfaceOf(gid.IP()).IfName {
