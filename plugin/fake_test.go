@@ -156,7 +156,8 @@ func (f *fakeHCA) sysfsOf(ns *netns.NS) (sysfs.FS, func(), error) {
 func (f *fakeHCA) deleteNetdev() {
 	OK(f.t, f.host.Do(func() error {
 		if peer, err := netlink.LinkByName("fabric"); err == nil {
-			return netlink.LinkDel(peer)
+			// A pod's namespace dies in the background, and takes the pair with it.
+			return ignore(netlink.LinkDel(peer), unix.ENODEV)
 		}
 		return nil
 	}))
