@@ -11,7 +11,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/qos"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos"
 )
 
 // classesKnownFor is short, since no notification says that default_roce_tos has changed.

@@ -8,10 +8,10 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucma"
 )
 
 // The Commands dialect carries librdmacm's writes, one at a time on each line.

@@ -2,7 +2,7 @@ package cmservice
 
 import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
 

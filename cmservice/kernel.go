@@ -12,15 +12,15 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucma"
 )
 
 // maxKernelOps bounds a pod's calls that wait for the kernel's CM.

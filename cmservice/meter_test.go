@@ -5,8 +5,8 @@ import (
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucma"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 

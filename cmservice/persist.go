@@ -8,8 +8,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 )
 
 // store puts one of the pod's records in the turn's batch, or with nil deletes it.

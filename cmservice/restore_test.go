@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"

@@ -7,10 +7,10 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucma"
 )
 
 func (s *session) sendEvent(ev *cm.Event) {

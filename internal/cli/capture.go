@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli/pcap"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/pcap"
 )
 
 func captureCommand() *cobra.Command {

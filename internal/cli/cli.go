@@ -17,7 +17,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/demo"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli/demo"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/doctor"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli/doctor"
 )
 
 func doctorCommand() *cobra.Command {

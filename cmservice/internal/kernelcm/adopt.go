@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 )
 
 // maxWaitingEvents ends the reading of old events, should new requests keep coming.

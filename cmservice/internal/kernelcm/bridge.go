@@ -6,8 +6,8 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 )
 
 // Port is a scope that the kernel's CM can serve.

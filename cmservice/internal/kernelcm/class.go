@@ -6,9 +6,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/qos"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 

@@ -13,8 +13,8 @@ import (
 	"strings"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli/pcap"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/pcap"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )

@@ -11,8 +11,8 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
 )
 
 func (s *Space) resolveIP(c *call) unix.Errno {

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/journal"
 )
 
 // walk is the stored format. A change to it needs a new journal version.

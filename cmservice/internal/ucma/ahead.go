@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ucmabi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 )
 
 // A trip to the agent costs many system calls' time, so a reply carries what the
