@@ -12,6 +12,8 @@ type detour struct {
 	// offered is the path of the last LAP; former is the primary before migration.
 	offered, former         cm.Route
 	offeredPort, formerPort PortID
+	// watched is the peer at the end of the primary path, once that has migrated.
+	watched peerID
 }
 
 func (m *Manager) detour(e *endpoint) *detour {
@@ -182,5 +184,6 @@ func migrated(m *Manager, e *endpoint, _ *stimulus) error {
 	d.former, d.formerPort = e.Primary, e.port
 	e.Primary, e.port = e.Alternate, e.altPort
 	e.Alternate, e.altPort = cm.Route{}, 0
+	m.watchPrimary(e)
 	return nil
 }

@@ -48,8 +48,10 @@ type endpoint struct {
 	serial           uint32
 	// lastOwner outlives a destroy, so that the story of the end has a name on it.
 	owner, lastOwner Owner
-	peer             peerID
-	port, altPort    PortID
+	// The neighbours in the owner's ring; see Manager.owned.
+	previousOwned, nextOwned Slot
+	peer                     peerID
+	port, altPort            PortID
 
 	localIP, remoteIP     [16]byte
 	localPort, remotePort uint16
@@ -115,6 +117,8 @@ func (m *Manager) room() error {
 		return cm.ErrLimit.With("the pod has its %d endpoints (setting pod-endpoints)", m.cfg.MaxEndpoints)
 	case m.cfg.Node.Used >= m.cfg.Node.Max && m.slots.used >= m.cfg.Node.Share:
 		return cm.ErrLimit.With("the node has its %d endpoints (setting max-endpoints)", m.cfg.Node.Max)
+	case m.cfg.Room != nil:
+		return m.cfg.Room()
 	}
 	return nil
 }
@@ -133,18 +137,6 @@ func (m *Manager) allocate(owner Owner) *endpoint {
 func (m *Manager) nextSerial() uint32 {
 	m.serial = max(m.serial+1, 1)
 	return m.serial
-}
-
-func (m *Manager) own(e *endpoint, owner Owner) {
-	if e.owner != 0 {
-		if m.owned[e.owner]--; m.owned[e.owner] == 0 {
-			delete(m.owned, e.owner)
-		}
-	}
-	if e.owner = owner; owner != 0 {
-		m.owned[owner]++
-		e.lastOwner = owner
-	}
 }
 
 func (m *Manager) touch(e *endpoint) {
@@ -176,7 +168,13 @@ func (m *Manager) each(visit func(*endpoint) bool) {
 func (m *Manager) enter(e *endpoint, s cm.State) {
 	// The kernel's CM would take the answer to a probe, so its connections are not watched.
 	if e.peer != 0 && !e.delegated() && e.state.Connected() != s.Connected() {
-		m.peers.at(e.peer).countConnection(e, s.Connected(), m.now)
+		m.peers.at(m.watchedPeer(e)).countConnection(e, s.Connected(), m.now)
+	}
+	if e.state == cm.DREQSent {
+		m.countDisconnecting(e.port, -1)
+	}
+	if s == cm.DREQSent {
+		m.countDisconnecting(e.port, 1)
 	}
 	m.census[e.state]--
 	m.census[s]++
@@ -202,6 +200,7 @@ func (m *Manager) reset(e *endpoint) {
 	m.enter(e, cm.Idle)
 	m.unindex(e)
 	*e = endpoint{slot: e.slot, serial: e.serial, owner: e.owner, lastOwner: e.owner, changed: e.changed,
+		previousOwned: e.previousOwned, nextOwned: e.nextOwned,
 		flags: e.flags & (timeWaitEvent | noFailover), turnaround: e.turnaround}
 	if e.owner == 0 {
 		e.serial = 0

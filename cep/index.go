@@ -98,6 +98,9 @@ func (m *Manager) unindex(e *endpoint) {
 	deleteIf(m.byID, e.LocalID, e.slot)
 	deleteIf(m.byRemoteID, e.remoteIDKey(), e.slot)
 	deleteIf(m.byRemoteQP, e.remoteQPKey(), e.slot)
+	if d := m.detours[e.slot]; d != nil && d.watched != 0 {
+		m.peers.release(d.watched)
+	}
 	delete(m.detours, e.slot)
 	m.peers.release(e.peer)
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/binary"
+	"maps"
 	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -88,10 +89,11 @@ type listener struct {
 	cm.Listening
 	slot    Slot
 	pattern pattern
-	pending int
+	// pending has the requests in the backlog.
+	pending map[Slot]bool
 }
 
-func (l *listener) full() bool { return l.pending >= int(l.Backlog) }
+func (l *listener) full() bool { return len(l.pending) >= int(l.Backlog) }
 
 // reachable reports whether some open port can bring the filter a request.
 func (m *Manager) reachable(f *cm.Filter) bool {
@@ -137,6 +139,7 @@ func startListening(m *Manager, e *endpoint, in *stimulus) error {
 
 // addListener keeps each service's listeners most specific first.
 func (m *Manager) addListener(l *listener) {
+	l.pending = map[Slot]bool{}
 	m.listeners[l.slot] = l
 	m.services[l.ServiceID] = append(m.services[l.ServiceID], l)
 	slices.SortStableFunc(m.services[l.ServiceID], func(a, b *listener) int { return len(b.pattern) - len(a.pattern) })
@@ -154,20 +157,19 @@ func (m *Manager) match(service mad.ServiceID, datagram bool, p *port, path *cm.
 
 func stopListening(m *Manager, e *endpoint, _ *stimulus) error {
 	l := m.listeners[e.slot]
-	m.each(func(request *endpoint) bool {
-		if request.listener == l.slot {
-			m.touch(request)
-			m.emit(request, cm.EventCancelled, nil)
-			if l.Datagram {
-				m.answerQuery(request, cm.Resolution{Status: mad.SIDRRejected})
-			} else {
-				m.sendREJ(request, cm.Rejection{Reason: mad.RejectConsumer})
-			}
+	for _, slot := range slices.Sorted(maps.Keys(l.pending)) {
+		request := m.slots.at(slot)
+		m.touch(request)
+		m.emit(request, cm.EventCancelled, nil)
+		if l.Datagram {
+			m.answerQuery(request, cm.Resolution{Status: mad.SIDRRejected})
+		} else {
+			m.sendREJ(request, cm.Rejection{Reason: mad.RejectConsumer})
 		}
-		return l.pending > 0
-	})
+	}
 	delete(m.listeners, l.slot)
-	if m.services[l.ServiceID] = slices.DeleteFunc(m.services[l.ServiceID], func(o *listener) bool { return o == l }); len(m.services[l.ServiceID]) == 0 {
+	m.services[l.ServiceID] = slices.DeleteFunc(m.services[l.ServiceID], func(o *listener) bool { return o == l })
+	if len(m.services[l.ServiceID]) == 0 {
 		delete(m.services, l.ServiceID)
 	}
 	m.reset(e)
@@ -179,12 +181,12 @@ func (m *Manager) joinBacklog(e *endpoint, l *listener, parent *endpoint) {
 	const inherited = timeWaitEvent | noFailover
 	m.own(e, parent.owner)
 	e.listener, e.turnaround, e.flags = l.slot, parent.turnaround, e.flags&^inherited|parent.flags&inherited
-	l.pending++
+	l.pending[e.slot] = true
 }
 
 func (m *Manager) leaveBacklog(e *endpoint) {
 	if e.listener != 0 {
-		m.listeners[e.listener].pending--
+		delete(m.listeners[e.listener].pending, e.slot)
 		e.listener = 0
 	}
 }

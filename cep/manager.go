@@ -6,8 +6,10 @@
 package cep
 
 import (
+	"maps"
 	"math"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -46,8 +48,10 @@ type Config struct {
 	// ReuseQP lets a QP connect while it is in a connection or in time-wait.
 	ReuseQP bool
 
-	// Node, if set, is shared with other managers.
+	// Node, if set, is shared with other managers that run on the same goroutine.
 	Node *Node
+	// Room, if set, can refuse a new endpoint that the other limits allow.
+	Room func() error
 	// Admit, if set, judges every request in either direction.
 	Admit func(Admission) error
 }
@@ -117,17 +121,20 @@ type Manager struct {
 	now   Time
 	ports []*port
 
-	slots     slab[endpoint]
-	serial    uint32
-	changed   []Slot
-	owned     map[Owner]int
-	census    [cm.NumStates]int
-	messages  slab[mad.MAD]
-	timers    timers
-	peers     peers
-	listeners map[Slot]*listener
-	services  map[mad.ServiceID][]*listener
-	detours   map[Slot]*detour
+	slots   slab[endpoint]
+	serial  uint32
+	changed []Slot
+	// owned has the first of each owner's endpoints, which form a ring in the order of their coming.
+	owned map[Owner]Slot
+	// disconnecting counts each port's endpoints in DREQ_SENT.
+	disconnecting map[PortID]int
+	census        [cm.NumStates]int
+	messages      slab[mad.MAD]
+	timers        timers
+	peers         peers
+	listeners     map[Slot]*listener
+	services      map[mad.ServiceID][]*listener
+	detours       map[Slot]*detour
 
 	byID       map[mad.CommID]Slot
 	byRemoteID map[peerKey]Slot
@@ -153,7 +160,8 @@ func New(cfg Config, rand Rand) *Manager {
 func (m *Manager) resetTables(size int) {
 	m.slots, m.messages, m.timers = slab[endpoint]{}, slab[mad.MAD]{}, nil
 	m.peers = peers{byAddress: map[peerAddress]peerID{}}
-	m.owned, m.detours = map[Owner]int{}, map[Slot]*detour{}
+	m.owned, m.detours = map[Owner]Slot{}, map[Slot]*detour{}
+	m.disconnecting = map[PortID]int{}
 	m.listeners, m.services = map[Slot]*listener{}, map[mad.ServiceID][]*listener{}
 	m.byID, m.byLocalQP = make(map[mad.CommID]Slot, size), make(map[localQP]Slot, size)
 	m.byRemoteID, m.byRemoteQP = make(map[peerKey]Slot, size), make(map[peerKey]Slot, size)
@@ -178,6 +186,31 @@ func (m *Manager) Advance() {
 	}
 }
 
+// Shrink gives back the memory that a burst of endpoints has left unused. Its cost
+// follows Slots. Call it right after Advance.
+func (m *Manager) Shrink() {
+	before := m.slots.size()
+	m.slots.trim()
+	m.messages.trim()
+	if m.slots.size() > before/2 {
+		return
+	}
+	m.timers = slices.Clone(m.timers)
+	m.byID, m.byLocalQP = compacted(m.byID), compacted(m.byLocalQP)
+	m.byRemoteID, m.byRemoteQP = compacted(m.byRemoteID), compacted(m.byRemoteQP)
+}
+
+// compacted differs from maps.Clone, which keeps the empty room.
+func compacted[K comparable](index map[K]Slot) map[K]Slot { return maps.Collect(maps.All(index)) }
+
+// Footprint estimates the bytes that the manager holds, freed slots included.
+func (m *Manager) Footprint() int {
+	// An endpoint's figure has its entries in the indexes, and a listener's its pattern.
+	const endpoint, peer, listener, pathChange = 500, 300, 2000, 200
+	return int(m.slots.size())*endpoint + int(m.messages.size())*mad.Size + int(m.peers.size())*peer +
+		len(m.listeners)*listener + len(m.detours)*pathChange
+}
+
 // emptied keeps a buffer for the next turn, unless a burst made it large.
 func emptied[T any](s []T) []T {
 	if cap(s) > 2048 {
@@ -193,7 +226,7 @@ type Usage struct{ Endpoints, Listeners, Timers, Datagrams, Peers, IndexEntries 
 func (m *Manager) Usage() Usage {
 	return Usage{m.slots.used, len(m.listeners), len(m.timers), m.messages.used, len(m.peers.byAddress),
 		len(m.byID) + len(m.byRemoteID) + len(m.byRemoteQP) + len(m.byLocalQP) +
-			len(m.crossing) + len(m.detours) + len(m.services) + len(m.owned) + m.peers.asked}
+			len(m.crossing) + len(m.detours) + len(m.services) + len(m.owned) + len(m.disconnecting) + m.peers.asked}
 }
 
 // Census counts the endpoints in each state.

@@ -60,7 +60,8 @@ func (ps *peers) acquire(a peerAddress) peerID {
 
 func (ps *peers) release(id peerID) {
 	p := ps.at(id)
-	if p.endpoints--; p.endpoints == 0 {
+	p.endpoints--
+	if p.endpoints == 0 {
 		delete(ps.byAddress, p.address)
 		p.queue = nil
 		ps.put(id)
@@ -70,6 +71,29 @@ func (ps *peers) release(id peerID) {
 // meet ties an endpoint to the peer at the far end of its primary path.
 func (m *Manager) meet(e *endpoint, a peerAddress) {
 	e.peer = m.peers.acquire(a)
+}
+
+// watchedPeer is the peer whose silence breaks a connection. After a migration that is
+// not e.peer, under which late copies of the handshake must still find the endpoint.
+func (m *Manager) watchedPeer(e *endpoint) peerID {
+	if d := m.detours[e.slot]; d != nil && d.watched != 0 {
+		return d.watched
+	}
+	return e.peer
+}
+
+// watchPrimary has Watch follow a primary path that has migrated.
+func (m *Manager) watchPrimary(e *endpoint) {
+	d, before := m.detour(e), m.watchedPeer(e)
+	after := m.peers.acquire(m.port(e.port).peerAddress(&e.Primary.Path))
+	if e.state.Connected() {
+		m.peers.at(before).countConnection(e, false, m.now)
+		m.peers.at(after).countConnection(e, true, m.now)
+	}
+	if d.watched != 0 {
+		m.peers.release(d.watched)
+	}
+	d.watched = after
 }
 
 // Watch looks after idle connections. Each peer that has one and has been
@@ -91,7 +115,7 @@ func (m *Manager) Watch(probeAfter, deadAfter time.Duration) {
 		return
 	}
 	m.each(func(e *endpoint) bool {
-		if dead[e.peer] && e.state.Connected() && !e.delegated() {
+		if dead[m.watchedPeer(e)] && e.state.Connected() && !e.delegated() {
 			m.in.outcome = PeerDead
 			m.force(e, callBreak)
 		}

@@ -131,14 +131,16 @@ func (m *Manager) ClosePort(id PortID) {
 }
 
 // Draining reports whether any DREQ on the port is still unanswered.
-func (m *Manager) Draining(id PortID) (draining bool) {
-	if m.census[cm.DREQSent] > 0 {
-		m.each(func(e *endpoint) bool {
-			draining = e.port == id && e.state == cm.DREQSent
-			return !draining
-		})
+func (m *Manager) Draining(id PortID) (draining bool) { return m.Disconnecting(id) > 0 }
+
+// Disconnecting counts the port's DREQs that are unanswered, sent or not.
+func (m *Manager) Disconnecting(id PortID) int { return m.disconnecting[id] }
+
+func (m *Manager) countDisconnecting(id PortID, change int) {
+	m.disconnecting[id] += change
+	if m.disconnecting[id] == 0 {
+		delete(m.disconnecting, id)
 	}
-	return draining
 }
 
 // RemovePort takes a port away at once.

@@ -140,7 +140,7 @@ func (m *Manager) Restore(records []Saved) error {
 			continue
 		}
 		if l := m.listeners[e.listener]; l != nil {
-			l.pending++
+			l.pending[slot] = true
 		} else {
 			e.listener = 0
 		}
@@ -149,9 +149,13 @@ func (m *Manager) Restore(records []Saved) error {
 				m.ports, lost = append(m.ports, &port{Port: Port{ID: id}, closed: true}), append(lost, id)
 			}
 		}
+		if d := m.detours[slot]; d != nil && d.formerPort != 0 {
+			m.watchPrimary(e)
+		}
 		// The window's count is not stored; whoever was in it or waiting starts anew.
 		waiting := e.has(queued)
-		if e.set(queued|inWindow, false); waiting && m.enterWindow(e) {
+		e.set(queued|inWindow, false)
+		if waiting && m.enterWindow(e) {
 			m.touch(e)
 			m.transmit(e)
 		}

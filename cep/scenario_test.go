@@ -231,6 +231,8 @@ func (s *scenario) verb(command string, a args) error {
 		return m.Respond(h, cm.Resolution{Status: mad.SIDRStatus(a.number("status", 0)), QPN: mad.QPN(a.number("qpn", 0)), QKey: 7, PrivateData: a.data()})
 	case "attrs":
 		return s.attrs(m, h)
+	case "abort":
+		return m.Abort(h, ByPolicy)
 	case "break":
 		return m.Break(h, ByOperator)
 	}

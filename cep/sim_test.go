@@ -227,7 +227,7 @@ func (w *world) create(n *node) *consumer {
 func (w *world) consume() {
 	c := w.consumers[len(w.consumers)-1-w.dice.IntN(min(len(w.consumers), pick(w, []int{2, 5, 100})))]
 	info, _ := c.node.m.Info(c.handle)
-	on := callListen + input(w.dice.IntN(int(callBreak-callListen+1)))
+	on := callListen + input(w.dice.IntN(int(callAbort-callListen+1)))
 	likely := map[cm.State][]input{
 		cm.Idle: {callConnect, callDestroy}, cm.REQRcvd: {callAccept, callAccept, callAccept, callMRA}, cm.MRAREQSent: {callAccept},
 		cm.REPRcvd: {callAccept, callAccept, callAccept, callMRA}, cm.MRAREPSent: {callAccept},
@@ -289,6 +289,8 @@ func (w *world) call(c *consumer, on input) {
 		err = m.Disconnect(h, offer.PrivateData)
 	case callRespond:
 		err = m.Respond(h, cm.Resolution{QPN: offer.QPN})
+	case callAbort:
+		err = m.Abort(h, ByPolicy)
 	case callBreak:
 		err = m.Break(h, ByOperator)
 	case callEstablish:

@@ -51,11 +51,11 @@ type consumer struct {
 var afterEvent = map[phase]map[cm.EventKind]phase{
 	listens: {cm.EventCancelled: atRest, cm.EventPortGone: atRest},
 	connects: {cm.EventMRA: connects, cm.EventReply: replied, cm.EventRequest: requested, cm.EventRejected: atRest,
-		cm.EventTimedOut: atRest, cm.EventCancelled: atRest, cm.EventPortGone: atRest},
-	requested: {cm.EventRejected: atRest, cm.EventCancelled: atRest, cm.EventPortGone: atRest},
-	replied:   {cm.EventRejected: waits, cm.EventCancelled: waits, cm.EventPortGone: waits},
+		cm.EventTimedOut: atRest, cm.EventCancelled: atRest, cm.EventBroken: atRest, cm.EventPortGone: atRest},
+	requested: {cm.EventBroken: atRest, cm.EventRejected: atRest, cm.EventCancelled: atRest, cm.EventPortGone: atRest},
+	replied:   {cm.EventBroken: waits, cm.EventRejected: waits, cm.EventCancelled: waits, cm.EventPortGone: waits},
 	accepted: {cm.EventMRA: accepted, cm.EventEstablished: isUp, cm.EventRejected: waits, cm.EventTimedOut: waits,
-		cm.EventDisconnectRequest: hungUpOn, cm.EventPortGone: waits},
+		cm.EventDisconnectRequest: hungUpOn, cm.EventBroken: waits, cm.EventPortGone: waits},
 	confirmed: {cm.EventEstablished: isUp},
 	isUp:      {cm.EventAltPathRequest: isUp, cm.EventDisconnectRequest: hungUpOn, cm.EventBroken: waits, cm.EventPortGone: waits},
 	loads: {cm.EventMRA: loads, cm.EventAltPathReply: isUp, cm.EventTimedOut: isUp,
@@ -65,8 +65,8 @@ var afterEvent = map[phase]map[cm.EventKind]phase{
 	bothHung: {cm.EventDisconnectReply: waits, cm.EventTimedOut: waits, cm.EventPortGone: waits},
 	hungUpOn: {cm.EventPortGone: waits},
 	waits:    {cm.EventTimeWaitOver: atRest},
-	queries:  {cm.EventSIDRReply: atRest, cm.EventTimedOut: atRest, cm.EventCancelled: atRest, cm.EventPortGone: atRest},
-	queried:  {cm.EventCancelled: atRest, cm.EventPortGone: atRest},
+	queries:  {cm.EventBroken: atRest, cm.EventSIDRReply: atRest, cm.EventTimedOut: atRest, cm.EventCancelled: atRest, cm.EventPortGone: atRest},
+	queried:  {cm.EventBroken: atRest, cm.EventCancelled: atRest, cm.EventPortGone: atRest},
 }
 
 // called follows a call that succeeded.

@@ -1,10 +1,12 @@
 package cep
 
+import "slices"
+
 // Slot is where an endpoint is stored, and its key in a journal. Zero is none.
 type Slot uint32
 
 // slabChunk endpoints all but fill one of the allocator's size classes, 32 KiB.
-const slabChunk = 93
+const slabChunk = 91
 
 // slab hands out values from chunks that never move. Its values hold no
 // pointers, so a million of them cost the garbage collector next to nothing.
@@ -40,4 +42,16 @@ func (s *slab[T]) growTo(i Slot) {
 func (s *slab[T]) put(i Slot) {
 	s.used--
 	s.free = append(s.free, i)
+}
+
+// trim drops the free slots at the end, and has the lowest of the rest taken first.
+func (s *slab[T]) trim() {
+	slices.Sort(s.free)
+	for len(s.free) > 0 && s.free[len(s.free)-1] == s.next {
+		s.free = s.free[:len(s.free)-1]
+		s.next--
+	}
+	s.free = slices.Clone(s.free)
+	slices.Reverse(s.free)
+	s.chunks = slices.Clone(s.chunks[:(s.next+slabChunk-1)/slabChunk])
 }

@@ -159,6 +159,14 @@ func (m *Manager) Inspect(slot Slot) (Snapshot, bool) {
 	return m.slots.at(slot).snapshot(), true
 }
 
+// IDAt is the communication ID of the endpoint in a slot, or zero.
+func (m *Manager) IDAt(slot Slot) mad.CommID {
+	if slot == 0 || slot > m.slots.size() {
+		return 0
+	}
+	return m.slots.at(slot).LocalID
+}
+
 // Lookup finds the endpoint that has a communication ID.
 func (m *Manager) Lookup(id mad.CommID) (Snapshot, bool) { return m.Inspect(m.byID[id]) }
 
@@ -173,7 +181,7 @@ type Listener struct {
 func (m *Manager) Listeners() []Listener {
 	var all []Listener
 	for _, slot := range slices.Sorted(maps.Keys(m.listeners)) {
-		all = append(all, Listener{m.listeners[slot].Listening, m.slots.at(slot).owner, m.listeners[slot].pending})
+		all = append(all, Listener{m.listeners[slot].Listening, m.slots.at(slot).owner, len(m.listeners[slot].pending)})
 	}
 	return all
 }

@@ -44,8 +44,9 @@ const (
 	callRespond
 	callDestroy
 
-	// The agent ends the connection; the port is being taken away; it is gone.
+	// The agent ends a connection, or a handshake too; the port is being taken away; it is gone.
 	callBreak
+	callAbort
 	callPortClosing
 	callPortGone
 
@@ -60,7 +61,7 @@ func (i input) String() string {
 		"LAP", "APR", "SIDR_REQ", "SIDR_REP", "crossed REQ",
 		"listen", "register", "connect", "query", "accept", "establish", "reject", "delay", "hand off", "cancel",
 		"load alternate", "answer alternate", "migrated", "disconnect", "respond", "destroy",
-		"break", "port closing", "port gone", "retry timer", "deadline"}[i]
+		"break", "abort", "port closing", "port gone", "retry timer", "deadline"}[i]
 }
 
 // stimulus holds the arguments of the input being handled. It lives in the
@@ -217,6 +218,14 @@ func rules() []rule {
 		{slices.Concat(dreqSent, timeWait), callDestroy, nil, nil},
 		{querying, callDestroy, do(forget), idle},
 		{weighQuery, callDestroy, do(refuseQuery), idle},
+
+		// Abort: the peer is told as if the consumer had given up.
+		{connected, callAbort, do(broken, hangUp), dreqSent},
+		{awaitREP, callAbort, do(broken, withdrawREQ), idle},
+		{weighREQ, callAbort, do(broken, refuse), idle},
+		{opening, callAbort, do(broken, refuse), timeWait},
+		{querying, callAbort, do(broken, forget), idle},
+		{weighQuery, callAbort, do(broken, refuseQuery), idle},
 
 		// While a port closes, connections get their DREQ retried.
 		{connected, callPortClosing, do(portGone, hangUp), dreqSent},

@@ -1,9 +1,6 @@
 package cep
 
 import (
-	"maps"
-	"slices"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -45,7 +42,8 @@ func (m *Manager) SetOptions(h cm.Handle, opts cm.Options) error {
 	}
 	e.set(timeWaitEvent, opts.TimeWaitEvent)
 	e.set(noFailover, opts.NoFailover)
-	if e.turnaround = 0; opts.Turnaround > 0 {
+	e.turnaround = 0
+	if opts.Turnaround > 0 {
 		e.turnaround = mad.TimeoutFor(max(opts.Turnaround, m.cfg.TurnaroundMin))
 	}
 	m.touch(e)
@@ -87,27 +85,6 @@ func (m *Manager) destroy(e *endpoint) {
 	m.own(e, 0)
 	m.force(e, callDestroy)
 }
-
-// DestroyAll destroys everything that an owner holds.
-func (m *Manager) DestroyAll(owner Owner) {
-	m.each(func(e *endpoint) bool {
-		if e.owner == owner {
-			m.destroy(e)
-		}
-		return m.owned[owner] > 0
-	})
-}
-
-// Transfer gives an endpoint to another owner.
-func (m *Manager) Transfer(h cm.Handle, to Owner) {
-	if e, err := m.find(h); err == nil {
-		m.own(e, to)
-		m.touch(e)
-	}
-}
-
-// Owners lists everyone who holds an endpoint.
-func (m *Manager) Owners() []Owner { return slices.Sorted(maps.Keys(m.owned)) }
 
 // Listen listens on a service ID, or registers it for SIDR.
 func (m *Manager) Listen(h cm.Handle, l cm.Listening) error {
@@ -180,6 +157,13 @@ func (m *Manager) Disconnect(h cm.Handle, private []byte) error {
 func (m *Manager) Break(h cm.Handle, why Outcome) error {
 	m.in.outcome = why
 	return m.call(h, callBreak)
+}
+
+// Abort is Break that also ends a handshake or a query. It leaves alone an
+// endpoint that has no peer, or is already closing.
+func (m *Manager) Abort(h cm.Handle, why Outcome) error {
+	m.in.outcome = why
+	return m.call(h, callAbort)
 }
 
 // Query sends a SIDR_REQ.

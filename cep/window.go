@@ -25,7 +25,8 @@ func (m *Manager) enterWindow(e *endpoint) bool {
 
 func (m *Manager) occupyWindow(e *endpoint) {
 	p := m.peers.at(e.peer)
-	if p.inWindow++; p.inWindow == 1 {
+	p.inWindow++
+	if p.inWindow == 1 {
 		m.peers.asked++
 	}
 	m.cfg.Node.load.unanswered++
@@ -40,17 +41,46 @@ func (m *Manager) leaveWindow(e *endpoint) {
 	e.set(inWindow, false)
 	m.cfg.Node.load.unanswered--
 	p := m.peers.at(e.peer)
-	if p.inWindow--; p.inWindow == 0 {
+	p.inWindow--
+	if p.inWindow == 0 {
 		m.peers.asked--
 	}
 	for len(p.queue) > 0 && !m.windowIsFull(p) {
-		h := p.queue[0]
-		p.queue = p.queue[1:]
-		if next := m.slots.at(Slot(h)); next.handle() == h && next.has(queued) && next.peer == e.peer {
-			next.set(queued, false)
-			m.touch(next)
+		if next := m.dequeue(e.peer); next != nil {
 			m.occupyWindow(next)
 			m.transmit(next)
 		}
 	}
+}
+
+// dequeue takes the first entry of a peer's queue. It is nil if that no longer waits.
+func (m *Manager) dequeue(id peerID) *endpoint {
+	p := m.peers.at(id)
+	h := p.queue[0]
+	p.queue = p.queue[1:]
+	if Slot(h) > m.slots.size() {
+		return nil
+	}
+	e := m.slots.at(Slot(h))
+	if e.handle() != h || !e.has(queued) || e.peer != id {
+		return nil
+	}
+	e.set(queued, false)
+	m.touch(e)
+	return e
+}
+
+// SendQueued sends up to limit of the messages that wait for room in a window, on a
+// port that cannot wait any longer. It returns how many it sent.
+func (m *Manager) SendQueued(port PortID, limit int) (sent int) {
+	for id := peerID(1); id <= m.peers.size(); id++ {
+		p := m.peers.at(id)
+		for sent < limit && len(p.queue) > 0 && p.address.port == port {
+			if e := m.dequeue(id); e != nil {
+				m.transmit(e)
+				sent++
+			}
+		}
+	}
+	return sent
 }
