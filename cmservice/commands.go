@@ -179,3 +179,5 @@ func (h commandHost) Outdated(channel cep.Owner) {
 		s.outdate(nil)
 	}
 }
+
+func (commandHost) HasRoom() bool { return true }

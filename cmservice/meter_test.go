@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
@@ -14,7 +15,7 @@ import (
 func barePod(a *agent) *pod {
 	p := &pod{agent: a, cm: cep.New(a.cfg.cm, a.rand), sessions: map[cep.Owner]*session{}, byToken: map[podproto.Token]*session{}}
 	p.kernel = newKernelCM(p)
-	p.ids = ucma.New(ucma.Config{MaxIDs: 16}, p.cm, commandHost{p}, a.rand)
+	p.ids = ucma.New(ucma.Config{MaxIDs: 16}, p.cm, &ports.Table{}, commandHost{p}, a.rand)
 	return p
 }
 

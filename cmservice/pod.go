@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -96,7 +97,7 @@ func (a *agent) newPod(ns *netns.NS, at *record.Attachment) (*pod, error) {
 		p.closeFiles()
 		return nil, err
 	}
-	p.ids = ucma.New(limits, p.cm, commandHost{p}, a.rand)
+	p.ids = ucma.New(limits, p.cm, &ports.Table{}, commandHost{p}, a.rand)
 	a.pods = append(a.pods, p)
 	p.touch()
 	return p, nil

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -94,11 +95,12 @@ func (p *pod) restore(saved *journal.Records) error {
 	if err := p.kernel.restore(saved); err != nil {
 		return err
 	}
-	if err := p.ids.Restore(saved, func(o cep.Owner) bool { return p.sessions[o] != nil }); err != nil {
+	if err := p.ids.Restore(saved); err != nil {
 		return err
 	}
-	for _, owner := range p.cm.Owners() {
+	for _, owner := range slices.Concat(p.ids.Channels(), p.cm.Owners()) {
 		if p.sessions[owner] == nil {
+			p.ids.CloseChannel(owner, math.MaxInt)
 			p.cm.DestroyAll(owner)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -165,7 +166,7 @@ func (s *session) close() {
 		c.close()
 	}
 	if s.dialect == podproto.Commands {
-		p.ids.CloseChannel(s.owner)
+		p.ids.CloseChannel(s.owner, math.MaxInt)
 	}
 	p.cm.DestroyAll(s.owner)
 	p.kernel.sessionClosed(s)

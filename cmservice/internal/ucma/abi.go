@@ -36,12 +36,27 @@ const (
 type sockaddr struct {
 	family uint16
 	port   uint16
-	// ip is the GID, for AF_IB.
-	ip      netip.Addr
+	pkey   mad.PKey
+	// address is the GID, for AF_IB.
+	address packedIP
 	scope   uint32
-	pkey    mad.PKey
 	sid     mad.ServiceID
 	sidMask uint64
+}
+
+// packedIP is a netip.Addr without its pointer, so that the garbage collector need
+// not look inside a pod's IDs.
+type packedIP struct {
+	bytes [16]byte
+	// size is 4, 16, or 0 for no address.
+	size uint8
+}
+
+func pack(ip netip.Addr) packedIP { return packedIP{ip.As16(), uint8(ip.BitLen() / 8)} }
+
+func (a *sockaddr) ip() netip.Addr {
+	ip, _ := netip.AddrFromSlice(a.address.bytes[16-a.address.size:])
+	return ip
 }
 
 func sizeOfFamily(family uint16) int {
@@ -65,11 +80,11 @@ func parseSockaddr(b []byte) (a sockaddr) {
 	a.family, a.port = family, be.Uint16(b[2:])
 	switch family {
 	case unix.AF_INET:
-		a.ip = netip.AddrFrom4([4]byte(b[4:]))
+		a.address = pack(netip.AddrFrom4([4]byte(b[4:])))
 	case unix.AF_INET6:
-		a.ip, a.scope = netip.AddrFrom16([16]byte(b[8:])), le.Uint32(b[24:])
+		a.address, a.scope = packedIP{[16]byte(b[8:]), 16}, le.Uint32(b[24:])
 	default:
-		a.ip, a.pkey = netip.AddrFrom16([16]byte(b[8:])), mad.PKey(a.port)
+		a.address, a.pkey = packedIP{[16]byte(b[8:]), 16}, mad.PKey(a.port)
 		a.sid, a.sidMask = mad.ServiceID(be.Uint64(b[24:])), be.Uint64(b[32:])
 		a.port = uint16(uint64(a.sid) & a.sidMask)
 	}
@@ -82,7 +97,7 @@ func (a *sockaddr) put(b []byte) {
 	}
 	le.PutUint16(b, a.family)
 	be.PutUint16(b[2:], a.port)
-	raw := a.ip.As16()
+	raw := a.ip().As16()
 	switch a.family {
 	case unix.AF_INET:
 		copy(b[4:], raw[12:])
@@ -99,27 +114,29 @@ func (a *sockaddr) put(b []byte) {
 
 // wildcard is true of loopback too, which has no device of its own.
 func (a *sockaddr) wildcard() bool {
-	return a.ip.IsUnspecified() || a.ip.IsLoopback() && !a.ip.Is4In6()
+	return a.ip().IsUnspecified() || a.ip().IsLoopback() && !a.ip().Is4In6()
 }
 
 func anyAddress(family uint16) sockaddr {
 	if family == unix.AF_INET {
-		return sockaddr{family: family, ip: netip.IPv4Unspecified()}
+		return sockaddr{family: family, address: pack(netip.IPv4Unspecified())}
 	}
-	return sockaddr{family: family, ip: netip.IPv6Unspecified()}
+	return sockaddr{family: family, address: pack(netip.IPv6Unspecified())}
 }
 
 func fromAddrPort(a netip.AddrPort) sockaddr {
 	if a.Addr().Is4() {
-		return sockaddr{family: unix.AF_INET, ip: a.Addr(), port: a.Port()}
+		return sockaddr{family: unix.AF_INET, address: pack(a.Addr()), port: a.Port()}
 	}
-	return sockaddr{family: unix.AF_INET6, ip: a.Addr(), port: a.Port()}
+	return sockaddr{family: unix.AF_INET6, address: pack(a.Addr()), port: a.Port()}
 }
 
 func (a *sockaddr) walk(c *codec.Coder) {
 	codec.Int(c, &a.family)
 	codec.Int(c, &a.port)
-	c.Addr(&a.ip)
+	ip := a.ip()
+	c.Addr(&ip)
+	a.address = pack(ip)
 	codec.Int(c, &a.scope)
 	codec.Int(c, &a.pkey)
 	codec.Int(c, &a.sid)

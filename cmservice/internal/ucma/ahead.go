@@ -47,10 +47,18 @@ var (
 // Lend adds to r the events that follow those already lent, and returns how many
 // are lent now. They stay in the queue until Taken.
 func (s *Space) Lend(channel cep.Owner, lent int, r *Result) int {
-	queue := s.queues[channel]
-	for ; lent < min(len(queue), MaxLent) && len(r.Lent)+len(r.Foreseen) < lendingRoom; lent++ {
-		r.Lent = append(r.Lent, queue[lent].bytes[:]...)
-		s.handOver(queue[lent], r)
+	if s.Queued(channel) <= lent {
+		return lent
+	}
+	place := s.channels[channel].queue.Front()
+	for range lent {
+		place = place.Next()
+	}
+	for ; place != nil && lent < MaxLent && len(r.Lent)+len(r.Foreseen) < lendingRoom; place = place.Next() {
+		e := place.Value.(*event)
+		r.Lent = append(r.Lent, e.bytes[:]...)
+		s.handOver(e, r)
+		lent++
 	}
 	return lent
 }

@@ -2,18 +2,17 @@ package ucma
 
 import (
 	"math"
+	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
-
-// Linux's default range of ephemeral ports.
-const firstEphemeral, ephemeralPorts = 32768, 28232
 
 func (s *Space) bindIP(c *call) unix.Errno { return s.bind(c.id, parseSockaddr(c.in[8:36]), nil) }
 
@@ -30,12 +29,12 @@ func (s *Space) deviceWith(a *sockaddr) *Device {
 	devices := s.host.Devices()
 	for n := range devices {
 		d := &devices[n]
-		if (a.scope == 0 || !a.ip.IsLinkLocalUnicast() || int(a.scope) == d.IfIndex) &&
+		if (a.scope == 0 || !a.ip().IsLinkLocalUnicast() || int(a.scope) == d.IfIndex) &&
 			slices.ContainsFunc(d.Addresses, func(have cep.Address) bool {
 				if a.family == unix.AF_IB {
-					return have.GID == a.ip.As16()
+					return have.GID == a.ip().As16()
 				}
-				return have.IP == a.ip
+				return have.IP == a.ip()
 			}) {
 			return d
 		}
@@ -45,7 +44,7 @@ func (s *Space) deviceWith(a *sockaddr) *Device {
 
 // bind gives an ID its source address and port. peer is where it will connect, if known.
 func (s *Space) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
-	if a.family == 0 || i.state != idle || a.family == unix.AF_INET6 && a.ip.IsLinkLocalUnicast() && a.scope == 0 {
+	if a.family == 0 || i.state != idle || a.family == unix.AF_INET6 && a.ip().IsLinkLocalUnicast() && a.scope == 0 {
 		return unix.EINVAL
 	}
 	var port cep.PortID
@@ -53,7 +52,7 @@ func (s *Space) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
 		switch d := s.deviceWith(&a); {
 		case d != nil:
 			port = d.Port
-		case a.family == unix.AF_IB || s.host.IsLocal(a.ip):
+		case a.family == unix.AF_IB || s.host.IsLocal(a.ip()):
 			return unix.ENODEV
 		default:
 			return unix.EADDRNOTAVAIL
@@ -64,15 +63,18 @@ func (s *Space) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
 	}
 	space := i.space
 	if a.family == unix.AF_IB {
-		if space = ibSpace(i.space, &a); space == 0 {
+		space = ibSpace(i.space, &a)
+		if space == 0 {
 			return unix.EPROTONOSUPPORT
 		}
 	}
+	claim := i.claimFor(space, &a, peer)
 	if a.port == 0 {
-		if a.port = s.ephemeral(space, &a, peer); a.port == 0 {
+		a.port = s.ports.Ephemeral(claim, s.rand.Uint64())
+		if a.port == 0 {
 			return unix.EADDRNOTAVAIL
 		}
-	} else if errno := s.conflict(i, space, &a, i.reuseAddr); errno != 0 {
+	} else if errno := s.ports.Conflict(claim); errno != 0 {
 		return errno
 	}
 	if a.family == unix.AF_IB {
@@ -82,7 +84,7 @@ func (s *Space) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
 	if i.dst.family == 0 {
 		i.dst = anyAddress(a.family)
 	}
-	s.bindings[i.binding()] = append(s.bindings[i.binding()], i)
+	s.ports.Add(i.claim())
 	return 0
 }
 
@@ -104,48 +106,53 @@ func (i *id) service(a *sockaddr) mad.ServiceID {
 	return i.space.Service(a.port)
 }
 
-func (i *id) binding() binding {
-	space, port, _ := i.service(&i.src).Port()
-	return binding{space, port}
+// claimFor describes the use of a port from an address. peer may be nil.
+func (i *id) claimFor(space mad.PortSpace, a, peer *sockaddr) ports.Claim {
+	c := ports.Claim{Space: space, Port: a.port, User: ports.User{Family: a.family, Reuse: i.reuseAddr, FamilyOnly: i.afOnly}}
+	if !a.wildcard() {
+		c.IP = a.ip()
+	}
+	if peer != nil {
+		c.Peer = netip.AddrPortFrom(peer.ip(), peer.port)
+	}
+	return c
+}
+
+// claim is what a bound ID has in the port table.
+func (i *id) claim() ports.Claim {
+	space, _, _ := i.service(&i.src).Port()
+	return i.claimFor(space, &i.src, &i.dst)
+}
+
+// rebind must surround every change to what claim reads.
+func (s *Space) rebind(i *id, change func()) {
+	if !i.bound {
+		change()
+		return
+	}
+	s.ports.Remove(i.claim())
+	change()
+	s.ports.Add(i.claim())
 }
 
 func (s *Space) unbind(i *id) {
 	if i.bound {
 		i.bound = false
-		b := i.binding()
-		if s.bindings[b] = slices.DeleteFunc(s.bindings[b], func(o *id) bool { return o == i }); len(s.bindings[b]) == 0 {
-			delete(s.bindings, b)
-		}
+		s.ports.Remove(i.claim())
 	}
 }
 
-func (s *Space) conflict(i *id, space mad.PortSpace, a *sockaddr, reuse bool) unix.Errno {
-	for _, other := range slices.Backward(s.bindings[binding{space, a.port}]) {
-		switch {
-		case other == i, reuse && other.reuseAddr, i.afOnly && other.afOnly && a.family != other.src.family:
-		case a.wildcard() || other.src.wildcard():
-			return unix.EADDRNOTAVAIL
-		case a.family == other.src.family && a.ip == other.src.ip:
-			return unix.EADDRINUSE
-		}
+// conflictWithoutReuse judges a bound ID as if it had not set REUSEADDR.
+func (s *Space) conflictWithoutReuse(i *id) unix.Errno {
+	if !i.reuseAddr {
+		return 0
 	}
-	return 0
-}
-
-// ephemeral prefers a free port. When those run short, connections to
-// different peers share one, as they do on Linux.
-func (s *Space) ephemeral(space mad.PortSpace, a, peer *sockaddr) uint16 {
-	start := s.rand.Uint64() % ephemeralPorts
-	for n := range uint64(ephemeralPorts) {
-		port := uint16(firstEphemeral + (start+n)%ephemeralPorts)
-		users := s.bindings[binding{space, port}]
-		if len(users) == 0 || n > 16 && peer != nil && !slices.ContainsFunc(users, func(o *id) bool {
-			return o.dst.port == 0 || o.dst.port == peer.port && o.dst.ip == peer.ip && (a.wildcard() || o.src.ip == a.ip)
-		}) {
-			return port
-		}
-	}
-	return 0
+	held := i.claim()
+	s.ports.Remove(held)
+	defer s.ports.Add(held)
+	alone := held
+	alone.Reuse = false
+	return s.ports.Conflict(alone)
 }
 
 func (s *Space) listen(c *call) unix.Errno {
@@ -156,17 +163,17 @@ func (s *Space) listen(c *call) unix.Errno {
 		}
 	}
 	// A listener shares its port with nobody, whatever it allowed until now.
-	if i.reuseAddr {
-		if errno := s.conflict(i, i.binding().space, &i.src, false); errno != 0 {
-			return errno
-		}
+	if errno := s.conflictWithoutReuse(i); errno != 0 {
+		return errno
 	}
 	i.backlog = uint32(max(int32(c.u32(4)), 0))
 	// A wildcard listener with no device yet waits for one.
 	if errno := s.startListening(i); errno != 0 && errno != unix.ENODEV {
 		return errno
 	}
-	i.state, i.reuseAddr = listening, false
+	s.rebind(i, func() { i.reuseAddr = false })
+	i.state = listening
+	s.listeners[i.number] = true
 	delete(s.vacated, i.service(&i.src))
 	return 0
 }
@@ -175,12 +182,13 @@ func (s *Space) startListening(i *id) unix.Errno {
 	l := cm.Listening{ServiceID: i.service(&i.src), Backlog: i.backlog, DropWhenFull: true, Datagram: i.qpType == ucmabi.QPUD, Notify: true}
 	switch {
 	case i.src.family == unix.AF_IB && !i.src.wildcard():
-		l.LocalGID = i.src.ip.As16()
+		l.LocalGID = i.src.ip().As16()
 	case i.src.family == unix.AF_IB:
 	case !i.src.wildcard():
-		l.LocalIP = i.src.ip
+		l.LocalIP = i.src.ip()
 	case i.afOnly:
-		l.LocalIP = anyAddress(i.src.family).ip
+		wildcard := anyAddress(i.src.family)
+		l.LocalIP = wildcard.ip()
 	}
 	return s.open(i, func(h cm.Handle) error { return s.cm.Listen(h, l) })
 }
@@ -194,7 +202,8 @@ func (s *Space) open(i *id, verb func(cm.Handle) error) unix.Errno {
 	h, err := s.cm.Create(i.channel, linuxOptions)
 	if err == nil {
 		s.attach(i, h)
-		if err = verb(h); err != nil {
+		err = verb(h)
+		if err != nil {
 			s.detach(i)
 		}
 	}

@@ -102,7 +102,8 @@ func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
 	c := &s.running
 	*c = call{channel: channel, from: from, out: int(le.Uint16(written[6:])), option: written[end:], result: r}
 	copy(c.in[:], written[header:end])
-	if r.Errno = s.run(cmd, c); r.Errno != 0 {
+	r.Errno = s.run(cmd, c)
+	if r.Errno != 0 {
 		r.Response = r.Response[:0]
 	}
 	r.Response = r.Response[:min(len(r.Response), c.out)]
@@ -124,7 +125,8 @@ func (s *Space) run(cmd ucmabi.Command, c *call) unix.Errno {
 		return unix.ENOSPC
 	}
 	if how.idAt != noID {
-		switch c.id = s.ids[IDNumber(c.u32(how.idAt))]; {
+		c.id = s.ids[IDNumber(c.u32(how.idAt))]
+		switch {
 		case c.id == nil:
 			return unix.ENOENT
 		case c.id.channel != c.channel:
@@ -149,7 +151,8 @@ func (s *Space) createID(c *call) unix.Errno {
 	default:
 		return unix.EINVAL
 	}
-	if c.id = s.newID(c.channel, space, t); c.id == nil {
+	c.id = s.newID(c.channel, space, t)
+	if c.id == nil {
 		return unix.ENOMEM
 	}
 	c.id.uid = le.Uint64(c.in[:])
@@ -171,26 +174,29 @@ func (s *Space) migrateID(c *call) unix.Errno {
 	case i.channel != c.from:
 		return unix.EINVAL
 	}
-	events := s.extract(i, everyEvent)
-	s.rehome(i, c.channel)
-	for _, e := range events {
-		if request := s.requestOf(e); request != nil {
-			s.rehome(request, c.channel)
-		}
-		s.host.Store(journal.CMEvent, e.serial, nil)
-		s.enqueue(e)
-	}
+	s.migrate(i, c.channel)
 	le.PutUint32(c.respond(4), i.reported)
 	return 0
 }
 
-func (s *Space) rehome(i *id, channel cep.Owner) {
+// migrate moves an ID to a channel, with its events and the requests that they announce.
+func (s *Space) migrate(i *id, channel cep.Owner) {
+	events := s.extract(i, everyEvent)
+	s.leaveChannel(i)
 	i.channel = channel
+	s.joinChannel(i)
 	s.cm.Transfer(i.handle, channel)
 	for _, g := range s.groupsOf[i] {
 		s.host.Transfer(g.number, channel)
 	}
 	s.save(i)
+	for _, e := range events {
+		s.host.Store(journal.CMEvent, e.serial, nil)
+		s.enqueue(e)
+		if request := s.requestOf(e); request != nil {
+			s.migrate(request, channel)
+		}
+	}
 }
 
 func (s *Space) setOption(c *call) unix.Errno {
@@ -208,9 +214,9 @@ func (s *Space) setOption(c *call) unix.Errno {
 	case name == ucmabi.OptionTOS:
 		i.tos, i.tosSet = value[0], true
 	case name == ucmabi.OptionReuseAddr && (on && i.state != listening || i.state == idle):
-		i.reuseAddr = on
+		s.rebind(i, func() { i.reuseAddr = on })
 	case name == ucmabi.OptionAFOnly && (i.state == idle || i.state == addrBound):
-		i.afOnly, i.afOnlySet = on, true
+		s.rebind(i, func() { i.afOnly, i.afOnlySet = on, true })
 	case name == ucmabi.OptionAckTimeout && (i.qpType == ucmabi.QPRC || i.qpType == ucmabi.QPXRCInitiator):
 		i.ackTimeout, i.ackTimeoutSet = value[0], true
 	default:

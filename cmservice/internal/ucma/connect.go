@@ -20,7 +20,7 @@ func (s *Space) connect(c *call) unix.Errno {
 		return unix.EINVAL
 	}
 	if i.src.family != unix.AF_IB {
-		header := mad.IPHeader{Source: netip.AddrPortFrom(i.src.ip, i.src.port), Destination: i.dst.ip}
+		header := mad.IPHeader{Source: netip.AddrPortFrom(i.src.ip(), i.src.port), Destination: i.dst.ip()}
 		p.PrivateData = append(header.Append(make([]byte, 0, mad.Size)), p.PrivateData...)
 	}
 	terms := s.host.Terms(&i.path)

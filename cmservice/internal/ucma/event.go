@@ -7,9 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -33,37 +31,6 @@ func (s *Space) post(about, subject *id, kind ucmabi.Event, status int32, fill f
 	s.enqueue(e)
 }
 
-func (s *Space) enqueue(e *event) {
-	s.serial++
-	e.serial = s.serial
-	s.queue(e)
-	s.saveEvent(e)
-}
-
-func (s *Space) queue(e *event) {
-	channel := e.about.channel
-	s.queues[channel] = append(s.queues[channel], e)
-	e.about.queued++
-	s.events++
-	s.host.Pending(channel)
-}
-
-func (s *Space) dequeue(channel cep.Owner) *event {
-	queue := s.queues[channel]
-	e := queue[0]
-	queue[0] = nil
-	s.setQueue(channel, queue[1:])
-	s.host.Store(journal.CMEvent, e.serial, nil)
-	s.events--
-	e.about.queued--
-	e.about.reported++
-	if g := s.groupOf(e); g != nil {
-		g.reported++
-		s.saveGroup(g)
-	}
-	return e
-}
-
 func (s *Space) getEvent(c *call) unix.Errno {
 	if s.Queued(c.channel) == 0 {
 		return unix.EAGAIN
@@ -85,7 +52,8 @@ func (s *Space) Deliver(ev *cm.Event) {
 	if i == nil {
 		return
 	}
-	switch s.outdate(i); {
+	s.outdate(i)
+	switch {
 	case i.state == listening && ev.Kind == cm.EventPortGone:
 		s.detach(i)
 		s.save(i)
@@ -123,6 +91,8 @@ func (s *Space) progress(i *id, ev *cm.Event) {
 		hangUp(timedOut)
 	case ev.Kind == cm.EventTimedOut:
 		s.tell(i, ucmabi.Unreachable, timedOut, nil)
+	case ev.Kind == cm.EventBroken && !ev.Info.State.Connected():
+		s.tell(i, ucmabi.Unreachable, -int32(unix.EACCES), nil) // only policy breaks a handshake
 	case ev.Kind == cm.EventPortGone && !ev.Info.State.Connected() && ev.Info.State != cm.DREQSent:
 		s.tell(i, ucmabi.Unreachable, -int32(unix.EADDRNOTAVAIL), nil)
 	case ev.Kind == cm.EventDisconnectRequest, ev.Kind == cm.EventDisconnectReply, ev.Kind == cm.EventBroken, ev.Kind == cm.EventPortGone:
@@ -180,7 +150,7 @@ func (s *Space) newRequest(ev *cm.Event) {
 		i.dst = ibAddress(i.path.RemoteGID, i.path.PKey, 0)
 	} else {
 		i.src, i.dst, private = fromAddrPort(ev.Info.Local), fromAddrPort(ev.Info.Remote), private[mad.IPHeaderSize:]
-		if i.src.family == unix.AF_INET6 && i.src.ip.IsLinkLocalUnicast() {
+		if i.src.family == unix.AF_INET6 && i.src.ip().IsLinkLocalUnicast() {
 			i.src.scope, i.dst.scope = uint32(d.IfIndex), uint32(d.IfIndex)
 		}
 	}
@@ -199,7 +169,7 @@ func (s *Space) newRequest(ev *cm.Event) {
 }
 
 func ibAddress(gid mad.GID, pkey mad.PKey, service mad.ServiceID) sockaddr {
-	a := sockaddr{family: unix.AF_IB, ip: netip.AddrFrom16(gid), pkey: pkey, sid: service, port: uint16(service)}
+	a := sockaddr{family: unix.AF_IB, address: pack(netip.AddrFrom16(gid)), pkey: pkey, sid: service, port: uint16(service)}
 	if service != 0 {
 		a.sidMask = math.MaxUint64
 	}

@@ -3,9 +3,11 @@ package ucma
 import (
 	"bytes"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -14,6 +16,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -35,13 +38,14 @@ func newLoopback() *loopback {
 	m := cep.New(cep.DefaultConfig(), random)
 	_ = m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionStandard, Addresses: addresses})
 	l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}, journal.Group: {}}}
-	l.Space = New(Config{MaxIDs: 16}, m, l, random)
+	l.Space = New(Config{MaxIDs: 16}, m, &ports.Table{}, l, random)
 	return l
 }
 
 func (l *loopback) Devices() []Device                              { return l.devices }
 func (*loopback) IsLocal(ip netip.Addr) bool                       { return ip.IsLoopback() }
 func (*loopback) Terms(*cm.Path) cep.Terms                         { return cep.Terms{} }
+func (*loopback) HasRoom() bool                                    { return true }
 func (*loopback) Pending(cep.Owner)                                {}
 func (*loopback) Outdated(cep.Owner)                               {}
 func (*loopback) Leave(GroupNumber)                                {}
@@ -59,7 +63,8 @@ func (*loopback) Resolve(d Destination, _ time.Duration, done func(Route, error)
 }
 
 func (l *loopback) Store(kind journal.Kind, n uint64, record []byte) {
-	if l.records[kind][n] = bytes.Clone(record); record == nil {
+	l.records[kind][n] = bytes.Clone(record)
+	if record == nil {
 		delete(l.records[kind], n)
 	}
 }
@@ -109,23 +114,51 @@ func FuzzCommands(f *testing.F) {
 		m, random := l.cm, l.rand
 		var r Result
 		for frame, rest, _ := podproto.Next(stream); frame != nil; frame, rest, _ = podproto.Next(rest) {
-			l.Execute(1, 1, frame, &r)
+			// Two channels, for MIGRATE_ID to have a way to go. The seeds stay on the first.
+			l.Execute(cep.Owner(1+len(frame)%2), 1, frame, &r)
 			l.settle()
 			l.Lend(1, 0, &r)
-			if l.Taken(1, len(frame)%2); len(r.Response)+len(r.Lent)+len(r.Foreseen) > podproto.MaxReply-16 {
+			l.Taken(1, len(frame)%2)
+			if len(r.Response)+len(r.Lent)+len(r.Foreseen) > podproto.MaxReply-16 {
 				t.Fatal("the reply does not fit a frame")
 			}
 		}
-		// What was stored must come back, and closing the channel must free it all.
-		before := fmt.Sprint(l.Usage())
-		l.Space = New(Config{MaxIDs: 16}, m, l, random)
-		if err := l.Restore(&l.records, func(cep.Owner) bool { return true }); err != nil || len(l.ids) != len(l.records[journal.CMID]) {
-			t.Fatalf("had %s, restored %s: %v", before, fmt.Sprint(l.Usage()), err)
+		// What was stored must come back, and closing the channels must free it all.
+		before, live := l.describe(), l.Space
+		l.Space = New(Config{MaxIDs: 16}, m, &ports.Table{}, l, random)
+		if err := l.Restore(&l.records); err != nil {
+			t.Fatal(err)
 		}
-		l.CloseChannel(1)
-		l.settle()
-		if n := len(l.ids) + len(l.groups) + len(l.groupsOf) + len(l.records[journal.Group]) + l.events + len(l.bindings) + len(l.byHandle) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent]) + len(m.Owners()); n > 0 {
-			t.Fatalf("%d things are left", n)
+		if after := l.describe(); after != before {
+			t.Fatalf("the space was\n%s\nand came back as\n%s", before, after)
+		}
+		for _, l.Space = range []*Space{l.Space, live} {
+			l.CloseChannel(1, 16)
+			l.CloseChannel(2, 16)
+			l.settle()
+			left := len(l.ids) + len(l.groups) + len(l.groupsOf) + l.events + len(l.eventsOf) + len(l.channels) + len(l.listeners) + l.ports.Footprint() + len(l.byHandle)
+			stored := len(l.records[journal.Group]) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent])
+			if left+stored+len(m.Owners()) > 0 {
+				t.Fatalf("%d things are left, and %d records", left, stored)
+			}
 		}
 	})
+}
+
+// describe has all that a restart must keep.
+func (s *Space) describe() string {
+	var b strings.Builder
+	for _, number := range slices.Sorted(maps.Keys(s.ids)) {
+		i := *s.ids[number]
+		i.previous, i.next, i.foreseen = 0, 0, false
+		fmt.Fprintf(&b, "%+v\n", i)
+	}
+	for _, owner := range s.Channels() {
+		for place := s.channels[owner].queue.Front(); place != nil; place = place.Next() {
+			e := place.Value.(*event)
+			fmt.Fprintf(&b, "channel %d, ID %d: %x\n", owner, e.about.number, e.bytes)
+		}
+	}
+	fmt.Fprintln(&b, s.Memberships(), s.ports.Len(), s.ports.Footprint(), s.listeners)
+	return b.String()
 }

@@ -19,7 +19,8 @@ func TestConnectOverAFIB(t *testing.T) {
 		if edit != nil {
 			b = append(b, edit(b[8:])...)
 		}
-		if l.Execute(1, 0, b, &r); r.Errno != 0 {
+		l.Execute(1, 0, b, &r)
+		if r.Errno != 0 {
 			t.Fatalf("command %d: %v", cmd, r.Errno)
 		}
 		l.settle()

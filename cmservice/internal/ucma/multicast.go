@@ -62,7 +62,7 @@ type group struct {
 
 func (g *group) membership() Membership {
 	i := g.id
-	return Membership{Number: g.number, Channel: i.channel, Port: i.port, Local: i.src.ip, Group: g.address,
+	return Membership{Number: g.number, Channel: i.channel, Port: i.port, Local: i.src.ip(), Group: g.address,
 		Space: i.space, ServicePort: g.port, SendOnly: g.sendOnly}
 }
 
@@ -84,7 +84,7 @@ func (s *Space) join(c *call, a sockaddr, flags uint16) unix.Errno {
 	case a.family == unix.AF_IB || i.src.family == unix.AF_IB:
 		return unix.EOPNOTSUPP
 	// Any other address would make the kernel's group, and the one that policy sees, differ.
-	case !a.ip.IsMulticast() || a.ip.Is4In6():
+	case !a.ip().IsMulticast() || a.ip().Is4In6():
 		return unix.EINVAL
 	case len(s.groups) >= MaxGroups:
 		return unix.ENOMEM
@@ -92,7 +92,7 @@ func (s *Space) join(c *call, a sockaddr, flags uint16) unix.Errno {
 	for s.nextGroup++; s.groups[s.nextGroup] != nil; {
 		s.nextGroup++
 	}
-	g := &group{number: s.nextGroup, id: i, uid: le.Uint64(c.in[8:]), address: a.ip, port: a.port, sendOnly: flags == ucmabi.SendOnly}
+	g := &group{number: s.nextGroup, id: i, uid: le.Uint64(c.in[8:]), address: a.ip(), port: a.port, sendOnly: flags == ucmabi.SendOnly}
 	membership := g.membership()
 	if err := s.host.Join(&membership); err != nil {
 		return errnoOf(err)

@@ -60,7 +60,7 @@ func (s *Space) query(c *call) unix.Errno {
 func (i *id) gids(d *Device) (local, remote mad.GID) {
 	if d != nil && i.path.IsZero() {
 		for _, a := range d.Addresses {
-			if a.IP == i.src.ip {
+			if a.IP == i.src.ip() {
 				return a.GID, remote
 			}
 		}
@@ -159,7 +159,8 @@ func (s *Space) initQPAttr(c *call) unix.Errno {
 		}
 		if i.qpType != ucmabi.QPUC {
 			mask |= ucmabi.MaskTimeout
-			if b[atTimeout] = byte(info.Primary.AckTimeout); i.ackTimeoutSet {
+			b[atTimeout] = byte(info.Primary.AckTimeout)
+			if i.ackTimeoutSet {
 				b[atTimeout] = i.ackTimeout
 			}
 		}

@@ -5,9 +5,6 @@ import (
 	"maps"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 )
@@ -23,9 +20,7 @@ func (i *id) walk(c *codec.Coder) {
 	i.dst.walk(c)
 	codec.Int(c, &i.port)
 	c.Path(&i.path)
-	pathErr := uint16(i.pathErr)
-	codec.Int(c, &pathErr)
-	i.pathErr = unix.Errno(pathErr)
+	codec.Int(c, &i.pathErr)
 	codec.Int(c, &i.timeout)
 	codec.Int(c, &i.handle)
 	for _, flag := range [...]*bool{&i.bound, &i.addressLost, &i.reuseAddr, &i.afOnly, &i.afOnlySet, &i.tosSet, &i.ackTimeoutSet} {
@@ -57,8 +52,8 @@ func (s *Space) saveEvent(e *event) {
 // SaveAll stores every record again. The space may change while pause runs;
 // if pause returns false, so does SaveAll.
 func (s *Space) SaveAll(pause func() bool) bool {
-	for _, queue := range s.queues {
-		for _, e := range queue {
+	for _, events := range s.eventsOf {
+		for _, e := range events {
 			s.saveEvent(e)
 		}
 	}
@@ -66,27 +61,33 @@ func (s *Space) SaveAll(pause func() bool) bool {
 		s.saveGroup(g)
 	}
 	for _, i := range s.ids {
-		if s.save(i); !pause() {
+		s.save(i)
+		if !pause() {
 			return false
 		}
 	}
 	return true
 }
 
-// Restore loads a pod's records into an empty space. IDs on a channel that has
-// not come back are destroyed.
-func (s *Space) Restore(records *journal.Records, exists func(cep.Owner) bool) error {
-	for number, record := range records[journal.CMID] {
-		i, c := &id{number: IDNumber(number)}, codec.Reader(record)
-		if i.walk(&c); c.Err() != nil {
-			return fmt.Errorf("librdmacm ID %d: %w", number, c.Err())
+// Restore loads a pod's records into an empty space.
+func (s *Space) Restore(records *journal.Records) error {
+	numbers := slices.Sorted(maps.Keys(records[journal.CMID]))
+	for _, number := range numbers {
+		i, c := &id{number: IDNumber(number)}, codec.Reader(records[journal.CMID][number])
+		i.walk(&c)
+		if c.Err() != nil || i.number == 0 || s.ids[i.number] != nil {
+			return fmt.Errorf("librdmacm ID %d is damaged", number)
 		}
-		s.ids[i.number], s.nextID = i, max(s.nextID, i.number)
+		s.addID(i)
+		s.nextID = i.number
 		if i.handle != 0 {
 			s.attach(i, i.handle)
 		}
 		if i.bound {
-			s.bindings[i.binding()] = append(s.bindings[i.binding()], i)
+			s.ports.Add(i.claim())
+		}
+		if i.state == listening {
+			s.listeners[i.number] = true
 		}
 	}
 	if err := s.restoreGroups(records[journal.Group]); err != nil {
@@ -97,25 +98,30 @@ func (s *Space) Restore(records *journal.Records, exists func(cep.Owner) bool) e
 		e, c := &event{serial: serial}, codec.Reader(records[journal.CMEvent][serial])
 		codec.Int(&c, &about)
 		c.Padded(e.bytes[:])
-		if e.about, s.serial = s.ids[about], serial; e.about == nil || c.Err() != nil {
+		e.about, s.serial = s.ids[about], serial
+		if e.about == nil || c.Err() != nil {
 			return fmt.Errorf("librdmacm event %d is damaged", serial)
 		}
 		s.queue(e)
 	}
-	for _, i := range s.ids {
-		if !exists(i.channel) {
-			s.destroy(i)
-		} else if i.state == addrQuery {
-			// The look-up died with the old agent.
-			if errno := s.lookUp(i); errno != 0 {
-				s.resolved(i, i.dst.ip, nil, errno)
-				s.save(i)
-			}
-		} else if i.state == routeQuery {
-			s.lookUpPath(i)
-		}
+	for _, number := range numbers {
+		s.resumeLookUp(s.ids[IDNumber(number)])
 	}
 	s.Review()
 	s.rejoin()
 	return nil
+}
+
+// resumeLookUp starts again a look-up that died with the last agent.
+func (s *Space) resumeLookUp(i *id) {
+	switch i.state {
+	case addrQuery:
+		if errno := s.lookUp(i); errno != 0 {
+			s.resolved(i, i.dst.ip(), nil, errno)
+			s.save(i)
+		}
+	case routeQuery:
+		s.lookUpPath(i)
+	default:
+	}
 }

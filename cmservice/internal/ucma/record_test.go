@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
@@ -27,19 +26,19 @@ const (
 func TestVersion1RecordsOpenWhole(t *testing.T) {
 	peer := netip.MustParseAddr("2001:db8::2")
 	want := id{number: 7, channel: 1, uid: 2, space: mad.SpaceTCP, qpType: ucmabi.QPRC, state: routeResolved,
-		src: sockaddr{family: unix.AF_INET, port: 8, ip: own}, dst: sockaddr{unix.AF_IB, 9, peer, 10, 11, 12, 13},
+		src: sockaddr{family: unix.AF_INET, port: 8, address: pack(own)}, dst: sockaddr{unix.AF_IB, 9, 11, pack(peer), 10, 12, 13},
 		bound: true, port: 1, path: cm.Path{LocalGID: own.As16(), RemoteGID: peer.As16(), FlowLabel: 14, MTU: mad.MTU1024, HopLimit: 15},
-		pathErr: 16, timeout: 17, handle: 18, afOnly: true, tosSet: true, tos: 19, ackTimeout: 20, qkey: 21, psn: 22, reported: 23, backlog: 24, queued: 1}
+		pathErr: 16, timeout: 17, handle: 18, afOnly: true, tosSet: true, tos: 19, ackTimeout: 20, qkey: 21, psn: 22, reported: 23, backlog: 24, previous: 7, next: 7}
 	stored := func(text string) []byte {
 		b, _ := hex.DecodeString(text)
 		return b
 	}
 	l := newLoopback()
 	records := journal.Records{journal.CMID: {7: stored(version1ID)}, journal.CMEvent: {25: stored(version1Event)}}
-	if err := l.Restore(&records, func(cep.Owner) bool { return true }); err != nil || *l.ids[7] != want {
+	if err := l.Restore(&records); err != nil || *l.ids[7] != want {
 		t.Fatalf("the ID came back as %+v: %v", l.ids[7], err)
 	}
-	if e := l.queues[1][0]; e.about != l.ids[7] || e.bytes.id() != 7 || e.bytes.kind() != ucmabi.RouteResolved || le.Uint64(e.bytes[:]) != want.uid {
+	if e := l.eventsOf[7][0]; e.about != l.ids[7] || e.bytes.id() != 7 || e.bytes.kind() != ucmabi.RouteResolved || le.Uint64(e.bytes[:]) != want.uid {
 		t.Errorf("the event came back as %+v", e)
 	}
 	l.SaveAll(func() bool { return true })

@@ -48,14 +48,15 @@ func (s *Space) resolve(i *id, src, dst sockaddr, timeoutMS uint32) unix.Errno {
 	if i.src.family != dst.family {
 		return unix.EINVAL
 	}
-	i.dst, i.timeout = dst, time.Duration(timeoutMS)*time.Millisecond
+	s.rebind(i, func() { i.dst = dst })
+	i.timeout = time.Duration(timeoutMS) * time.Millisecond
 	return s.lookUp(i)
 }
 
 func (i *id) destination() Destination {
-	d := Destination{To: i.dst.ip, IfIndex: int(i.dst.scope), GID: i.dst.family == unix.AF_IB, Service: i.service(&i.dst)}
+	d := Destination{To: i.dst.ip(), IfIndex: int(i.dst.scope), GID: i.dst.family == unix.AF_IB, Service: i.service(&i.dst)}
 	if !i.src.wildcard() {
-		d.From = i.src.ip
+		d.From = i.src.ip()
 	}
 	return d
 }
@@ -63,7 +64,8 @@ func (i *id) destination() Destination {
 func (s *Space) lookUp(i *id) unix.Errno {
 	d := i.destination()
 	if i.dst.wildcard() {
-		if d.To = cmp.Or(d.From, s.ownAddress(i.dst.family)); !d.To.IsValid() {
+		d.To = cmp.Or(d.From, s.ownAddress(i.dst.family))
+		if !d.To.IsValid() {
 			return unix.ENODEV
 		}
 	}
@@ -103,8 +105,8 @@ func (s *Space) resolved(i *id, to netip.Addr, r *Route, err error) {
 		s.tell(i, ucmabi.AddrError, -int32(errnoOf(err)), nil)
 		return
 	}
-	i.state, i.port, i.path, i.pathErr = addrResolved, r.Port, r.Path, errnoOf(r.PathErr)
-	i.src.ip, i.dst.ip = r.Source, to
+	i.state, i.port, i.path, i.pathErr = addrResolved, r.Port, r.Path, uint16(errnoOf(r.PathErr))
+	s.rebind(i, func() { i.src.address, i.dst.address = pack(r.Source), pack(to) })
 	if i.src.family == unix.AF_INET6 && r.Source.IsLinkLocalUnicast() {
 		i.src.scope = uint32(s.device(i).IfIndex)
 	}
@@ -129,7 +131,7 @@ func (s *Space) resolveRoute(c *call) unix.Errno {
 		// The label picks the UDP source port, and so spreads flows over ECMP.
 		i.path.FlowLabel = (uint32(i.src.port)*31 + uint32(i.dst.port)) & 0xfffff
 		if i.tosSet {
-			i.path.TrafficClass, i.path.SL = i.tos, s.host.ServiceLevel(i.port, i.src.ip, i.tos)
+			i.path.TrafficClass, i.path.SL = i.tos, s.host.ServiceLevel(i.port, i.src.ip(), i.tos)
 		}
 		if i.ackTimeoutSet && i.ackTimeout > 0 {
 			i.path.PacketLife = min(mad.Timeout(i.ackTimeout-1), cep.MaxPacketLife)
@@ -167,7 +169,7 @@ func (s *Space) lookUpPath(i *id) {
 // setPath takes a path that the program found by itself, as ibacm's users do.
 func (s *Space) setPath(i *id, value []byte) unix.Errno {
 	d := s.device(i)
-	if len(value)%pathDataSize != 0 || i.dst.ip.IsMulticast() || d == nil || i.state != addrResolved {
+	if len(value)%pathDataSize != 0 || i.dst.ip().IsMulticast() || d == nil || i.state != addrResolved {
 		return unix.EINVAL
 	}
 	for data := range slices.Chunk(value, pathDataSize) {
@@ -176,7 +178,8 @@ func (s *Space) setPath(i *id, value []byte) unix.Errno {
 		}
 		r := mad.ParsePathRecord([mad.PathRecordSize]byte(data[8:]))
 		path := cm.PathFromRecord(&r)
-		if path.PacketLife = min(path.PacketLife, cep.MaxPacketLife); d.Ethernet {
+		path.PacketLife = min(path.PacketLife, cep.MaxPacketLife)
+		if d.Ethernet {
 			path.PKey, path.LocalLID, path.RemoteLID = i.path.PKey, 0, 0
 		}
 		i.path, i.state = path, routeResolved
@@ -193,7 +196,8 @@ func (s *Space) Review() {
 		if i == nil || i.port == 0 || i.state == removed {
 			continue
 		}
-		if s.outdate(i); s.device(i) == nil {
+		s.outdate(i)
+		if s.device(i) == nil {
 			s.tell(i, ucmabi.DeviceRemoval, 0, nil)
 			i.state = removed
 			s.unbind(i)
@@ -204,7 +208,8 @@ func (s *Space) Review() {
 			}
 			s.save(i)
 		} else if lost := s.deviceWith(&i.src) == nil; lost != i.addressLost {
-			if i.addressLost = lost; lost {
+			i.addressLost = lost
+			if lost {
 				s.tell(i, ucmabi.AddrChange, 0, nil)
 			}
 			s.save(i)
@@ -214,7 +219,8 @@ func (s *Space) Review() {
 
 // Relisten restarts the listeners whose address has come back, after cep has its port.
 func (s *Space) Relisten() {
-	for _, i := range s.ids {
+	for _, number := range slices.Sorted(maps.Keys(s.listeners)) {
+		i := s.ids[number]
 		if i.state == listening && i.handle == 0 && s.startListening(i) == 0 {
 			s.save(i)
 		}

@@ -3,14 +3,12 @@ package ucma
 import (
 	"maps"
 	"net/netip"
-	"slices"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -58,6 +56,8 @@ type Host interface {
 	Resolve(d Destination, timeout time.Duration, done func(Route, error)) error
 	// ServiceLevel is that of a traffic class, on RoCE.
 	ServiceLevel(port cep.PortID, source netip.Addr, class uint8) uint8
+	// HasRoom reports whether the node has memory for one more of the pod's IDs.
+	HasRoom() bool
 	// Terms gives the agent's part of a request over a path.
 	Terms(*cm.Path) cep.Terms
 	// Pending says that a channel's queue has gained an event.
@@ -99,7 +99,7 @@ const (
 	routeQuery
 )
 
-// id is one rdma_cm_id.
+// id is one rdma_cm_id. It has no pointers, and its fields are ordered to leave no gaps.
 type id struct {
 	number  IDNumber
 	channel cep.Owner
@@ -108,13 +108,19 @@ type id struct {
 	qpType  ucmabi.QPType
 	state   state
 
-	src, dst           sockaddr
-	bound, addressLost bool
-	port               cep.PortID
-	path               cm.Path
-	pathErr            unix.Errno
-	timeout            time.Duration
-	handle             cm.Handle
+	// pathErr is the errno that the address's path came with.
+	pathErr uint16
+	bound   bool
+	// addressLost means that the program has been told of its source address's loss.
+	addressLost bool
+
+	src, dst sockaddr
+	port     cep.PortID
+	// The neighbours in the ring of the channel's IDs.
+	previous, next IDNumber
+	path           cm.Path
+	timeout        time.Duration
+	handle         cm.Handle
 
 	reuseAddr, afOnly, afOnlySet bool
 	tos, ackTimeout              uint8
@@ -122,22 +128,8 @@ type id struct {
 	qkey                         mad.QKey
 	psn                          mad.PSN
 	reported, backlog            uint32
-	// queued counts the events that destroying this ID must purge.
-	queued int
 	// foreseen means that the library may hold answers about this ID.
 	foreseen bool
-}
-
-type event struct {
-	serial uint64
-	// about is the ID that counts the event as its own: for a request, the listener.
-	about *id
-	bytes eventBytes
-}
-
-type binding struct {
-	space mad.PortSpace
-	port  uint16
 }
 
 // Space holds one pod's IDs and event channels. A channel is named by the
@@ -147,11 +139,17 @@ type Space struct {
 	cm   *cep.Manager
 	host Host
 	rand cep.Rand
+	// ports is the pod's, and has other protocols' claims too.
+	ports *ports.Table
 
-	ids       map[IDNumber]*id
-	byHandle  map[cm.Handle]*id
-	bindings  map[binding][]*id
-	queues    map[cep.Owner][]*event
+	ids      map[IDNumber]*id
+	byHandle map[cm.Handle]*id
+	channels map[cep.Owner]*channel
+	// eventsOf has each ID's queued events, oldest first.
+	eventsOf  map[IDNumber][]*event
+	listeners map[IDNumber]bool
+	// mostIDs is the size that the maps have grown to.
+	mostIDs   int
 	groups    map[GroupNumber]*group
 	groupsOf  map[*id][]*group
 	nextGroup GroupNumber
@@ -167,28 +165,46 @@ type Space struct {
 }
 
 // New makes an empty space.
-func New(cfg Config, manager *cep.Manager, host Host, rand cep.Rand) *Space {
-	return &Space{cfg: cfg, cm: manager, host: host, rand: rand, ids: map[IDNumber]*id{},
-		byHandle: map[cm.Handle]*id{}, bindings: map[binding][]*id{}, queues: map[cep.Owner][]*event{},
+func New(cfg Config, manager *cep.Manager, table *ports.Table, host Host, rand cep.Rand) *Space {
+	return &Space{cfg: cfg, cm: manager, ports: table, host: host, rand: rand, ids: map[IDNumber]*id{},
+		byHandle: map[cm.Handle]*id{}, channels: map[cep.Owner]*channel{}, eventsOf: map[IDNumber][]*event{}, listeners: map[IDNumber]bool{},
 		vacated: map[mad.ServiceID]cep.Owner{}, groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
 }
-
-// Queued is how many events wait on a channel.
-func (s *Space) Queued(channel cep.Owner) int { return len(s.queues[channel]) }
 
 // Usage counts the IDs, and the events on all channels.
 func (s *Space) Usage() (ids, events int) { return len(s.ids), s.events }
 
+// Footprint estimates the bytes that the space holds.
+func (s *Space) Footprint() int {
+	const eachID, eachMapEntry, eachEvent, eachGroup = 240, 70, 520, 200
+	return len(s.ids)*eachID + s.mostIDs*eachMapEntry + s.events*eachEvent + len(s.groups)*eachGroup
+}
+
+// Shrink gives back the room that a burst of IDs has left in the maps, if that is most of it.
+func (s *Space) Shrink() {
+	if len(s.ids) < s.mostIDs/2 {
+		s.ids, s.byHandle = maps.Collect(maps.All(s.ids)), maps.Collect(maps.All(s.byHandle))
+		s.eventsOf, s.mostIDs = maps.Collect(maps.All(s.eventsOf)), len(s.ids)
+	}
+}
+
 func (s *Space) newID(channel cep.Owner, space mad.PortSpace, t ucmabi.QPType) *id {
-	if len(s.ids) >= s.cfg.MaxIDs {
+	if len(s.ids) >= s.cfg.MaxIDs || !s.host.HasRoom() {
 		return nil
 	}
-	for s.nextID++; s.ids[s.nextID] != nil; {
+	s.nextID++
+	for s.nextID == 0 || s.ids[s.nextID] != nil {
 		s.nextID++
 	}
 	i := &id{number: s.nextID, channel: channel, space: space, qpType: t, psn: max(mad.PSN(s.rand.Uint64())&mad.MaxPSN, 1)}
-	s.ids[i.number] = i
+	s.addID(i)
 	return i
+}
+
+func (s *Space) addID(i *id) {
+	s.ids[i.number] = i
+	s.mostIDs = max(s.mostIDs, len(s.ids))
+	s.joinChannel(i)
 }
 
 func (s *Space) device(i *id) *Device {
@@ -223,25 +239,10 @@ func (s *Space) destroy(i *id) {
 	s.leaveAll(i)
 	s.unbind(i)
 	s.detach(i)
+	s.leaveChannel(i)
+	delete(s.listeners, i.number)
 	delete(s.ids, i.number)
 	s.host.Store(journal.CMID, uint64(i.number), nil)
-}
-
-func everyEvent(*event) bool { return true }
-
-// extract takes some of an ID's events out of its channel.
-func (s *Space) extract(i *id, which func(*event) bool) (taken []*event) {
-	if i.queued > 0 {
-		s.setQueue(i.channel, slices.DeleteFunc(s.queues[i.channel], func(e *event) bool {
-			take := e.about == i && which(e)
-			if take {
-				taken = append(taken, e)
-			}
-			return take
-		}))
-		s.events, i.queued = s.events-len(taken), i.queued-len(taken)
-	}
-	return taken
 }
 
 // requestOf is the new ID that an event announces, if it announces one.
@@ -250,28 +251,6 @@ func (s *Space) requestOf(e *event) *id {
 		return nil
 	}
 	return s.ids[e.bytes.id()]
-}
-
-func (s *Space) setQueue(channel cep.Owner, queue []*event) {
-	if s.queues[channel] = queue; len(queue) == 0 {
-		delete(s.queues, channel)
-	}
-}
-
-// CloseChannel destroys every ID of a channel, as closing the device would.
-func (s *Space) CloseChannel(channel cep.Owner) {
-	for _, e := range s.queues[channel] {
-		e.about.queued = 0
-		s.events--
-		s.host.Store(journal.CMEvent, e.serial, nil)
-	}
-	delete(s.queues, channel)
-	for _, i := range s.ids {
-		if i.channel == channel {
-			s.destroy(i)
-		}
-	}
-	maps.DeleteFunc(s.vacated, func(_ mad.ServiceID, c cep.Owner) bool { return c == channel })
 }
 
 const maxVacated = 64
