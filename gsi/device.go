@@ -94,7 +94,8 @@ func (l *Link) readDevice(view sysfs.FS, nic *netdev, known *Link) error {
 func (l *Link) choosePort(view sysfs.FS, nic *netdev) (port sysfs.RDMAPort, err error) {
 	ports := view.RDMAPorts(l.Device)
 	if len(ports) == 0 {
-		return port, fmt.Errorf("RDMA device %s %w", l.Device, ErrGone)
+		// Only netlink says that a device is gone; a file can be unreadable for other reasons.
+		return port, fmt.Errorf("cannot read the ports of RDMA device %s in sysfs", l.Device)
 	}
 	if view.IWARP(l.Device) {
 		return port, fmt.Errorf("%s is an iWARP device, which has no InfiniBand CM to serve: switch the adapter to RoCE, or keep sriov-cni for this network", l.Device)

@@ -111,13 +111,13 @@ func (l *Link) InterfaceOf(ip netip.Addr) VLAN {
 func Describe(ns *netns.NS, spec Spec) (*Link, error) { return Refresh(ns, spec, nil) }
 
 // Refresh is Describe for a link that was once as known says, if that is not nil.
-// It reads less, and while an InfiniBand port is down, it keeps what the subnet
+// It reads less, follows a renamed interface, and while an InfiniBand port is down, it keeps what the subnet
 // manager had given it.
 func Refresh(ns *netns.NS, spec Spec, known *Link) (*Link, error) {
 	link := &Link{Spec: spec, Transport: UDP, Ethernet: true, PortNum: 1, Granted: spec.PKey}
 	var nic netdev
 	err := ns.Do(func() (err error) {
-		nic, err = link.readNetdev()
+		nic, err = link.readNetdev(known)
 		return err
 	})
 	if err != nil {
@@ -127,6 +127,10 @@ func Refresh(ns *netns.NS, spec Spec, known *Link) (*Link, error) {
 		return link, link.followDevice(ns, &nic, known)
 	}
 	link.Adapter = mad.GUIDFromMAC(nic.hardware)
+	// The GUID only stands in for an adapter's, and connections would end with a change.
+	if known != nil && known.IfIndex == link.IfIndex {
+		link.Adapter = known.Adapter
+	}
 	for i, ip := range nic.ips {
 		link.Addresses = append(link.Addresses, Address{mad.GIDFromIP(ip), uint8(i), ip})
 	}
@@ -141,9 +145,20 @@ type netdev struct {
 	childPKey mad.PKey
 }
 
+// findNetdev goes by the index if it can, since the pod may rename its interface.
+func findNetdev(name string, known *Link) (netlink.Link, error) {
+	if known != nil {
+		nic, err := netlink.LinkByIndex(known.IfIndex)
+		if !errors.As(err, new(netlink.LinkNotFoundError)) {
+			return nic, err
+		}
+	}
+	return netlink.LinkByName(name)
+}
+
 // readNetdev runs inside the namespace.
-func (l *Link) readNetdev() (n netdev, err error) {
-	nic, err := netlink.LinkByName(l.IfName)
+func (l *Link) readNetdev(known *Link) (n netdev, err error) {
+	nic, err := findNetdev(l.IfName, known)
 	if errors.As(err, new(netlink.LinkNotFoundError)) {
 		err = ErrGone
 	}
@@ -151,6 +166,7 @@ func (l *Link) readNetdev() (n netdev, err error) {
 		return n, fmt.Errorf("interface %q of the pod %w", l.IfName, err)
 	}
 	attrs := nic.Attrs()
+	l.IfName = attrs.Name
 	l.IfIndex, l.MTU, n.hardware = attrs.Index, roceMTU(attrs.MTU), attrs.HardwareAddr
 	l.Up = attrs.RawFlags&unix.IFF_UP != 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0
 	l.HopLimit4, l.HopLimit6 = readHopLimit("ipv4/ip_default_ttl"), readHopLimit("ipv6/conf/"+l.IfName+"/hop_limit")

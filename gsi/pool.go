@@ -51,6 +51,12 @@ func (p *Pool) Put(ds ...*Datagram) {
 	p.free = append(p.free, ds...)
 }
 
+// isScarce reports that over half of the most that the pool may hold is out.
+func (p *Pool) isScarce() bool {
+	_, inUse := p.Usage()
+	return inUse > p.cfg.Maximum/2
+}
+
 // Usage reports how many datagrams exist, and how many are out.
 func (p *Pool) Usage() (size, inUse int) {
 	p.mu.Lock()

@@ -21,12 +21,15 @@ const (
 	// spareIdle is how long a worker other than the first stays without work.
 	spareIdle = 5 * time.Second
 	// Of maxWorkers, only maxDoubtful serve destinations that are not known to
-	// answer, so that dead ones cannot take them all.
-	maxWorkers, maxDoubtful = 64, 56
+	// answer, so that dead ones cannot take them all. A source address that has
+	// no such worker may have one more, for pods that share the port.
+	maxWorkers, maxDoubtful = 64, 48
 	// answersFor is how long a successful write vouches for its destination.
 	answersFor = 30 * time.Second
 	// The most datagrams that wait, for one destination and for the port.
 	maxQueueLength, maxQueued = 4096, 16384
+	// sourceShare datagrams of each source address wait whatever the others have queued.
+	sourceShare = 32
 	// maxDestinations bounds the destinations that are remembered without a queue.
 	maxDestinations = 1 << 14
 	// closeWait is how long Close goes on sending.
@@ -49,9 +52,17 @@ type destination struct {
 type queue struct {
 	destination
 	datagrams []*Datagram
+	source    *source
 	// active means that it waits for a worker, or has one.
 	active   bool
 	answered time.Time
+}
+
+// source is one of the port's GIDs, and so on RoCE one pod's.
+type source struct {
+	// doubtful wait for a worker, oldest first; doubting counts the workers on such a queue.
+	doubtful         []*queue
+	doubting, queued int
 }
 
 type sender struct {
@@ -63,9 +74,10 @@ type sender struct {
 
 	mu     sync.Mutex
 	queues map[destination]*queue
-	// trusted and doubtful wait for a worker, oldest first.
-	trusted, doubtful []*queue
-	queued, failed    int
+	// trusted wait for a worker, oldest first.
+	trusted        []*queue
+	sources        map[uint8]*source
+	queued, failed int
 	// workers counts them all, and doubting those on a doubtful queue.
 	workers, doubting int
 	// written counts the writes that have ended.
@@ -80,7 +92,7 @@ func newSender(pool *Pool, open func() (writer, error)) (*sender, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &sender{pool: pool, open: open, work: make(chan struct{}, maxWorkers), queues: map[destination]*queue{}, workers: 1}
+	s := &sender{pool: pool, open: open, work: make(chan struct{}, maxWorkers), queues: map[destination]*queue{}, sources: map[uint8]*source{}, workers: 1}
 	s.running.Go(func() { s.serve(first, false) })
 	return s, nil
 }
@@ -91,13 +103,14 @@ func (s *sender) Send(batch []*Datagram) (failed int) {
 	defer s.mu.Unlock()
 	for _, d := range batch {
 		q := s.queueFor(destination{d.GIDIndex, d.RemoteGID, d.RemoteLID})
-		if len(q.datagrams) >= maxQueueLength || s.queued >= maxQueued {
+		crowded := q.source.queued >= sourceShare && (s.queued >= maxQueued || s.pool.isScarce())
+		if crowded || len(q.datagrams) >= maxQueueLength {
 			s.pool.Put(d)
 			s.failed++
 			continue
 		}
 		q.datagrams = append(q.datagrams, d)
-		s.queued++
+		s.countQueued(q, 1)
 		if !q.active {
 			s.offer(q)
 		}
@@ -118,8 +131,16 @@ func (s *sender) queueFor(to destination) *queue {
 			}
 		}
 	}
-	s.queues[to] = &queue{destination: to}
+	if s.sources[to.from] == nil {
+		s.sources[to.from] = &source{}
+	}
+	s.queues[to] = &queue{destination: to, source: s.sources[to.from]}
 	return s.queues[to]
+}
+
+func (s *sender) countQueued(q *queue, change int) {
+	s.queued += change
+	q.source.queued += change
 }
 
 // offer has a queue wait for a worker.
@@ -128,7 +149,7 @@ func (s *sender) offer(q *queue) {
 	if time.Since(q.answered) < answersFor {
 		s.trusted = append(s.trusted, q)
 	} else {
-		s.doubtful = append(s.doubtful, q)
+		q.source.doubtful = append(q.source.doubtful, q)
 	}
 	s.wake()
 	s.watch()
@@ -142,7 +163,18 @@ func (s *sender) wake() {
 }
 
 func (s *sender) hasWork() bool {
-	return len(s.trusted) > 0 || len(s.doubtful) > 0 && s.doubting < maxDoubtful
+	return len(s.trusted) > 0 || s.nextDoubtful() != nil
+}
+
+// nextDoubtful picks, of the sources that may have another worker, the one with the fewest.
+func (s *sender) nextDoubtful() (next *source) {
+	for _, from := range s.sources {
+		allowed := from.doubting == 0 || s.doubting < maxDoubtful
+		if len(from.doubtful) > 0 && allowed && (next == nil || from.doubting < next.doubting) {
+			next = from
+		}
+	}
+	return next
 }
 
 // watch starts another worker if no write ends soon.
@@ -156,7 +188,7 @@ func (s *sender) watch() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.watching = false
-		if !s.closeBy.IsZero() || len(s.trusted)+len(s.doubtful) == 0 {
+		if !s.closeBy.IsZero() || s.queued == 0 {
 			return
 		}
 		if s.written == before && s.hasWork() && s.workers < maxWorkers {
@@ -213,9 +245,14 @@ func (s *sender) sendQueue(w writer) bool {
 	if len(s.trusted) > 0 {
 		q, s.trusted = s.trusted[0], s.trusted[1:]
 	} else {
-		q, s.doubtful = s.doubtful[0], s.doubtful[1:]
+		from := s.nextDoubtful()
+		q, from.doubtful = from.doubtful[0], from.doubtful[1:]
 		s.doubting++
-		defer func() { s.doubting-- }()
+		from.doubting++
+		defer func() {
+			s.doubting--
+			from.doubting--
+		}()
 	}
 	for range min(len(q.datagrams), Batch) {
 		if !s.sendFirst(w, q) {
@@ -239,7 +276,7 @@ func (s *sender) sendFirst(w writer, q *queue) bool {
 	}
 	d := q.datagrams[0]
 	q.datagrams = q.datagrams[1:]
-	s.queued--
+	s.countQueued(q, -1)
 	s.mu.Unlock()
 	unreachable, err := writePatiently(w, d)
 	s.pool.Put(d)
@@ -274,7 +311,7 @@ func writePatiently(w writer, d *Datagram) (unreachable bool, err error) {
 func (s *sender) drop(q *queue) {
 	s.pool.Put(q.datagrams...)
 	s.failed += len(q.datagrams)
-	s.queued -= len(q.datagrams)
+	s.countQueued(q, -len(q.datagrams))
 	q.datagrams = nil
 }
 

@@ -1,6 +1,7 @@
 package gsi
 
 import (
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -117,5 +118,30 @@ func TestSenderRepeatsAndFlushes(t *testing.T) {
 		sent, open := u.state()
 		Equal(t, "what has left", sent, "abc")
 		Equal(t, "the files", open, 0)
+	})
+}
+
+// One pod's dead neighbours fill the port's queues and take every worker that they may.
+func TestPodsThatShareAPortDoNotWaitForEachOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		u := &fakeUmad{dead: map[mad.GID]bool{}}
+		for peer := range byte(250) {
+			u.dead[mad.GID{peer + 1}] = true
+		}
+		s := u.sender(t)
+		defer s.Close()
+		failed := 0
+		for peer := range byte(250) {
+			failed += sendTo(s, peer+1, strings.Repeat("x", 100))
+		}
+		Equal(t, "the queues have overflowed", failed > 0, true)
+		time.Sleep(time.Second / 2)
+		sendTo(s, 250, strings.Repeat("x", 100))
+		first := s.pool.Get()
+		*first = Datagram{GIDIndex: 1, MAD: mad.MAD{'a'}}
+		s.Send([]*Datagram{first})
+		time.Sleep(3 * stuckAfter)
+		sent, _ := u.state()
+		Equal(t, "the other pod's first message to a new peer", sent, "a")
 	})
 }
