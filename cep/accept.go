@@ -30,7 +30,7 @@ type refusal struct {
 	err  error
 }
 
-func (m *Manager) newRequest(in *stimulus, kind input) {
+func (m *Manager) newRequest(in *arguments, kind input) {
 	a := &in.arrival
 	*a = arrival{sidr: kind == msgSIDRReq}
 	if a.sidr {
@@ -57,7 +57,8 @@ func (m *Manager) newRequest(in *stimulus, kind input) {
 		m.force(m.slots.at(slot), msgCrossedREQ)
 		return
 	}
-	if a.listener = m.match(a.req.ServiceID, a.sidr, in.port, &a.path, in.datagram.MAD.PrivateData()); a.listener == nil {
+	a.listener = m.match(a.req.ServiceID, a.sidr, in.port, &a.path, in.datagram.MAD.PrivateData())
+	if a.listener == nil {
 		m.turnAway(in, refusal{reason: mad.RejectInvalidServiceID, drop: DropNoListener})
 		return
 	}
@@ -91,7 +92,7 @@ func (p *port) mirroredHopLimit(stated uint8, arrival *cm.Path) uint8 {
 }
 
 // vet applies every check that needs no listener.
-func (m *Manager) vet(in *stimulus) (no refusal, refused bool) {
+func (m *Manager) vet(in *arguments) (no refusal, refused bool) {
 	a, p, d := &in.arrival, in.port, &in.datagram
 	// Across an InfiniBand router the sender cannot know its LID here.
 	if a.path.RemoteLID == mad.PermissiveLID {
@@ -123,11 +124,12 @@ func (m *Manager) vet(in *stimulus) (no refusal, refused bool) {
 		return refusal{reason: mad.RejectInvalidMTU, drop: DropUnsupported, info: string(rune(p.MTU << 4))}, true
 	}
 	if alt := &a.req.Alternate; !alt.LocalGID.IsZero() {
-		if a.altPort = m.portFor(alt.RemoteGID, p.PKey); !a.altPort.sameAdapterAndPartition(p) {
+		a.altPort = m.portFor(alt.RemoteGID, p.PKey)
+		if !a.altPort.sameAdapterAndPartition(p) {
 			return refusal{reason: mad.RejectInvalidAltGID, drop: DropUnsupported}, true
 		}
 		a.alt = reversed(alt, a.altPort, a.req.MTU)
-		if err := m.admitDetour(a.altPort, &a.alt, a.req.ServiceID, true); err != nil {
+		if err := m.admitAlternate(a.altPort, &a.alt, a.req.ServiceID, true); err != nil {
 			return refusal{reason: mad.RejectInvalidAltGID, drop: DropPolicy, err: err}, true
 		}
 	}
@@ -141,7 +143,7 @@ func (m *Manager) vet(in *stimulus) (no refusal, refused bool) {
 // DeniedInfo is the additional reject information of a denial by policy.
 const DeniedInfo = "denied by policy"
 
-func (m *Manager) admitInbound(in *stimulus, service mad.ServiceID) error {
+func (m *Manager) admitInbound(in *arguments, service mad.ServiceID) error {
 	if m.cfg.Admit == nil {
 		return nil
 	}
@@ -151,7 +153,7 @@ func (m *Manager) admitInbound(in *stimulus, service mad.ServiceID) error {
 }
 
 // turnAway refuses a request and remembers nothing, so a flood costs no memory.
-func (m *Manager) turnAway(in *stimulus, no refusal) {
+func (m *Manager) turnAway(in *arguments, no refusal) {
 	a := &in.arrival
 	in.port.counters.Drops[no.drop]++
 	e := endpoint{port: in.port.ID, version: in.datagram.MAD.Version(), ladder: ladder{born: m.now},
@@ -173,7 +175,7 @@ func (m *Manager) turnAway(in *stimulus, no refusal) {
 		}
 		e.Transport, msg = mad.UD, e.sidrRep(cm.Resolution{Status: status})
 	}
-	m.reflect(&in.datagram, &msg)
+	m.replyTo(&in.datagram, &msg)
 	e.ladder.add(m.now, in.datagram.MAD.Attr(), false)
 	e.ladder.add(m.now, msg.Attr(), true)
 	s := m.end(&e, TurnedAway, &msg)
@@ -181,12 +183,12 @@ func (m *Manager) turnAway(in *stimulus, no refusal) {
 }
 
 // admitRequest gives a request that matched a listener an endpoint of its own.
-func admitRequest(m *Manager, owner *endpoint, in *stimulus) error {
+func admitRequest(m *Manager, owner *endpoint, in *arguments) error {
 	l := in.arrival.listener
 	if l.Datagram && !l.Notify {
 		e := endpoint{Connection: cm.Connection{ServiceID: l.ServiceID, RemoteID: in.arrival.req.LocalID}}
 		msg := e.sidrRep(cm.Resolution{QPN: l.QPN, QKey: l.QKey})
-		m.reflect(&in.datagram, &msg)
+		m.replyTo(&in.datagram, &msg)
 		return nil
 	}
 	if l.full() && l.DropWhenFull {
@@ -212,20 +214,20 @@ func admitRequest(m *Manager, owner *endpoint, in *stimulus) error {
 }
 
 // arrive ties an endpoint to the request in hand, and offers it to the consumer.
-func (m *Manager) arrive(e *endpoint, in *stimulus, state cm.State) {
+func (m *Manager) arrive(e *endpoint, in *arguments, state cm.State) {
 	msg := &in.datagram.MAD
 	e.port, e.version, e.tid, e.since = in.port.ID, msg.Version(), msg.Header().TID, m.now
 	// The active half of a peer-to-peer connect already has its ID and its peer.
 	if e.peer == 0 {
 		e.ladder.born = m.now
-		m.meet(e, in.from)
+		m.setPeer(e, in.from)
 		m.assignID(e)
 	}
 	in.arrival.admitted = e.LocalID
 	m.takeAgreed(e)
 	e.ladder.add(m.now, msg.Attr(), false)
 	e.noteAddresses(msg.PrivateData())
-	m.keep(&e.question, msg)
+	m.keep(&e.request, msg)
 	m.enter(e, state)
 	m.indexRemote(e)
 	m.offer(e)
@@ -236,12 +238,12 @@ func (m *Manager) offer(e *endpoint) {
 	if e.state == cm.SIDRReqRcvd {
 		kind = cm.EventSIDRRequest
 	}
-	if ev := m.emit(e, kind, m.messages.at(e.question)); ev != nil && e.listener != 0 {
+	if ev := m.emit(e, kind, m.messages.at(e.request)); ev != nil && e.listener != 0 {
 		ev.Listener = m.slots.at(e.listener).handle()
 	}
 }
 
-func takeREQ(m *Manager, e *endpoint, in *stimulus) error {
+func takeREQ(m *Manager, e *endpoint, in *arguments) error {
 	a, p := &in.arrival, in.port
 	req := &a.req
 	e.Connection = cm.Connection{ServiceID: req.ServiceID, LocalGUID: p.Adapter, RemoteGUID: req.CAGUID,
@@ -251,15 +253,16 @@ func takeREQ(m *Manager, e *endpoint, in *stimulus) error {
 		RetryCount: req.RetryCount, RNRRetryCount: req.RNRRetryCount,
 		Primary: p.route(a.path, req.Primary.AckTimeout)}
 	e.altPort = 0
-	if e.set(hadAlternate, a.altPort != nil); a.altPort != nil && !e.has(noFailover) {
+	e.set(hadAlternate, a.altPort != nil)
+	if a.altPort != nil && !e.has(noFailover) {
 		e.Alternate, e.altPort = a.altPort.route(a.alt, req.Alternate.AckTimeout), a.altPort.ID
 	}
-	e.patience, e.retries = patience(req.LocalResponseTimeout, a.path.PacketLife), req.MaxCMRetries
+	e.responseTimeout, e.retries = responseTimeout(req.LocalResponseTimeout, a.path.PacketLife), req.MaxCMRetries
 	m.arrive(e, in, cm.REQRcvd)
 	return nil
 }
 
-func sendREP(m *Manager, e *endpoint, in *stimulus) error {
+func sendREP(m *Manager, e *endpoint, in *arguments) error {
 	o, p := &in.request.Offer, m.port(e.port)
 	if err := checkOffer(mad.AttrREP, o, p, in.terms); err != nil {
 		return err
@@ -269,7 +272,7 @@ func sendREP(m *Manager, e *endpoint, in *stimulus) error {
 		return err
 	}
 	m.sampleTurnaround(e)
-	m.settle(e)
+	m.endWait(e)
 	m.drop(&e.answer)
 	e.set(unchecked, in.terms.Linux)
 	m.claimQP(e, qpn)
@@ -298,23 +301,23 @@ func sendREP(m *Manager, e *endpoint, in *stimulus) error {
 	rep.Encode(&msg)
 	msg.Stamp(e.version, e.tid, o.ECE.Options)
 	m.enter(e, cm.REPSent)
-	m.ask(e, &msg, min(e.retries, m.cfg.REPRetries))
+	m.sendRequest(e, &msg, min(e.retries, m.cfg.REPRetries))
 	return nil
 }
 
-func repeatREP(m *Manager, e *endpoint, in *stimulus) error {
+func repeatREP(m *Manager, e *endpoint, in *arguments) error {
 	in.port.counters.Duplicates++
-	m.send(e, m.messages.at(e.question))
+	m.send(e, m.messages.at(e.request))
 	return nil
 }
 
-func takeRTU(m *Manager, e *endpoint, in *stimulus) error {
+func takeRTU(m *Manager, e *endpoint, in *arguments) error {
 	m.answered(e)
 	m.established(e, &in.datagram.MAD)
 	return nil
 }
 
-func establish(m *Manager, e *endpoint, _ *stimulus) error {
+func establish(m *Manager, e *endpoint, _ *arguments) error {
 	m.established(e, nil)
 	return nil
 }

@@ -7,8 +7,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
-// detour is what only connections that change paths need.
-type detour struct {
+// pathChange is what only connections that change paths need.
+type pathChange struct {
 	// offered is the path of the last LAP; former is the primary before migration.
 	offered, former         cm.Route
 	offeredPort, formerPort PortID
@@ -16,11 +16,11 @@ type detour struct {
 	watched peerID
 }
 
-func (m *Manager) detour(e *endpoint) *detour {
-	if m.detours[e.slot] == nil {
-		m.detours[e.slot] = &detour{}
+func (m *Manager) pathChange(e *endpoint) *pathChange {
+	if m.pathChanges[e.slot] == nil {
+		m.pathChanges[e.slot] = &pathChange{}
 	}
-	return m.detours[e.slot]
+	return m.pathChanges[e.slot]
 }
 
 func (p *port) sameAdapterAndPartition(q *port) bool {
@@ -44,8 +44,8 @@ func (m *Manager) checkAlternate(p *port, primary, alternate *cm.Path) (*port, e
 	return alt, nil
 }
 
-// admitDetour keeps an alternate path from leading where a connection may not.
-func (m *Manager) admitDetour(p *port, path *cm.Path, service mad.ServiceID, inbound bool) error {
+// admitAlternate keeps an alternate path from leading where a connection may not.
+func (m *Manager) admitAlternate(p *port, path *cm.Path, service mad.ServiceID, inbound bool) error {
 	if m.cfg.Admit == nil {
 		return nil
 	}
@@ -53,11 +53,11 @@ func (m *Manager) admitDetour(p *port, path *cm.Path, service mad.ServiceID, inb
 		PKey: path.PKey, Foreign: path.PKey.Partition() != p.PKey.Partition()})
 }
 
-// echoed reports whether a message answers our current question. Linux's umad
+// echoed reports whether a message answers our current request. Linux's umad
 // rewrites the upper half of every transaction ID.
 func (e *endpoint) echoed(msg *mad.MAD) bool { return uint32(msg.Header().TID) == uint32(e.tid) }
 
-func sendLAP(m *Manager, e *endpoint, in *stimulus) error {
+func sendLAP(m *Manager, e *endpoint, in *arguments) error {
 	if !e.Active {
 		return cm.ErrRole.With("only the active side loads an alternate path")
 	}
@@ -66,11 +66,11 @@ func sendLAP(m *Manager, e *endpoint, in *stimulus) error {
 	if err != nil {
 		return err
 	}
-	if err := cmp.Or(checkPrivate(mad.AttrLAP, in.private), m.admitDetour(p, &path, e.ServiceID, false)); err != nil {
+	if err := cmp.Or(checkPrivate(mad.AttrLAP, in.private), m.admitAlternate(p, &path, e.ServiceID, false)); err != nil {
 		return err
 	}
 	path.PKey, path.LocalLID, path.MTU = e.Primary.PKey, p.LID, e.Primary.MTU
-	d := m.detour(e)
+	d := m.pathChange(e)
 	d.offered, d.offeredPort = p.route(path, ackTimeout(p.AckDelay, path.PacketLife)), p.ID
 	lap := mad.LAP{IDPair: e.ids(), RemoteQPN: e.RemoteQPN, ResponseTimeout: m.cfg.ResponseTimeout, Path: pathInfo(&d.offered)}
 	copy(lap.PrivateData[:], in.private)
@@ -79,11 +79,11 @@ func sendLAP(m *Manager, e *endpoint, in *stimulus) error {
 	// Counting up lets the peer tell a new LAP from a late copy of an old one.
 	e.tid++
 	m.enter(e, cm.LAPSent)
-	m.ask(e, e.stamp(&msg), e.retries)
+	m.sendRequest(e, e.stamp(&msg), e.retries)
 	return nil
 }
 
-func takeLAP(m *Manager, e *endpoint, in *stimulus) error {
+func takeLAP(m *Manager, e *endpoint, in *arguments) error {
 	if e.Active {
 		in.port.counters.Drops[DropUnexpected]++
 		return nil
@@ -93,7 +93,7 @@ func takeLAP(m *Manager, e *endpoint, in *stimulus) error {
 	primary, tid := m.port(e.port), in.datagram.MAD.Header().TID
 	path := reversed(&lap.Path, primary, e.Primary.MTU)
 	const reordering = 64
-	if d, age := m.detours[e.slot], uint32(e.tid)-uint32(tid); d != nil && !d.offered.IsZero() {
+	if d, age := m.pathChanges[e.slot], uint32(e.tid)-uint32(tid); d != nil && !d.offered.IsZero() {
 		if age == 0 && samePath(&path, &d.offered.Path) {
 			return answerAgain(m, e, in)
 		}
@@ -102,7 +102,7 @@ func takeLAP(m *Manager, e *endpoint, in *stimulus) error {
 		}
 	}
 	e.tid, e.since = tid, m.now
-	d := m.detour(e)
+	d := m.pathChange(e)
 	d.offered, d.offeredPort = cm.Route{Path: path}, 0
 	switch p := m.portFor(path.LocalGID, primary.PKey); {
 	case lap.RemoteQPN != e.LocalQPN:
@@ -113,7 +113,7 @@ func takeLAP(m *Manager, e *endpoint, in *stimulus) error {
 		m.apr(e, mad.APInvalidGID, nil)
 	case samePath(&path, &e.Primary.Path):
 		m.apr(e, mad.APSameAsPrimary, nil)
-	case m.admitDetour(p, &path, e.ServiceID, true) != nil:
+	case m.admitAlternate(p, &path, e.ServiceID, true) != nil:
 		m.apr(e, mad.APRejected, nil)
 	default:
 		path.LocalLID = p.LID
@@ -136,12 +136,12 @@ func (m *Manager) apr(e *endpoint, status mad.APStatus, private []byte) {
 
 // loadOffered makes the last LAP's path the alternate, if its port is still there.
 func (m *Manager) loadOffered(e *endpoint) {
-	if d := m.detour(e); m.portFor(d.offered.LocalGID, d.offered.PKey) == m.port(d.offeredPort) && m.port(d.offeredPort) != nil {
+	if d := m.pathChange(e); m.portFor(d.offered.LocalGID, d.offered.PKey) == m.port(d.offeredPort) && m.port(d.offeredPort) != nil {
 		e.Alternate, e.altPort = d.offered, d.offeredPort
 	}
 }
 
-func sendAPR(m *Manager, e *endpoint, in *stimulus) error {
+func sendAPR(m *Manager, e *endpoint, in *arguments) error {
 	if err := checkPrivate(mad.AttrAPR, in.private); err != nil {
 		return err
 	}
@@ -154,33 +154,34 @@ func sendAPR(m *Manager, e *endpoint, in *stimulus) error {
 	return nil
 }
 
-func takeAPR(m *Manager, e *endpoint, in *stimulus) error {
+func takeAPR(m *Manager, e *endpoint, in *arguments) error {
 	if !e.echoed(&in.datagram.MAD) {
 		return duplicate(m, e, in)
 	}
 	var apr mad.APR
-	if apr.Decode(&in.datagram.MAD); apr.Status == mad.APLoaded {
+	apr.Decode(&in.datagram.MAD)
+	if apr.Status == mad.APLoaded {
 		m.loadOffered(e)
 	}
-	m.settle(e)
+	m.endWait(e)
 	m.enter(e, cm.Established)
 	m.emit(e, cm.EventAltPathReply, &in.datagram.MAD)
 	return nil
 }
 
 // lapTimedOut leaves the connection as it was.
-func lapTimedOut(m *Manager, e *endpoint, _ *stimulus) error {
-	m.settle(e)
+func lapTimedOut(m *Manager, e *endpoint, _ *arguments) error {
+	m.endWait(e)
 	m.enter(e, cm.Established)
 	m.emit(e, cm.EventTimedOut, nil)
 	return nil
 }
 
-func migrated(m *Manager, e *endpoint, _ *stimulus) error {
+func migrated(m *Manager, e *endpoint, _ *arguments) error {
 	if e.Alternate.IsZero() {
 		return cm.ErrState.With("no alternate path is loaded")
 	}
-	d := m.detour(e)
+	d := m.pathChange(e)
 	d.former, d.formerPort = e.Primary, e.port
 	e.Primary, e.port = e.Alternate, e.altPort
 	e.Alternate, e.altPort = cm.Route{}, 0

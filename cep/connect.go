@@ -42,7 +42,8 @@ func (m *Manager) checkPaths(r *cm.Request) (primary, alternate *port, err error
 	if r.Transport != mad.RC && r.Transport != mad.UC && r.Transport != mad.XRC {
 		return nil, nil, cm.ErrTransport.With("a connection is RC, UC or XRC, not %v", r.Transport)
 	}
-	if primary, err = m.checkPath(&r.Path); err == nil && !r.Alternate.IsZero() {
+	primary, err = m.checkPath(&r.Path)
+	if err == nil && !r.Alternate.IsZero() {
 		alternate, err = m.checkAlternate(primary, &r.Path, &r.Alternate)
 	}
 	return primary, alternate, err
@@ -72,7 +73,7 @@ func ackTimeout(ackDelay, packetLife mad.Timeout) mad.Timeout {
 	return min(longer, mad.MaxTimeout)
 }
 
-func patience(response, packetLife mad.Timeout) time.Duration {
+func responseTimeout(response, packetLife mad.Timeout) time.Duration {
 	return min(response, maxPeerTimeout).Duration() + 2*packetLife.Duration()
 }
 
@@ -105,11 +106,11 @@ func (m *Manager) depart(e *endpoint, p *port, r *cm.Request, t Terms) error {
 	e.Connection = cm.Connection{ServiceID: r.ServiceID, LocalGUID: p.Adapter, Transport: r.Transport, Active: true,
 		Primary: p.route(path, ackTimeout(p.AckDelay, path.PacketLife))}
 	e.port, e.version, e.tid = p.ID, cmp.Or(t.Version, p.Version), mad.TID(m.rand.Uint64())
-	e.patience, e.retries = patience(m.cfg.ResponseTimeout, path.PacketLife), m.cfg.REQRetries
+	e.responseTimeout, e.retries = responseTimeout(m.cfg.ResponseTimeout, path.PacketLife), m.cfg.REQRetries
 	e.ladder.born = m.now
 	e.set(unchecked, t.Linux)
 	e.noteAddresses(r.PrivateData)
-	m.meet(e, p.peerAddress(&path))
+	m.setPeer(e, p.peerAddress(&path))
 	m.assignID(e)
 	return nil
 }
@@ -127,7 +128,7 @@ func pathInfo(r *cm.Route) mad.PathInfo {
 	return info
 }
 
-func sendREQ(m *Manager, e *endpoint, in *stimulus) error {
+func sendREQ(m *Manager, e *endpoint, in *arguments) error {
 	r := &in.request
 	p, alt, err := m.checkPaths(r)
 	if err != nil {
@@ -143,7 +144,7 @@ func sendREQ(m *Manager, e *endpoint, in *stimulus) error {
 		return err
 	}
 	if alt != nil {
-		if err := m.admitDetour(alt, &r.Alternate, r.ServiceID, false); err != nil {
+		if err := m.admitAlternate(alt, &r.Alternate, r.ServiceID, false); err != nil {
 			return err
 		}
 	}
@@ -184,7 +185,7 @@ func sendREQ(m *Manager, e *endpoint, in *stimulus) error {
 	req.Encode(&msg)
 	msg.Stamp(e.version, e.tid, r.ECE.Options)
 	m.enter(e, cm.REQSent)
-	m.ask(e, &msg, e.retries)
+	m.sendRequest(e, &msg, e.retries)
 	return nil
 }
 
@@ -193,7 +194,7 @@ func (m *Manager) psn(chosen mad.PSN) mad.PSN {
 	return cmp.Or(chosen, mad.PSN(m.rand.Uint64())) & mad.MaxPSN
 }
 
-func takeREP(m *Manager, e *endpoint, in *stimulus) error {
+func takeREP(m *Manager, e *endpoint, in *arguments) error {
 	var rep mad.REP
 	rep.Decode(&in.datagram.MAD)
 	if rep.LocalID == 0 {
@@ -213,7 +214,7 @@ func takeREP(m *Manager, e *endpoint, in *stimulus) error {
 		m.emit(e, cm.EventRejected, &msg)
 		return forget(m, e, in)
 	}
-	m.settle(e)
+	m.endWait(e)
 	e.RemoteGUID, e.RemoteQPN, e.SendPSN, e.RNRRetryCount = rep.CAGUID, rep.QPN, rep.StartingPSN, rep.RNRRetryCount
 	if e.has(unchecked) {
 		e.InitiatorDepth = rep.ResponderResources
@@ -242,7 +243,7 @@ func (e *endpoint) rtu(private []byte) (msg mad.MAD) {
 	return msg
 }
 
-func sendRTU(m *Manager, e *endpoint, in *stimulus) error {
+func sendRTU(m *Manager, e *endpoint, in *arguments) error {
 	private := in.request.PrivateData
 	if err := checkPrivate(mad.AttrRTU, private); err != nil {
 		return err
@@ -257,7 +258,8 @@ func sendRTU(m *Manager, e *endpoint, in *stimulus) error {
 // sendPlain sends an answer that can be built again from the endpoint, and so
 // is only kept if it has private data.
 func (m *Manager) sendPlain(e *endpoint, msg *mad.MAD, private []byte) {
-	if m.drop(&e.answer); len(private) > 0 {
+	m.drop(&e.answer)
+	if len(private) > 0 {
 		m.keep(&e.answer, msg)
 	}
 	m.send(e, msg)
@@ -272,7 +274,7 @@ func (m *Manager) repeatPlain(e *endpoint, plain *mad.MAD) {
 	m.send(e, plain)
 }
 
-func repeatRTU(m *Manager, e *endpoint, in *stimulus) error {
+func repeatRTU(m *Manager, e *endpoint, in *arguments) error {
 	if !e.Active {
 		in.port.counters.Drops[DropUnexpected]++
 		return nil
@@ -284,7 +286,7 @@ func repeatRTU(m *Manager, e *endpoint, in *stimulus) error {
 }
 
 func (m *Manager) established(e *endpoint, cause *mad.MAD) {
-	m.settle(e)
+	m.endWait(e)
 	m.enter(e, cm.Established)
 	m.Ready.Setups = append(m.Ready.Setups, time.Duration(m.now-e.ladder.born))
 	if e.delegated() {
@@ -295,16 +297,16 @@ func (m *Manager) established(e *endpoint, cause *mad.MAD) {
 
 // cross settles a peer-to-peer connect: the higher adapter GUID, then the
 // higher QP number, stays active.
-func cross(m *Manager, e *endpoint, in *stimulus) error {
+func cross(m *Manager, e *endpoint, in *arguments) error {
 	req := &in.arrival.req
 	if rank := cmp.Or(cmp.Compare(e.LocalGUID, req.CAGUID), cmp.Compare(e.LocalQPN, req.QPN)); rank >= 0 {
 		// The peer may have missed our REQ by being late. A tie is our own REQ
 		// come back, and answering that would never end.
 		if rank > 0 && !e.has(queued) {
-			m.send(e, m.messages.at(e.question))
+			m.send(e, m.messages.at(e.request))
 		}
 		return nil
 	}
-	m.settle(e)
+	m.endWait(e)
 	return takeREQ(m, e, in)
 }

@@ -63,7 +63,7 @@ func (m *Manager) Unanswered(id mad.CommID) (r cm.Request, ok bool) {
 		return r, false
 	}
 	r = cm.Request{ServiceID: e.ServiceID, Transport: e.Transport, Path: e.Primary.Path, Alternate: e.Alternate.Path, Peer: e.has(peerToPeer)}
-	r.PrivateData = slices.Clone(m.messages.at(e.question).PrivateData())
+	r.PrivateData = slices.Clone(m.messages.at(e.request).PrivateData())
 	return r, true
 }
 
@@ -84,10 +84,10 @@ func (m *Manager) Redirect(id mad.CommID, v mad.Version) bool {
 }
 
 func (m *Manager) restamp(e *endpoint, v mad.Version) {
-	question := m.messages.at(e.question)
-	question.Stamp(v, e.tid, question.Header().AttrMod)
+	request := m.messages.at(e.request)
+	request.Stamp(v, e.tid, request.Header().AttrMod)
 	e.version = v
-	m.touch(e)
+	m.markChanged(e)
 }
 
 // awaitDelegate sets no deadline for a REQ or a REP: the peer may extend the wait
@@ -110,7 +110,7 @@ func (m *Manager) GiveUp(id mad.CommID) {
 // Resend sends again the message that an endpoint awaits the answer to.
 func (m *Manager) Resend(id mad.CommID) {
 	if e := m.waiting(id); e != nil {
-		m.touch(e)
+		m.markChanged(e)
 		m.transmit(e)
 	}
 }
@@ -128,7 +128,7 @@ func (m *Manager) waiting(id mad.CommID) *endpoint {
 var kernelReasons = []mad.RejectReason{mad.RejectNoQP, mad.RejectNoResources, 0, mad.RejectConsumer, mad.RejectVendorOptionAbsent}
 
 // checkDelegated refuses a call that the kernel's CM has no command for.
-func checkDelegated(e *endpoint, on input, in *stimulus) error {
+func checkDelegated(e *endpoint, on input, in *arguments) error {
 	var lacks string
 	switch {
 	case !e.delegated() || table[e.state][on] == nil:

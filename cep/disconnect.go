@@ -15,13 +15,13 @@ func (m *Manager) dreq(e *endpoint, private []byte) (msg mad.MAD) {
 }
 
 func (m *Manager) startDisconnect(e *endpoint, private []byte) {
-	m.settle(e)
+	m.endWait(e)
 	msg := m.dreq(e, private)
 	m.enter(e, cm.DREQSent)
-	m.ask(e, &msg, e.retries)
+	m.sendRequest(e, &msg, e.retries)
 }
 
-func sendDREQ(m *Manager, e *endpoint, in *stimulus) error {
+func sendDREQ(m *Manager, e *endpoint, in *arguments) error {
 	if err := checkPrivate(mad.AttrDREQ, in.private); err != nil {
 		return err
 	}
@@ -29,23 +29,23 @@ func sendDREQ(m *Manager, e *endpoint, in *stimulus) error {
 	return nil
 }
 
-// hangUp disconnects for a consumer that did not ask.
-func hangUp(m *Manager, e *endpoint, _ *stimulus) error {
+// disconnectUnasked disconnects for a consumer that did not ask.
+func disconnectUnasked(m *Manager, e *endpoint, _ *arguments) error {
 	m.startDisconnect(e, nil)
 	return nil
 }
 
 // lastDREQ is the one try that a vanishing port allows.
-func lastDREQ(m *Manager, e *endpoint, _ *stimulus) error {
+func lastDREQ(m *Manager, e *endpoint, _ *arguments) error {
 	msg := m.dreq(e, nil)
 	m.send(e, &msg)
 	return nil
 }
 
-func broken(m *Manager, e *endpoint, in *stimulus) error {
+func broken(m *Manager, e *endpoint, in *arguments) error {
 	m.end(e, in.outcome, nil)
 	m.emit(e, cm.EventBroken, nil)
-	e.set(told, true)
+	e.set(lastEventSent, true)
 	return nil
 }
 
@@ -58,8 +58,8 @@ func (m *Manager) breakStale(old *endpoint) {
 	}
 }
 
-func takeDREQ(m *Manager, e *endpoint, in *stimulus) error {
-	m.settle(e)
+func takeDREQ(m *Manager, e *endpoint, in *arguments) error {
+	m.endWait(e)
 	e.tid = in.datagram.MAD.Header().TID
 	m.enter(e, cm.DREQRcvd)
 	m.emit(e, cm.EventDisconnectRequest, &in.datagram.MAD)
@@ -76,7 +76,7 @@ func (e *endpoint) drep(private []byte) (msg mad.MAD) {
 
 // crossDREQ answers at once: our consumer has already agreed to disconnect, and
 // if both sides waited for a second call, neither might ever get its DREP.
-func crossDREQ(m *Manager, e *endpoint, in *stimulus) error {
+func crossDREQ(m *Manager, e *endpoint, in *arguments) error {
 	e.tid = in.datagram.MAD.Header().TID
 	msg := e.drep(nil)
 	m.sendPlain(e, &msg, nil)
@@ -91,7 +91,7 @@ func (m *Manager) finishDisconnect(e *endpoint, private []byte) {
 	m.timeWait(e)
 }
 
-func sendDREP(m *Manager, e *endpoint, in *stimulus) error {
+func sendDREP(m *Manager, e *endpoint, in *arguments) error {
 	if err := checkPrivate(mad.AttrDREP, in.private); err != nil {
 		return err
 	}
@@ -100,19 +100,19 @@ func sendDREP(m *Manager, e *endpoint, in *stimulus) error {
 }
 
 // acknowledge sends the DREP for a consumer that will not.
-func acknowledge(m *Manager, e *endpoint, _ *stimulus) error {
+func acknowledge(m *Manager, e *endpoint, _ *arguments) error {
 	m.finishDisconnect(e, nil)
 	return nil
 }
 
-func repeatDREP(m *Manager, e *endpoint, in *stimulus) error {
+func repeatDREP(m *Manager, e *endpoint, in *arguments) error {
 	msg := e.drep(nil)
 	msg.Stamp(e.version, in.datagram.MAD.Header().TID, 0)
 	m.repeatPlain(e, &msg)
 	return nil
 }
 
-func takeDREP(m *Manager, e *endpoint, in *stimulus) error {
+func takeDREP(m *Manager, e *endpoint, in *arguments) error {
 	m.answered(e)
 	m.timeWait(e)
 	m.emit(e, cm.EventDisconnectReply, &in.datagram.MAD)

@@ -17,8 +17,8 @@ const (
 	peerToPeer
 	// unchecked follows Linux, which neither tracks local QPs nor trims read depths.
 	unchecked
-	// told means that the consumer has had its last event but for time-wait's.
-	told
+	// lastEventSent means that the consumer has had its last event but for time-wait's.
+	lastEventSent
 	holdsLocalQP
 	hadAlternate
 	// A paced message is queued until the peer's window has room, then in the window.
@@ -36,16 +36,16 @@ type endpoint struct {
 	// since is when the current wait began, for us or for the consumer.
 	since  Time
 	giveUp Time
-	// patience is how long one message to the peer may go unanswered.
-	patience time.Duration
-	ladder   ladder
+	// responseTimeout is how long one message to the peer may go unanswered.
+	responseTimeout time.Duration
+	ladder          ladder
 
 	slot, listener Slot
-	// question is the message being retried, or the request being considered;
+	// request is our message that is being retried, or the peer's that is being considered;
 	// answer is what a duplicate of the peer's last message gets.
-	question, answer Slot
-	timer            uint32
-	serial           uint32
+	request, answer Slot
+	timer           uint32
+	serial          uint32
 	// lastOwner outlives a destroy, so that the story of the end has a name on it.
 	owner, lastOwner Owner
 	// The neighbours in the owner's ring; see Manager.owned.
@@ -60,7 +60,7 @@ type endpoint struct {
 
 	state   cm.State
 	version mad.Version
-	// retries is what the REQ allows; tries counts sends of the question.
+	// retries is what the REQ allows; tries counts sends of the request.
 	retries, tries uint8
 	// service is the longest MRA heard in this wait; turnaround is the consumer's own.
 	service, turnaround mad.Timeout
@@ -130,7 +130,7 @@ func (m *Manager) allocate(owner Owner) *endpoint {
 	m.cfg.Node.Used++
 	m.census[cm.Idle]++
 	m.own(e, owner)
-	m.touch(e)
+	m.markChanged(e)
 	return e
 }
 
@@ -139,7 +139,7 @@ func (m *Manager) nextSerial() uint32 {
 	return m.serial
 }
 
-func (m *Manager) touch(e *endpoint) {
+func (m *Manager) markChanged(e *endpoint) {
 	if !e.changed {
 		e.changed = true
 		m.changed = append(m.changed, e.slot)
@@ -181,12 +181,12 @@ func (m *Manager) enter(e *endpoint, s cm.State) {
 	e.state = s
 }
 
-// settle ends the current wait, ours or the consumer's.
-func (m *Manager) settle(e *endpoint) {
+// endWait ends the current wait, ours or the consumer's.
+func (m *Manager) endWait(e *endpoint) {
 	m.disarm(e)
 	m.leaveWindow(e)
 	m.leaveBacklog(e)
-	m.drop(&e.question)
+	m.drop(&e.request)
 	if e.has(peerToPeer) {
 		delete(m.crossing, crossKey{e.peer, e.ServiceID})
 		e.set(peerToPeer, false)
@@ -195,7 +195,7 @@ func (m *Manager) settle(e *endpoint) {
 
 // reset returns an endpoint to IDLE, and frees it if nobody holds it.
 func (m *Manager) reset(e *endpoint) {
-	m.settle(e)
+	m.endWait(e)
 	m.drop(&e.answer)
 	m.enter(e, cm.Idle)
 	m.unindex(e)
@@ -226,7 +226,7 @@ func (m *Manager) drop(slot *Slot) {
 
 // emit tells the consumer, if there is one who still listens.
 func (m *Manager) emit(e *endpoint, kind cm.EventKind, cause *mad.MAD) *cm.Event {
-	if e.owner == 0 || e.has(told) && kind != cm.EventTimeWaitOver {
+	if e.owner == 0 || e.has(lastEventSent) && kind != cm.EventTimeWaitOver {
 		return nil
 	}
 	m.Ready.Events = append(m.Ready.Events, Delivery{Owner: e.owner})

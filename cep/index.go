@@ -98,10 +98,10 @@ func (m *Manager) unindex(e *endpoint) {
 	deleteIf(m.byID, e.LocalID, e.slot)
 	deleteIf(m.byRemoteID, e.remoteIDKey(), e.slot)
 	deleteIf(m.byRemoteQP, e.remoteQPKey(), e.slot)
-	if d := m.detours[e.slot]; d != nil && d.watched != 0 {
+	if d := m.pathChanges[e.slot]; d != nil && d.watched != 0 {
 		m.peers.release(d.watched)
 	}
-	delete(m.detours, e.slot)
+	delete(m.pathChanges, e.slot)
 	m.peers.release(e.peer)
 }
 

@@ -106,7 +106,7 @@ func (m *Manager) reachable(f *cm.Filter) bool {
 	})
 }
 
-func startListening(m *Manager, e *endpoint, in *stimulus) error {
+func startListening(m *Manager, e *endpoint, in *arguments) error {
 	l := &listener{Listening: in.listening, slot: e.slot}
 	attr, state := mad.AttrREQ, cm.Listen
 	if l.Datagram {
@@ -155,11 +155,11 @@ func (m *Manager) match(service mad.ServiceID, datagram bool, p *port, path *cm.
 	return nil
 }
 
-func stopListening(m *Manager, e *endpoint, _ *stimulus) error {
+func stopListening(m *Manager, e *endpoint, _ *arguments) error {
 	l := m.listeners[e.slot]
 	for _, slot := range slices.Sorted(maps.Keys(l.pending)) {
 		request := m.slots.at(slot)
-		m.touch(request)
+		m.markChanged(request)
 		m.emit(request, cm.EventCancelled, nil)
 		if l.Datagram {
 			m.answerQuery(request, cm.Resolution{Status: mad.SIDRRejected})
@@ -196,13 +196,13 @@ func (m *Manager) leaveBacklog(e *endpoint) {
 func (m *Manager) Claim(h cm.Handle) {
 	if e, err := m.find(h); err == nil {
 		m.leaveBacklog(e)
-		m.touch(e)
+		m.markChanged(e)
 	}
 }
 
-func handOff(m *Manager, e *endpoint, in *stimulus) error {
+func handOff(m *Manager, e *endpoint, in *arguments) error {
 	to, p := in.request.ServiceID, m.port(e.port)
-	l := m.match(to, e.state == cm.SIDRReqRcvd, p, &e.Primary.Path, m.messages.at(e.question).PrivateData())
+	l := m.match(to, e.state == cm.SIDRReqRcvd, p, &e.Primary.Path, m.messages.at(e.request).PrivateData())
 	switch {
 	case e.has(holdsLocalQP):
 		return cm.ErrRole.With("a peer-to-peer connect has no listener to hand off from")

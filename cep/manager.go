@@ -134,7 +134,7 @@ type Manager struct {
 	peers         peers
 	listeners     map[Slot]*listener
 	services      map[mad.ServiceID][]*listener
-	detours       map[Slot]*detour
+	pathChanges   map[Slot]*pathChange
 
 	byID       map[mad.CommID]Slot
 	byRemoteID map[peerKey]Slot
@@ -144,7 +144,7 @@ type Manager struct {
 	adapters   []mad.GUID
 
 	turnaround time.Duration
-	in         stimulus
+	in         arguments
 }
 
 // New makes a manager without ports.
@@ -160,7 +160,7 @@ func New(cfg Config, rand Rand) *Manager {
 func (m *Manager) resetTables(size int) {
 	m.slots, m.messages, m.timers = slab[endpoint]{}, slab[mad.MAD]{}, nil
 	m.peers = peers{byAddress: map[peerAddress]peerID{}}
-	m.owned, m.detours = map[Owner]Slot{}, map[Slot]*detour{}
+	m.owned, m.pathChanges = map[Owner]Slot{}, map[Slot]*pathChange{}
 	m.disconnecting = map[PortID]int{}
 	m.listeners, m.services = map[Slot]*listener{}, map[mad.ServiceID][]*listener{}
 	m.byID, m.byLocalQP = make(map[mad.CommID]Slot, size), make(map[localQP]Slot, size)
@@ -208,7 +208,7 @@ func (m *Manager) Footprint() int {
 	// An endpoint's figure has its entries in the indexes, and a listener's its pattern.
 	const endpoint, peer, listener, pathChange = 500, 300, 2000, 200
 	return int(m.slots.size())*endpoint + int(m.messages.size())*mad.Size + int(m.peers.size())*peer +
-		len(m.listeners)*listener + len(m.detours)*pathChange
+		len(m.listeners)*listener + len(m.pathChanges)*pathChange
 }
 
 // emptied keeps a buffer for the next turn, unless a burst made it large.
@@ -226,7 +226,7 @@ type Usage struct{ Endpoints, Listeners, Timers, Datagrams, Peers, IndexEntries 
 func (m *Manager) Usage() Usage {
 	return Usage{m.slots.used, len(m.listeners), len(m.timers), m.messages.used, len(m.peers.byAddress),
 		len(m.byID) + len(m.byRemoteID) + len(m.byRemoteQP) + len(m.byLocalQP) +
-			len(m.crossing) + len(m.detours) + len(m.services) + len(m.owned) + len(m.disconnecting) + m.peers.asked}
+			len(m.crossing) + len(m.pathChanges) + len(m.services) + len(m.owned) + len(m.disconnecting) + m.peers.asked}
 }
 
 // Census counts the endpoints in each state.

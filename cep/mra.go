@@ -32,7 +32,7 @@ func (m *Manager) mra(e *endpoint, service mad.Timeout, private []byte) {
 	m.enter(e, next)
 }
 
-func sendMRA(m *Manager, e *endpoint, in *stimulus) error {
+func sendMRA(m *Manager, e *endpoint, in *arguments) error {
 	if err := checkPrivate(mad.AttrMRA, in.private); err != nil {
 		return err
 	}
@@ -43,8 +43,8 @@ func sendMRA(m *Manager, e *endpoint, in *stimulus) error {
 	return nil
 }
 
-// stall answers a duplicate that arrives while the consumer is still thinking.
-func stall(m *Manager, e *endpoint, in *stimulus) error {
+// answerWithMRA answers a duplicate that arrives while the consumer is still thinking.
+func answerWithMRA(m *Manager, e *endpoint, in *arguments) error {
 	in.port.counters.Duplicates++
 	m.mra(e, cmp.Or(e.turnaround, mad.TimeoutFor(8*m.turnaround)), nil)
 	return nil
@@ -52,7 +52,7 @@ func stall(m *Manager, e *endpoint, in *stimulus) error {
 
 // extendWait takes an MRA. Only a longer service time than the last one counts,
 // or a peer could keep us waiting for ever by repeating itself.
-func extendWait(m *Manager, e *endpoint, in *stimulus) error {
+func extendWait(m *Manager, e *endpoint, in *arguments) error {
 	var mra mad.MRA
 	mra.Decode(&in.datagram.MAD)
 	service := min(max(mra.ServiceTimeout, 1), maxServiceTimeout)
@@ -67,7 +67,7 @@ func extendWait(m *Manager, e *endpoint, in *stimulus) error {
 	e.service = service
 	// We still ask again at the spec's interval, since the answer may be a REJ,
 	// which nobody retries.
-	m.arm(e, min(m.now.add(e.patience), e.giveUp))
+	m.arm(e, min(m.now.add(e.responseTimeout), e.giveUp))
 	m.enter(e, [...]cm.State{cm.REPWait, cm.MRAREPRcvd, cm.MRALAPRcvd}[mra.Subject])
 	m.emit(e, cm.EventMRA, &in.datagram.MAD)
 	return nil

@@ -60,7 +60,7 @@ func (m *Manager) DestroySome(owner Owner, limit int) (done bool) {
 func (m *Manager) Transfer(h cm.Handle, to Owner) {
 	if e, err := m.find(h); err == nil {
 		m.own(e, to)
-		m.touch(e)
+		m.markChanged(e)
 	}
 }
 

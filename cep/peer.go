@@ -68,15 +68,15 @@ func (ps *peers) release(id peerID) {
 	}
 }
 
-// meet ties an endpoint to the peer at the far end of its primary path.
-func (m *Manager) meet(e *endpoint, a peerAddress) {
+// setPeer ties an endpoint to the peer at the far end of its primary path.
+func (m *Manager) setPeer(e *endpoint, a peerAddress) {
 	e.peer = m.peers.acquire(a)
 }
 
 // watchedPeer is the peer whose silence breaks a connection. After a migration that is
 // not e.peer, under which late copies of the handshake must still find the endpoint.
 func (m *Manager) watchedPeer(e *endpoint) peerID {
-	if d := m.detours[e.slot]; d != nil && d.watched != 0 {
+	if d := m.pathChanges[e.slot]; d != nil && d.watched != 0 {
 		return d.watched
 	}
 	return e.peer
@@ -84,7 +84,7 @@ func (m *Manager) watchedPeer(e *endpoint) peerID {
 
 // watchPrimary has Watch follow a primary path that has migrated.
 func (m *Manager) watchPrimary(e *endpoint) {
-	d, before := m.detour(e), m.watchedPeer(e)
+	d, before := m.pathChange(e), m.watchedPeer(e)
 	after := m.peers.acquire(m.port(e.port).peerAddress(&e.Primary.Path))
 	if e.state.Connected() {
 		m.peers.at(before).countConnection(e, false, m.now)

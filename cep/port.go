@@ -166,7 +166,7 @@ func (m *Manager) review(p *port, lostAll bool, loss input) {
 	m.each(func(e *endpoint) bool {
 		if e.altPort == p.ID && !follow(e, &e.Alternate) {
 			e.Alternate, e.altPort = cm.Route{}, 0
-			m.touch(e)
+			m.markChanged(e)
 		}
 		if e.port == p.ID && !follow(e, &e.Primary) {
 			m.force(e, loss)
@@ -181,15 +181,15 @@ func (m *Manager) review(p *port, lostAll bool, loss input) {
 	}
 }
 
-func portGone(m *Manager, e *endpoint, _ *stimulus) error {
+func portGone(m *Manager, e *endpoint, _ *arguments) error {
 	m.end(e, PortLost, nil)
 	m.emit(e, cm.EventPortGone, nil)
-	e.set(told, true)
+	e.set(lastEventSent, true)
 	return nil
 }
 
 // release frees a connection without a time-wait: its port has no QPs any more.
-func release(m *Manager, e *endpoint, _ *stimulus) error {
+func release(m *Manager, e *endpoint, _ *arguments) error {
 	if e.state == cm.TimeWait {
 		return timeWaitOver(m, e, nil)
 	}

@@ -40,7 +40,7 @@ func (m *Manager) Receive(d *Datagram) {
 		sender, receiver := d.MAD.IDs()
 		var msg mad.MAD
 		(&mad.DREP{IDPair: mad.IDPair{LocalID: receiver, RemoteID: sender}}).Encode(&msg)
-		m.reflect(d, &msg)
+		m.replyTo(d, &msg)
 		if receiver != 0 {
 			p.counters.Drops[why]++
 		}
@@ -54,7 +54,7 @@ func (m *Manager) Receive(d *Datagram) {
 
 // addressee finds the endpoint that a message may act on: the one whose port,
 // peer and both IDs it has.
-func (m *Manager) addressee(in *stimulus, kind input) (*endpoint, DropReason) {
+func (m *Manager) addressee(in *arguments, kind input) (*endpoint, DropReason) {
 	msg := &in.datagram.MAD
 	sender, receiver := msg.IDs()
 	slot := m.byID[receiver]
@@ -73,7 +73,8 @@ func (m *Manager) addressee(in *stimulus, kind input) (*endpoint, DropReason) {
 		return nil, DropUnknownID
 	case kind == msgDREQ:
 		var dreq mad.DREQ
-		if dreq.Decode(msg); dreq.RemoteQPN != e.LocalQPN {
+		dreq.Decode(msg)
+		if dreq.RemoteQPN != e.LocalQPN {
 			return nil, DropWrongQP
 		}
 	}
@@ -82,7 +83,7 @@ func (m *Manager) addressee(in *stimulus, kind input) (*endpoint, DropReason) {
 
 // comesFromPeer allows any of the connection's paths, since the two ends do not
 // migrate at the same instant.
-func (m *Manager) comesFromPeer(e *endpoint, in *stimulus) bool {
+func (m *Manager) comesFromPeer(e *endpoint, in *arguments) bool {
 	over := func(port PortID, r *cm.Route) bool {
 		return port == in.port.ID && r.LocalGID == in.datagram.Path.LocalGID &&
 			in.port.leadsTo(&r.Path, in.from)
@@ -90,7 +91,7 @@ func (m *Manager) comesFromPeer(e *endpoint, in *stimulus) bool {
 	if over(e.port, &e.Primary) || over(e.altPort, &e.Alternate) {
 		return true
 	}
-	d := m.detours[e.slot]
+	d := m.pathChanges[e.slot]
 	return d != nil && (over(d.formerPort, &d.former) || over(d.offeredPort, &d.offered))
 }
 
@@ -128,13 +129,13 @@ func messageInput(msg *mad.MAD) (input, bool) {
 }
 
 // duplicate ignores a message that has been dealt with.
-func duplicate(_ *Manager, _ *endpoint, in *stimulus) error {
+func duplicate(_ *Manager, _ *endpoint, in *arguments) error {
 	in.port.counters.Duplicates++
 	return nil
 }
 
 // answerAgain repeats the last answer, if it was to this message.
-func answerAgain(m *Manager, e *endpoint, in *stimulus) error {
+func answerAgain(m *Manager, e *endpoint, in *arguments) error {
 	in.port.counters.Duplicates++
 	if e.answer != 0 && answers(m.messages.at(e.answer).Attr(), in.datagram.MAD.Attr()) {
 		m.send(e, m.messages.at(e.answer))
@@ -142,16 +143,16 @@ func answerAgain(m *Manager, e *endpoint, in *stimulus) error {
 	return nil
 }
 
-func answers(answer, question mad.Attr) bool {
+func answers(answer, request mad.Attr) bool {
 	switch answer {
 	case mad.AttrREJ:
-		return question == mad.AttrREQ || question == mad.AttrREP
+		return request == mad.AttrREQ || request == mad.AttrREP
 	case mad.AttrSIDRRep:
-		return question == mad.AttrSIDRReq
+		return request == mad.AttrSIDRReq
 	case mad.AttrMRA:
 		return true
 	default:
-		return answer == mad.AttrAPR && question == mad.AttrLAP
+		return answer == mad.AttrAPR && request == mad.AttrLAP
 	}
 }
 
@@ -161,7 +162,7 @@ func (m *Manager) Awaits(d *Datagram) bool {
 	if p == nil {
 		return false
 	}
-	in := stimulus{datagram: *d, port: p, from: p.peerAddress(&d.Path)}
+	in := arguments{datagram: *d, port: p, from: p.peerAddress(&d.Path)}
 	e, _ := m.addressee(&in, msgREP)
 	return e != nil && (e.state == cm.REQSent || e.state == cm.SIDRReqSent)
 }
@@ -175,7 +176,7 @@ func (m *Manager) Reissue(d *Datagram, v mad.Version) {
 	e := m.slots.at(m.byID[id])
 	// A delegated request has no timer, so a restart does not keep its deadline.
 	if e.giveUp == 0 {
-		e.giveUp = m.now.add(e.patience * time.Duration(e.retries+1))
+		e.giveUp = m.now.add(e.responseTimeout * time.Duration(e.retries+1))
 	}
 	e.tries = 0
 	m.restamp(e, v)

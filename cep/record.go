@@ -21,7 +21,7 @@ func (m *Manager) Record(buf []byte, slot Slot) (record []byte, ok bool) {
 		return buf, false
 	}
 	e := m.slots.at(slot)
-	c, extra := codec.Writer(buf), stored{deadline: Never, listener: m.listeners[slot], detour: m.detours[slot]}
+	c, extra := codec.Writer(buf), stored{deadline: Never, listener: m.listeners[slot], pathChange: m.pathChanges[slot]}
 	if e.timer != 0 {
 		extra.deadline = m.timers[e.timer-1].at
 	}
@@ -34,10 +34,10 @@ func (m *Manager) Record(buf []byte, slot Slot) (record []byte, ok bool) {
 
 // stored is what a record holds that lives outside the endpoint.
 type stored struct {
-	deadline Time
-	peer     peerAddress
-	listener *listener
-	detour   *detour
+	deadline   Time
+	peer       peerAddress
+	listener   *listener
+	pathChange *pathChange
 }
 
 // walk is the stored format. A change to it needs a new journal version.
@@ -62,7 +62,7 @@ func (m *Manager) walk(c *codec.Coder, e *endpoint, x *stored) {
 	codec.Int(c, &e.listener)
 	codec.Int(c, &e.version)
 	codec.Int(c, &e.tid)
-	codec.Int(c, &e.patience)
+	codec.Int(c, &e.responseTimeout)
 	codec.Int(c, &e.retries)
 	codec.Int(c, &e.since)
 	codec.Int(c, &x.peer.port)
@@ -74,14 +74,15 @@ func (m *Manager) walk(c *codec.Coder, e *endpoint, x *stored) {
 		codec.Int(c, &e.tries)
 		codec.Int(c, &e.service)
 	}
-	if codec.Int(c, &e.ipVersion); e.ipVersion != 0 {
+	codec.Int(c, &e.ipVersion)
+	if e.ipVersion != 0 {
 		c.Array(e.localIP[:])
 		c.Array(e.remoteIP[:])
 		codec.Int(c, &e.localPort)
 		codec.Int(c, &e.remotePort)
 	}
 	e.ladder.walk(c)
-	for _, slot := range [...]*Slot{&e.question, &e.answer} {
+	for _, slot := range [...]*Slot{&e.request, &e.answer} {
 		if c.Optional(*slot != 0) {
 			if c.Reading() {
 				*slot = m.messages.take()
@@ -89,14 +90,14 @@ func (m *Manager) walk(c *codec.Coder, e *endpoint, x *stored) {
 			c.Padded(m.messages.at(*slot)[:])
 		}
 	}
-	if c.Optional(x.detour != nil) {
+	if c.Optional(x.pathChange != nil) {
 		if c.Reading() {
-			x.detour = &detour{}
+			x.pathChange = &pathChange{}
 		}
-		c.Route(&x.detour.offered)
-		c.Route(&x.detour.former)
-		codec.Int(c, &x.detour.offeredPort)
-		codec.Int(c, &x.detour.formerPort)
+		c.Route(&x.pathChange.offered)
+		c.Route(&x.pathChange.former)
+		codec.Int(c, &x.pathChange.offeredPort)
+		codec.Int(c, &x.pathChange.formerPort)
 	}
 }
 
@@ -149,14 +150,14 @@ func (m *Manager) Restore(records []Saved) error {
 				m.ports, lost = append(m.ports, &port{Port: Port{ID: id}, closed: true}), append(lost, id)
 			}
 		}
-		if d := m.detours[slot]; d != nil && d.formerPort != 0 {
+		if d := m.pathChanges[slot]; d != nil && d.formerPort != 0 {
 			m.watchPrimary(e)
 		}
 		// The window's count is not stored; whoever was in it or waiting starts anew.
 		waiting := e.has(queued)
 		e.set(queued|inWindow, false)
 		if waiting && m.enterWindow(e) {
-			m.touch(e)
+			m.markChanged(e)
 			m.transmit(e)
 		}
 	}
@@ -192,7 +193,7 @@ func (m *Manager) restoreOne(r Saved) error {
 	m.census[cm.Idle]++
 	m.own(e, owner)
 	if e.port != 0 {
-		m.meet(e, extra.peer)
+		m.setPeer(e, extra.peer)
 		m.byID[e.LocalID] = e.slot
 	}
 	m.enter(e, state)
@@ -206,8 +207,8 @@ func (m *Manager) restoreOne(r Saved) error {
 	if extra.deadline != Never {
 		m.arm(e, extra.deadline)
 	}
-	if extra.detour != nil {
-		m.detours[e.slot] = extra.detour
+	if extra.pathChange != nil {
+		m.pathChanges[e.slot] = extra.pathChange
 	}
 	if l := extra.listener; l != nil {
 		l.Discriminator, l.pattern, e.ServiceID = bytes.Clone(l.Discriminator), patternOf(&l.Filter), l.ServiceID
@@ -225,6 +226,6 @@ func (m *Manager) consistent(e *endpoint, x *stored) bool {
 		return e.port == 0 && e.flags&^(timeWaitEvent|noFailover) == 0 &&
 			(x.listener == nil || int(x.listener.Offset)+len(x.listener.Discriminator) <= keySize-atPrivate)
 	}
-	needsQuestion := table[e.state][timerRetry] != nil || table[e.state][callHandOff] != nil
-	return e.port != 0 && (e.question != 0) == needsQuestion && (needsQuestion || !e.has(queued))
+	needsRequest := table[e.state][timerRetry] != nil || table[e.state][callHandOff] != nil
+	return e.port != 0 && (e.request != 0) == needsRequest && (needsRequest || !e.has(queued))
 }

@@ -29,7 +29,7 @@ func (e *endpoint) rej(subject mad.Subject, r cm.Rejection) (msg mad.MAD) {
 	return msg
 }
 
-func reject(m *Manager, e *endpoint, in *stimulus) error {
+func reject(m *Manager, e *endpoint, in *arguments) error {
 	r := in.rejection
 	if err := checkPrivate(mad.AttrREJ, r.PrivateData); err != nil {
 		return err
@@ -46,13 +46,13 @@ func reject(m *Manager, e *endpoint, in *stimulus) error {
 }
 
 // refuse rejects for a consumer that did not answer.
-func refuse(m *Manager, e *endpoint, _ *stimulus) error {
+func refuse(m *Manager, e *endpoint, _ *arguments) error {
 	m.sendREJ(e, cm.Rejection{Reason: mad.RejectConsumer})
 	return nil
 }
 
 // withdrawREP tells a peer whose RTU never came that we have given up.
-func withdrawREP(m *Manager, e *endpoint, _ *stimulus) error {
+func withdrawREP(m *Manager, e *endpoint, _ *arguments) error {
 	m.sendREJ(e, e.timeoutRejection())
 	return nil
 }
@@ -82,7 +82,7 @@ func (e *endpoint) timeoutRejection() cm.Rejection {
 }
 
 // withdrawREQ makes the peer forget a request that we no longer wait for.
-func withdrawREQ(m *Manager, e *endpoint, _ *stimulus) error {
+func withdrawREQ(m *Manager, e *endpoint, _ *arguments) error {
 	if e.tries > 0 {
 		msg := e.rej(mad.SubjectOther, e.timeoutRejection())
 		m.respond(e, &msg)
@@ -91,7 +91,7 @@ func withdrawREQ(m *Manager, e *endpoint, _ *stimulus) error {
 	return nil
 }
 
-func requestRejected(m *Manager, e *endpoint, in *stimulus) error {
+func requestRejected(m *Manager, e *endpoint, in *arguments) error {
 	var rej mad.REJ
 	rej.Decode(&in.datagram.MAD)
 	m.answered(e)
@@ -113,24 +113,24 @@ func (m *Manager) takeREJ(e *endpoint, kind cm.EventKind) {
 	m.emit(e, kind, &m.in.datagram.MAD)
 }
 
-func replyRejected(m *Manager, e *endpoint, _ *stimulus) error {
+func replyRejected(m *Manager, e *endpoint, _ *arguments) error {
 	m.takeREJ(e, cm.EventRejected)
 	return nil
 }
 
 // rejectedLate is a peer that gave up before our RTU reached it.
-func rejectedLate(m *Manager, e *endpoint, _ *stimulus) error {
+func rejectedLate(m *Manager, e *endpoint, _ *arguments) error {
 	m.takeREJ(e, cm.EventBroken)
 	return nil
 }
 
-func timedOut(m *Manager, e *endpoint, _ *stimulus) error {
+func timedOut(m *Manager, e *endpoint, _ *arguments) error {
 	m.end(e, Unanswered, nil)
 	m.emit(e, cm.EventTimedOut, nil)
 	return nil
 }
 
-func cancelled(m *Manager, e *endpoint, _ *stimulus) error {
+func cancelled(m *Manager, e *endpoint, _ *arguments) error {
 	m.end(e, Abandoned, nil)
 	m.emit(e, cm.EventCancelled, nil)
 	return nil

@@ -3,12 +3,12 @@ package cep
 import "time"
 
 // An early retry repairs a loss long before the spec's interval would. But a
-// question that is merely waiting its turn gets no answer sooner for being asked
+// request that is merely waiting its turn gets no answer sooner for being asked
 // again, and makes a storm worse. So the node's load puts early retries off.
 const (
-	// busyTrips is how many round trips a question waits while answers keep coming.
+	// busyTrips is how many round trips a request waits while answers keep coming.
 	busyTrips = 8
-	// eachUnanswered is how long every question in the node's windows makes the others wait.
+	// eachUnanswered is how long every request in the node's windows makes the others wait.
 	eachUnanswered = time.Millisecond
 )
 
@@ -19,14 +19,14 @@ type load struct {
 	answeredAt Time
 }
 
-// explains is how long the load accounts for a question's going unanswered.
+// explains is how long the load accounts for a request's going unanswered.
 func (l *load) explains(asked Time, floor time.Duration) Time {
 	flowing := min(asked.add(busyTrips*l.roundTrip), l.answeredAt.add(max(floor, l.roundTrip)))
 	return max(flowing, asked.add(time.Duration(l.unanswered)*eachUnanswered))
 }
 
-func retry(m *Manager, e *endpoint, _ *stimulus) error {
-	if later := min(m.cfg.Node.load.explains(e.since, m.cfg.RetryFloor), e.since.add(e.patience), e.giveUp); later > m.now {
+func retry(m *Manager, e *endpoint, _ *arguments) error {
+	if later := min(m.cfg.Node.load.explains(e.since, m.cfg.RetryFloor), e.since.add(e.responseTimeout), e.giveUp); later > m.now {
 		// The storm may end sooner.
 		m.arm(e, min(later, m.now.add(max(m.cfg.RetryFloor, time.Duration(m.now-e.since)/2))))
 		return nil
@@ -38,9 +38,9 @@ func retry(m *Manager, e *endpoint, _ *stimulus) error {
 	return nil
 }
 
-// answered notes word from the peer about our question.
+// answered notes word from the peer about our request.
 func (m *Manager) answered(e *endpoint) {
-	if l, took := &m.cfg.Node.load, min(time.Duration(m.now-e.since), e.patience); e.tries > 0 && !e.delegated() {
+	if l, took := &m.cfg.Node.load, min(time.Duration(m.now-e.since), e.responseTimeout); e.tries > 0 && !e.delegated() {
 		// After a retry we cannot tell which send was answered. Counting none of the
 		// time would keep a slow peer's retries early for ever, and counting all of
 		// it would let losses put them off further and further.

@@ -42,36 +42,36 @@ func (m *Manager) respond(e *endpoint, msg *mad.MAD) {
 	m.send(e, msg)
 }
 
-// reflect answers a message without the help of an endpoint.
-func (m *Manager) reflect(to *Datagram, msg *mad.MAD) {
+// replyTo answers a message without the help of an endpoint.
+func (m *Manager) replyTo(to *Datagram, msg *mad.MAD) {
 	d := m.datagram(to.Port, &to.Path)
 	d.MAD = *msg
 	d.MAD.Stamp(to.MAD.Version(), to.MAD.Header().TID, 0)
 	m.countSent(d)
 }
 
-// ask sends a message that needs an answer, and retries it until the spec's
-// deadline: retries + 1 times the endpoint's patience.
-func (m *Manager) ask(e *endpoint, msg *mad.MAD, retries uint8) {
-	m.keep(&e.question, msg)
+// sendRequest sends a message that needs an answer, and retries it until the spec's
+// deadline: retries + 1 times the endpoint's responseTimeout.
+func (m *Manager) sendRequest(e *endpoint, msg *mad.MAD, retries uint8) {
+	m.keep(&e.request, msg)
 	e.tries, e.service = 0, 0
-	e.giveUp = m.now.add(e.patience * time.Duration(retries+1))
+	e.giveUp = m.now.add(e.responseTimeout * time.Duration(retries+1))
 	if attr := msg.Attr(); e.delegated() || attr != mad.AttrREQ && attr != mad.AttrDREQ || m.enterWindow(e) {
 		m.transmit(e)
 	}
 }
 
-// transmit sends the question and sets the timer for its next try.
+// transmit sends the request and sets the timer for its next try.
 func (m *Manager) transmit(e *endpoint) {
 	if e.tries == 0 {
 		e.since = m.now
 	}
-	gap := e.patience
+	gap := e.responseTimeout
 	if floor := m.cfg.RetryFloor; floor > 0 && e.service == 0 && e.tries < 16 {
 		gap = min(gap, floor<<e.tries)
 	}
 	e.tries = min(e.tries, 254) + 1
-	m.send(e, m.messages.at(e.question))
+	m.send(e, m.messages.at(e.request))
 	if e.delegated() {
 		m.awaitDelegate(e)
 		return

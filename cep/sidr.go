@@ -8,7 +8,7 @@ import (
 // A query is sent at least this often before its time is up.
 const sidrTries = 4
 
-func sendQuery(m *Manager, e *endpoint, in *stimulus) error {
+func sendQuery(m *Manager, e *endpoint, in *arguments) error {
 	r := &in.request
 	p, err := m.checkPath(&r.Path)
 	if err != nil {
@@ -25,15 +25,16 @@ func sendQuery(m *Manager, e *endpoint, in *stimulus) error {
 	copy(q.PrivateData[:], r.PrivateData)
 	var msg mad.MAD
 	q.Encode(&msg)
-	e.patience = (m.cfg.SIDRTimeout + 2*r.Path.PacketLife.Duration()) / sidrTries
+	e.responseTimeout = (m.cfg.SIDRTimeout + 2*r.Path.PacketLife.Duration()) / sidrTries
 	m.enter(e, cm.SIDRReqSent)
-	m.ask(e, e.stamp(&msg), sidrTries-1)
+	m.sendRequest(e, e.stamp(&msg), sidrTries-1)
 	return nil
 }
 
-func takeResolution(m *Manager, e *endpoint, in *stimulus) error {
+func takeResolution(m *Manager, e *endpoint, in *arguments) error {
 	var rep mad.SIDRRep
-	if rep.Decode(&in.datagram.MAD); rep.Status == mad.SIDRSuccess {
+	rep.Decode(&in.datagram.MAD)
+	if rep.Status == mad.SIDRSuccess {
 		e.RemoteQPN = rep.QPN
 		m.takeAgreed(e)
 		m.end(e, Closed, nil)
@@ -45,12 +46,12 @@ func takeResolution(m *Manager, e *endpoint, in *stimulus) error {
 	return nil
 }
 
-func takeQuery(m *Manager, e *endpoint, in *stimulus) error {
+func takeQuery(m *Manager, e *endpoint, in *arguments) error {
 	a := &in.arrival
 	e.Connection = cm.Connection{ServiceID: a.req.ServiceID, LocalGUID: in.port.Adapter, RemoteID: a.req.LocalID,
 		Transport: mad.UD, Primary: in.port.route(a.path, 0)}
 	// A SIDR_REQ does not say when it will be retried, so assume a peer like us.
-	e.patience = patience(m.cfg.ResponseTimeout, 0)
+	e.responseTimeout = responseTimeout(m.cfg.ResponseTimeout, 0)
 	m.arrive(e, in, cm.SIDRReqRcvd)
 	return nil
 }
@@ -77,7 +78,7 @@ func (m *Manager) answerQuery(e *endpoint, r cm.Resolution) {
 	m.forget(e)
 }
 
-func resolve(m *Manager, e *endpoint, in *stimulus) error {
+func resolve(m *Manager, e *endpoint, in *arguments) error {
 	if err := checkPrivate(mad.AttrSIDRRep, in.resolution.PrivateData); err != nil {
 		return err
 	}
@@ -88,7 +89,7 @@ func resolve(m *Manager, e *endpoint, in *stimulus) error {
 	return nil
 }
 
-func refuseQuery(m *Manager, e *endpoint, _ *stimulus) error {
+func refuseQuery(m *Manager, e *endpoint, _ *arguments) error {
 	m.answerQuery(e, cm.Resolution{Status: mad.SIDRRejected})
 	return nil
 }

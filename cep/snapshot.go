@@ -175,13 +175,14 @@ type Listener struct {
 	cm.Listening
 	Owner   Owner
 	Pending int
+	Slot    Slot
 }
 
 // Listeners lists the listeners and registrations.
 func (m *Manager) Listeners() []Listener {
 	var all []Listener
 	for _, slot := range slices.Sorted(maps.Keys(m.listeners)) {
-		all = append(all, Listener{m.listeners[slot].Listening, m.slots.at(slot).owner, len(m.listeners[slot].pending)})
+		all = append(all, Listener{m.listeners[slot].Listening, m.slots.at(slot).owner, len(m.listeners[slot].pending), slot})
 	}
 	return all
 }

@@ -64,9 +64,9 @@ func (i input) String() string {
 		"break", "abort", "port closing", "port gone", "retry timer", "deadline"}[i]
 }
 
-// stimulus holds the arguments of the input being handled. It lives in the
+// arguments are those of the input being handled. It lives in the
 // manager, so that a call through the table allocates nothing.
-type stimulus struct {
+type arguments struct {
 	datagram Datagram
 	port     *port
 	from     peerAddress
@@ -86,7 +86,7 @@ type stimulus struct {
 }
 
 // An action either returns an error before it changes anything, or succeeds.
-type action func(*Manager, *endpoint, *stimulus) error
+type action func(*Manager, *endpoint, *arguments) error
 
 // rule says what some states do with an input: the actions, in order, and the
 // other states that they can lead to.
@@ -104,24 +104,24 @@ func do(a ...action) []action         { return a }
 // counted, and a call fails with cm.ErrState.
 func rules() []rule {
 	var (
-		idle       = states(cm.Idle)
-		timeWait   = states(cm.TimeWait)
-		listening  = states(cm.Listen, cm.Registered)
-		awaitREP   = states(cm.REQSent, cm.REPWait)
-		weighREP   = states(cm.REPRcvd, cm.MRAREPSent)
-		weighREQ   = states(cm.REQRcvd, cm.MRAREQSent)
-		awaitRTU   = states(cm.REPSent, cm.MRAREPRcvd)
-		up         = states(cm.Established)
-		awaitAPR   = states(cm.LAPSent, cm.MRALAPRcvd)
-		weighLAP   = states(cm.LAPRcvd, cm.MRALAPSent)
-		connected  = slices.Concat(up, awaitAPR, weighLAP)
-		dreqSent   = states(cm.DREQSent)
-		oweDREP    = states(cm.DREQRcvd, cm.SimDREQRcvd)
-		awaitDREP  = states(cm.DREQSent, cm.SimDREQRcvd)
-		querying   = states(cm.SIDRReqSent)
-		weighQuery = states(cm.SIDRReqRcvd)
-		opening    = slices.Concat(weighREP, awaitRTU)
-		closing    = slices.Concat(dreqSent, oweDREP)
+		idle        = states(cm.Idle)
+		timeWait    = states(cm.TimeWait)
+		listening   = states(cm.Listen, cm.Registered)
+		awaitREP    = states(cm.REQSent, cm.REPWait)
+		decideREP   = states(cm.REPRcvd, cm.MRAREPSent)
+		decideREQ   = states(cm.REQRcvd, cm.MRAREQSent)
+		awaitRTU    = states(cm.REPSent, cm.MRAREPRcvd)
+		up          = states(cm.Established)
+		awaitAPR    = states(cm.LAPSent, cm.MRALAPRcvd)
+		decideLAP   = states(cm.LAPRcvd, cm.MRALAPSent)
+		connected   = slices.Concat(up, awaitAPR, decideLAP)
+		dreqSent    = states(cm.DREQSent)
+		oweDREP     = states(cm.DREQRcvd, cm.SimDREQRcvd)
+		awaitDREP   = states(cm.DREQSent, cm.SimDREQRcvd)
+		querying    = states(cm.SIDRReqSent)
+		decideQuery = states(cm.SIDRReqRcvd)
+		opening     = slices.Concat(decideREP, awaitRTU)
+		closing     = slices.Concat(dreqSent, oweDREP)
 	)
 	all := []rule{
 		// Listening. A request makes a new endpoint in REQ_RCVD or SIDR_REQ_RCVD.
@@ -130,8 +130,8 @@ func rules() []rule {
 		{states(cm.Listen), msgREQ, do(admitRequest), nil},
 		{states(cm.Registered), msgSIDRReq, do(admitRequest), nil},
 		{idle, msgREQ, do(takeREQ), states(cm.REQRcvd)},
-		{idle, msgSIDRReq, do(takeQuery), weighQuery},
-		{slices.Concat(weighREQ, weighQuery), callHandOff, do(handOff), nil},
+		{idle, msgSIDRReq, do(takeQuery), decideQuery},
+		{slices.Concat(decideREQ, decideQuery), callHandOff, do(handOff), nil},
 		{listening, callCancel, do(cancelled, stopListening), idle},
 
 		// Active open.
@@ -142,20 +142,20 @@ func rules() []rule {
 		{awaitREP, msgCrossedREQ, do(cross), states(cm.REQRcvd)},
 		{awaitREP, timerExpired, do(timedOut, withdrawREQ), idle},
 		{awaitREP, callCancel, do(cancelled, withdrawREQ), idle},
-		{states(cm.REPRcvd), msgREP, do(stall), states(cm.MRAREPSent)},
+		{states(cm.REPRcvd), msgREP, do(answerWithMRA), states(cm.MRAREPSent)},
 		{states(cm.MRAREPSent), msgREP, do(answerAgain), nil},
-		{weighREP, callMRA, do(sendMRA), states(cm.MRAREPSent)},
-		{weighREP, callAccept, do(sendRTU), up},
-		{weighREP, callReject, do(reject), timeWait},
-		{weighREP, callCancel, do(cancelled, refuse), timeWait},
+		{decideREP, callMRA, do(sendMRA), states(cm.MRAREPSent)},
+		{decideREP, callAccept, do(sendRTU), up},
+		{decideREP, callReject, do(reject), timeWait},
+		{decideREP, callCancel, do(cancelled, refuse), timeWait},
 
 		// Passive open.
-		{states(cm.REQRcvd), msgREQ, do(stall), states(cm.MRAREQSent)},
+		{states(cm.REQRcvd), msgREQ, do(answerWithMRA), states(cm.MRAREQSent)},
 		{states(cm.MRAREQSent), msgREQ, do(answerAgain), nil},
-		{weighREQ, callMRA, do(sendMRA), states(cm.MRAREQSent)},
-		{weighREQ, callAccept, do(sendREP), states(cm.REPSent)},
-		{weighREQ, callReject, do(reject), idle},
-		{weighREQ, msgREJ, do(requestRejected), idle},
+		{decideREQ, callMRA, do(sendMRA), states(cm.MRAREQSent)},
+		{decideREQ, callAccept, do(sendREP), states(cm.REPSent)},
+		{decideREQ, callReject, do(reject), idle},
+		{decideREQ, msgREJ, do(requestRejected), idle},
 		{awaitRTU, msgREQ, do(repeatREP), nil},
 		{awaitRTU, msgMRAREP, do(extendWait), states(cm.MRAREPRcvd)},
 		{awaitRTU, msgRTU, do(takeRTU), up},
@@ -166,7 +166,7 @@ func rules() []rule {
 
 		// Connected, and alternate paths.
 		{slices.Concat(connected, dreqSent), msgREP, do(repeatRTU), nil},
-		{slices.Concat(weighREP, connected, closing), msgREQ, do(duplicate), nil},
+		{slices.Concat(decideREP, connected, closing), msgREQ, do(duplicate), nil},
 		{slices.Concat(connected, closing, timeWait), msgRTU, do(duplicate), nil},
 		{slices.Concat(connected, dreqSent), msgREJ, do(rejectedLate), timeWait},
 		{up, callLoadAlternate, do(sendLAP), states(cm.LAPSent)},
@@ -175,14 +175,14 @@ func rules() []rule {
 		{awaitAPR, msgMRALAP, do(extendWait), states(cm.MRALAPRcvd)},
 		{awaitAPR, msgAPR, do(takeAPR), up},
 		{awaitAPR, timerExpired, do(lapTimedOut), up},
-		{states(cm.LAPRcvd), msgLAP, do(stall), states(cm.MRALAPSent)},
+		{states(cm.LAPRcvd), msgLAP, do(answerWithMRA), states(cm.MRALAPSent)},
 		{states(cm.MRALAPSent), msgLAP, do(answerAgain), nil},
-		{weighLAP, callMRA, do(sendMRA), states(cm.MRALAPSent)},
-		{weighLAP, callAnswerAlternate, do(sendAPR), up},
+		{decideLAP, callMRA, do(sendMRA), states(cm.MRALAPSent)},
+		{decideLAP, callAnswerAlternate, do(sendAPR), up},
 
 		// Closing.
 		{connected, callDisconnect, do(sendDREQ), dreqSent},
-		{connected, callBreak, do(broken, hangUp), dreqSent},
+		{connected, callBreak, do(broken, disconnectUnasked), dreqSent},
 		{slices.Concat(connected, awaitRTU), msgDREQ, do(takeDREQ), states(cm.DREQRcvd)},
 		{dreqSent, msgDREQ, do(crossDREQ), states(cm.SimDREQRcvd)},
 		{states(cm.DREQRcvd), msgDREQ, do(duplicate), nil},
@@ -202,8 +202,8 @@ func rules() []rule {
 		{querying, msgSIDRRep, do(takeResolution), idle},
 		{querying, timerExpired, do(timedOut, forget), idle},
 		{querying, callCancel, do(cancelled, forget), idle},
-		{weighQuery, msgSIDRReq, do(duplicate), nil},
-		{weighQuery, callRespond, do(resolve), idle},
+		{decideQuery, msgSIDRReq, do(duplicate), nil},
+		{decideQuery, callRespond, do(resolve), idle},
 
 		{slices.Concat(awaitREP, awaitRTU, awaitAPR, awaitDREP, querying), timerRetry, do(retry), nil},
 
@@ -211,24 +211,24 @@ func rules() []rule {
 		{idle, callDestroy, do(release), nil},
 		{listening, callDestroy, do(stopListening), idle},
 		{awaitREP, callDestroy, do(withdrawREQ), idle},
-		{weighREQ, callDestroy, do(refuse), idle},
+		{decideREQ, callDestroy, do(refuse), idle},
 		{opening, callDestroy, do(refuse), timeWait},
-		{connected, callDestroy, do(hangUp), dreqSent},
+		{connected, callDestroy, do(disconnectUnasked), dreqSent},
 		{oweDREP, callDestroy, do(acknowledge), timeWait},
 		{slices.Concat(dreqSent, timeWait), callDestroy, nil, nil},
 		{querying, callDestroy, do(forget), idle},
-		{weighQuery, callDestroy, do(refuseQuery), idle},
+		{decideQuery, callDestroy, do(refuseQuery), idle},
 
 		// Abort: the peer is told as if the consumer had given up.
-		{connected, callAbort, do(broken, hangUp), dreqSent},
+		{connected, callAbort, do(broken, disconnectUnasked), dreqSent},
 		{awaitREP, callAbort, do(broken, withdrawREQ), idle},
-		{weighREQ, callAbort, do(broken, refuse), idle},
+		{decideREQ, callAbort, do(broken, refuse), idle},
 		{opening, callAbort, do(broken, refuse), timeWait},
 		{querying, callAbort, do(broken, forget), idle},
-		{weighQuery, callAbort, do(broken, refuseQuery), idle},
+		{decideQuery, callAbort, do(broken, refuseQuery), idle},
 
 		// While a port closes, connections get their DREQ retried.
-		{connected, callPortClosing, do(portGone, hangUp), dreqSent},
+		{connected, callPortClosing, do(portGone, disconnectUnasked), dreqSent},
 		{dreqSent, callPortClosing, nil, nil},
 		{connected, callPortGone, do(portGone, lastDREQ, release), idle},
 		{dreqSent, callPortGone, do(portGone, release), idle},
@@ -237,12 +237,12 @@ func rules() []rule {
 		all = append(all, []rule{
 			{listening, loss, do(portGone, stopListening), idle},
 			{awaitREP, loss, do(portGone, withdrawREQ), idle},
-			{weighREQ, loss, do(portGone, refuse), idle},
+			{decideREQ, loss, do(portGone, refuse), idle},
 			{opening, loss, do(portGone, refuse, release), idle},
 			{oweDREP, loss, do(portGone, acknowledge, release), idle},
 			{timeWait, loss, do(release), idle},
 			{querying, loss, do(portGone, forget), idle},
-			{weighQuery, loss, do(portGone, refuseQuery), idle},
+			{decideQuery, loss, do(portGone, refuseQuery), idle},
 		}...)
 	}
 	return all
@@ -269,7 +269,7 @@ func (m *Manager) step(e *endpoint, on input) error {
 		}
 		return cm.ErrState.With("cannot %v in %v", on, e.state)
 	}
-	m.touch(e)
+	m.markChanged(e)
 	for _, act := range r.do {
 		if err := act(m, e, &m.in); err != nil {
 			return err

@@ -6,7 +6,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 )
 
-func (m *Manager) linger(e *endpoint, d time.Duration) {
+func (m *Manager) expireAfter(e *endpoint, d time.Duration) {
 	e.giveUp = m.now.add(d)
 	m.arm(e, e.giveUp)
 }
@@ -15,19 +15,19 @@ func (m *Manager) linger(e *endpoint, d time.Duration) {
 // left the fabric, which is what the ACK timeout measures.
 func (m *Manager) timeWait(e *endpoint) {
 	m.end(e, Closed, nil)
-	m.settle(e)
+	m.endWait(e)
 	m.enter(e, cm.TimeWait)
 	// The peer's time-wait may end before ours, and it is then free to reuse its QP.
 	deleteIf(m.byRemoteQP, e.remoteQPKey(), e.slot)
-	m.linger(e, min(e.Primary.AckTimeout, maxPeerTimeout).Duration())
+	m.expireAfter(e, min(e.Primary.AckTimeout, maxPeerTimeout).Duration())
 }
 
-func enterTimeWait(m *Manager, e *endpoint, _ *stimulus) error {
+func enterTimeWait(m *Manager, e *endpoint, _ *arguments) error {
 	m.timeWait(e)
 	return nil
 }
 
-func timeWaitOver(m *Manager, e *endpoint, _ *stimulus) error {
+func timeWaitOver(m *Manager, e *endpoint, _ *arguments) error {
 	if e.has(timeWaitEvent) {
 		if ev := m.emit(e, cm.EventTimeWaitOver, nil); ev != nil {
 			ev.Info.State = cm.Idle
@@ -41,41 +41,41 @@ func timeWaitOver(m *Manager, e *endpoint, _ *stimulus) error {
 // QP are free at once; a stand-in keeps the IDs and the last answer through
 // time-wait, so that a late duplicate is not taken for something new.
 func (m *Manager) forget(e *endpoint) {
-	m.settle(e)
+	m.endWait(e)
 	m.releaseQP(e)
 	deleteIf(m.byRemoteQP, e.remoteQPKey(), e.slot)
 
-	ghost := m.allocate(0)
-	ghost.Connection, ghost.port, ghost.version, ghost.tid = e.Connection, e.port, e.version, e.tid
-	ghost.patience, ghost.ladder, ghost.flags = e.patience, e.ladder, ended
-	ghost.localIP, ghost.remoteIP, ghost.localPort, ghost.remotePort, ghost.ipVersion = e.localIP, e.remoteIP, e.localPort, e.remotePort, e.ipVersion
-	ghost.peer = m.peers.acquire(m.peers.at(e.peer).address)
-	ghost.answer, e.answer = e.answer, 0
-	m.enter(ghost, cm.TimeWait)
-	m.byID[ghost.LocalID] = ghost.slot
-	m.indexRemote(ghost)
-	m.linger(ghost, ghost.memory())
+	standIn := m.allocate(0)
+	standIn.Connection, standIn.port, standIn.version, standIn.tid = e.Connection, e.port, e.version, e.tid
+	standIn.responseTimeout, standIn.ladder, standIn.flags = e.responseTimeout, e.ladder, ended
+	standIn.localIP, standIn.remoteIP, standIn.localPort, standIn.remotePort, standIn.ipVersion = e.localIP, e.remoteIP, e.localPort, e.remotePort, e.ipVersion
+	standIn.peer = m.peers.acquire(m.peers.at(e.peer).address)
+	standIn.answer, e.answer = e.answer, 0
+	m.enter(standIn, cm.TimeWait)
+	m.byID[standIn.LocalID] = standIn.slot
+	m.indexRemote(standIn)
+	m.expireAfter(standIn, standIn.standInLife())
 	m.reset(e)
 }
 
-// memory is how long a stand-in lives. One that answered a request must outlast
+// standInLife is how long a stand-in lives. One that answered a request must outlast
 // the requester's next retry, in case the answer was lost.
-func (e *endpoint) memory() time.Duration {
+func (e *endpoint) standInLife() time.Duration {
 	if !e.Active && e.answer != 0 {
-		return 2 * e.patience
+		return 2 * e.responseTimeout
 	}
 	return (e.Primary.PacketLife + 1).Duration()
 }
 
-func forget(m *Manager, e *endpoint, _ *stimulus) error {
+func forget(m *Manager, e *endpoint, _ *arguments) error {
 	m.forget(e)
 	return nil
 }
 
 // answerLate repeats a refusal, and stays for the retry after this one.
-func answerLate(m *Manager, e *endpoint, in *stimulus) error {
+func answerLate(m *Manager, e *endpoint, in *arguments) error {
 	if e.owner == 0 && !e.has(holdsLocalQP) {
-		m.linger(e, max(e.memory(), time.Duration(e.giveUp-m.now)))
+		m.expireAfter(e, max(e.standInLife(), time.Duration(e.giveUp-m.now)))
 	}
 	return answerAgain(m, e, in)
 }

@@ -46,7 +46,7 @@ func (m *Manager) SetOptions(h cm.Handle, opts cm.Options) error {
 	if opts.Turnaround > 0 {
 		e.turnaround = mad.TimeoutFor(max(opts.Turnaround, m.cfg.TurnaroundMin))
 	}
-	m.touch(e)
+	m.markChanged(e)
 	return nil
 }
 

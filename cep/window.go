@@ -11,7 +11,7 @@ func (m *Manager) windowIsFull(p *peer) bool {
 	return window > 0 && p.inWindow > 0 && p.inWindow >= min(window, wholeWindows*window/m.peers.asked)
 }
 
-// enterWindow reports whether the question may go now. If not, it is queued.
+// enterWindow reports whether the request may go now. If not, it is queued.
 func (m *Manager) enterWindow(e *endpoint) bool {
 	if p := m.peers.at(e.peer); len(p.queue) > 0 || m.windowIsFull(p) {
 		e.set(queued, true)
@@ -66,7 +66,7 @@ func (m *Manager) dequeue(id peerID) *endpoint {
 		return nil
 	}
 	e.set(queued, false)
-	m.touch(e)
+	m.markChanged(e)
 	return e
 }
 
