@@ -46,7 +46,8 @@ var calls = sync.Pool{New: func() any { return &call{done: make(chan struct{}, 1
 // enqueue needs c.mu.
 func (c *Client) enqueue(r *podproto.Request) (frame []byte) {
 	// Now and then a quiet request asks for a reply after all, to trim the log.
-	if c.quietRun++; !r.Quiet || c.quietRun > 64 {
+	c.quietRun++
+	if !r.Quiet || c.quietRun > 64 {
 		r.Quiet, c.quietRun = false, 0
 	}
 	c.seq++
@@ -81,7 +82,8 @@ func (c *Client) writeNow(from int) bool {
 func (c *Client) tell(r *podproto.Request) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r.Quiet = true; c.err == nil {
+	r.Quiet = true
+	if c.err == nil {
 		c.enqueue(r)
 	}
 }
@@ -130,7 +132,8 @@ func (c *Client) do(ctx context.Context, r *podproto.Request, creates *Endpoint,
 		<-cl.done
 	}
 	defer calls.Put(cl)
-	if cl.creates = nil; cl.reply.Code == 0 && use != nil {
+	cl.creates = nil
+	if cl.reply.Code == 0 && use != nil {
 		use(&cl.reply)
 	}
 	return cl.reply.Err()
@@ -170,7 +173,8 @@ func (c *Client) acknowledge(frames int) {
 	const every = 16
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.burst = frames; c.received-c.acked >= every {
+	c.burst = frames
+	if c.received-c.acked >= every {
 		c.ackDue = true
 		signal(c.wake)
 	}
@@ -208,7 +212,8 @@ func (c *Client) write() {
 		runtime.Gosched() // callers that are ready to run join this batch
 		c.mu.Lock()
 		socket := c.socket
-		if batch = batch[:0]; c.written >= 0 {
+		batch = batch[:0]
+		if c.written >= 0 {
 			batch, c.written = append(batch, c.log[c.written:]...), len(c.log)
 			if c.ackDue && c.acked != c.received {
 				w, at := podproto.Begin(batch)

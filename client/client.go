@@ -8,8 +8,10 @@ package client
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"math/rand/v2"
@@ -21,6 +23,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
 
@@ -37,13 +40,13 @@ type Config struct {
 // Client is a session with the agent. It is safe for concurrent use. Closing it,
 // or exiting, ends all its connections.
 type Client struct {
-	cfg    Config
-	token  podproto.Token
-	beacon net.Conn
-	slots  chan struct{}
-	wake   chan struct{}
-	done   chan struct{}
-	tasks  sync.WaitGroup
+	cfg         Config
+	token       podproto.Token
+	eventSocket net.Conn
+	slots       chan struct{}
+	wake        chan struct{}
+	done        chan struct{}
+	tasks       sync.WaitGroup
 
 	mu        sync.Mutex
 	err       error
@@ -55,23 +58,30 @@ type Client struct {
 	outbox
 }
 
-// Open starts a session. It fails at once with ErrNoAgent if there is none.
-func Open(cfg Config) (*Client, error) {
+// restartWait is how long a new session waits for an agent that is restarting.
+const restartWait = 2 * time.Minute
+
+// Open starts a session. In a pod that has no agent it fails at once with ErrNoAgent.
+// It waits for one that is restarting, for two minutes at most.
+func Open(cfg Config) (*Client, error) { return OpenContext(context.Background(), cfg) }
+
+// OpenContext is Open that gives up when ctx ends. The session outlives ctx.
+func OpenContext(ctx context.Context, cfg Config) (*Client, error) {
 	if cfg.Within == nil {
 		cfg.Within = func(f func() error) error { return f() }
 	}
 	c := &Client{cfg: cfg, token: podproto.Token(rand.Uint64()), slots: make(chan struct{}, podproto.MaxInFlight),
 		wake: make(chan struct{}, 1), done: make(chan struct{}), calls: map[uint32]*call{}, endpoints: map[cm.Handle]*Endpoint{}}
 	err := cfg.Within(func() (err error) {
-		c.beacon, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: c.token.Beacon()})
+		c.eventSocket, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: c.token.EventSocket()})
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	socket, err := c.attach(false)
+	socket, err := c.attachFirst(ctx)
 	if err != nil {
-		_ = c.beacon.Close()
+		_ = c.eventSocket.Close()
 		return nil, err
 	}
 	c.tasks.Go(func() { c.read(socket) })
@@ -79,20 +89,54 @@ func Open(cfg Config) (*Client, error) {
 	return c, nil
 }
 
-var shared struct {
-	sync.Mutex
-	client *Client
+func (c *Client) attachFirst(ctx context.Context) (net.Conn, error) {
+	waiting, cancel := context.WithTimeout(ctx, restartWait)
+	defer cancel()
+	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
+		socket, err := c.attach(waiting, false)
+		if !errors.Is(err, ErrNoAgent) {
+			return socket, err
+		}
+		if ctx.Err() != nil {
+			return nil, fmt.Errorf("%w while the node's agent did not answer", ctx.Err())
+		}
+		if waiting.Err() != nil || !c.expectsAgent() {
+			return nil, err
+		}
+		select {
+		case <-time.After(pause):
+		case <-waiting.Done():
+		}
+	}
 }
 
+func (c *Client) expectsAgent() (served bool) {
+	_ = c.cfg.Within(func() error { // a namespace that cannot be entered has no agent for us
+		served = podmark.IsSet()
+		return nil
+	})
+	return served
+}
+
+// shared is the process's own client. opening is held to read or replace it.
+var shared = struct {
+	opening chan struct{}
+	client  *Client
+}{opening: make(chan struct{}, 1)}
+
 // orShared gives the process's own client in place of nil.
-func orShared(c *Client) (_ *Client, err error) {
+func orShared(ctx context.Context, c *Client) (_ *Client, err error) {
 	if c != nil {
 		return c, nil
 	}
-	shared.Lock()
-	defer shared.Unlock()
+	select {
+	case shared.opening <- struct{}{}:
+		defer func() { <-shared.opening }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 	if shared.client == nil || shared.client.Err() != nil {
-		shared.client, err = Open(Config{})
+		shared.client, err = OpenContext(ctx, Config{})
 	}
 	return shared.client, err
 }
@@ -120,7 +164,7 @@ func (c *Client) fail(err error) {
 	if c.err == nil {
 		c.err = err
 		close(c.done)
-		_ = c.beacon.Close()
+		_ = c.eventSocket.Close()
 		if c.socket != nil {
 			_ = c.socket.Close()
 		}
@@ -128,7 +172,7 @@ func (c *Client) fail(err error) {
 }
 
 // attach connects and greets. Only the agent's own refusal is not ErrNoAgent.
-func (c *Client) attach(resume bool) (socket net.Conn, err error) {
+func (c *Client) attach(ctx context.Context, resume bool) (socket net.Conn, err error) {
 	if c.cfg.Within(func() (err error) {
 		socket, err = net.Dial("unix", podproto.Socket)
 		return err
@@ -140,7 +184,10 @@ func (c *Client) attach(resume bool) (socket net.Conn, err error) {
 	c.raw, _ = socket.(*net.UnixConn).SyscallConn() // it fails only for a nil socket
 	hello := podproto.Hello{Version: podproto.Version, Dialect: podproto.Verbs, Resume: resume, Token: c.token, Position: c.received}
 	c.mu.Unlock()
-	if err = cmp.Or(err, greet(socket, &hello)); err != nil {
+	if err == nil {
+		err = greet(ctx, socket, &hello)
+	}
+	if err != nil {
 		_ = socket.Close()
 		return nil, err
 	}
@@ -148,11 +195,18 @@ func (c *Client) attach(resume bool) (socket net.Conn, err error) {
 	return socket, nil
 }
 
-func greet(socket net.Conn, hello *podproto.Hello) error {
-	const patience = 30 * time.Second
+func greet(ctx context.Context, socket net.Conn, hello *podproto.Hello) (err error) {
+	const responseTimeout = 30 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, responseTimeout)
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	defer func() {
+		if !stop() {
+			err = ErrNoAgent
+		}
+	}()
 	w, at := podproto.Begin(nil)
 	hello.Walk(&w)
-	_ = socket.SetDeadline(time.Now().Add(patience))
 	_, _ = socket.Write(podproto.End(&w, at)) // a refusal can be there to read even if this fails
 	var size uint16
 	if binary.Read(socket, binary.LittleEndian, &size) != nil {
@@ -165,7 +219,7 @@ func greet(socket net.Conn, hello *podproto.Hello) error {
 	var answer podproto.Failure
 	r := codec.Reader(frame)
 	answer.Walk(&r)
-	return cmp.Or(r.Err(), answer.Err(), socket.SetDeadline(time.Time{}))
+	return cmp.Or(r.Err(), answer.Err())
 }
 
 // read serves the session's sockets, one after another, until the session ends.
@@ -179,7 +233,7 @@ func (c *Client) read(socket net.Conn) {
 			time.Sleep(pause)
 		}
 		if err == nil || errors.Is(err, ErrNoAgent) {
-			socket, err = c.attach(true)
+			socket, err = c.attach(context.Background(), true)
 		}
 		if err != nil && !errors.Is(err, ErrNoAgent) {
 			c.fail(err)
@@ -212,7 +266,8 @@ func (c *Client) consume(socket net.Conn) error {
 			}
 			r := codec.Reader(frame)
 			f, stream = podproto.Frame{}, rest
-			if f.Walk(&r); r.Err() != nil {
+			f.Walk(&r)
+			if r.Err() != nil {
 				return r.Err()
 			}
 			c.dispatch(&f)

@@ -155,7 +155,8 @@ func (c *Conn) end(err error) {
 		return
 	}
 	c.err = err
-	if c.failQP(); c.qp == nil || !c.engaged {
+	c.failQP()
+	if c.qp == nil || !c.engaged {
 		c.release()
 	}
 	close(c.done)

@@ -55,7 +55,8 @@ func parseAddress(ctx context.Context, address string) (netip.AddrPort, error) {
 	}
 	ips := []netip.Addr{{}}
 	if host != "" {
-		if ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host); err != nil {
+		ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		if err != nil {
 			return netip.AddrPort{}, err
 		}
 	}
@@ -63,7 +64,7 @@ func parseAddress(ctx context.Context, address string) (netip.AddrPort, error) {
 }
 
 func (d *Dialer) dial(ctx context.Context, to netip.AddrPort) (*Conn, error) {
-	client, err := orShared(d.Client)
+	client, err := orShared(ctx, d.Client)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +73,8 @@ func (d *Dialer) dial(ctx context.Context, to netip.AddrPort) (*Conn, error) {
 		return nil, err
 	}
 	r := podproto.Request{Op: podproto.OpConnect, Options: cm.Options{TimeWaitEvent: d.QP != nil}}
-	if r.Request, err = route.Request(mad.SpaceTCP, to.Port(), d.PrivateData); err != nil {
+	r.Request, err = route.Request(mad.SpaceTCP, to.Port(), d.PrivateData)
+	if err != nil {
 		return nil, err
 	}
 	r.Transport, r.FlowControl = d.Transport, d.Transport.Reliable()

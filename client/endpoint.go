@@ -95,7 +95,8 @@ func (e *Endpoint) Accept(ctx context.Context, o cm.Offer) error {
 func (e *Endpoint) AcceptAndWait(ctx context.Context, o cm.Offer) (ev Event, err error) {
 	outcome := make(chan Event, 1)
 	e.waiter.Store(&outcome)
-	if err = e.Accept(ctx, o); err == nil {
+	err = e.Accept(ctx, o)
+	if err == nil {
 		select {
 		case ev = <-outcome:
 			return ev, ev.Err()

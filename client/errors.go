@@ -29,7 +29,8 @@ func (e *RejectError) Error() string {
 		return msg + fmt.Sprintf(": nothing listens on %v in partition %v", e.service, e.pkey)
 	}
 	for _, data := range [][]byte{e.Info, e.PrivateData} {
-		if data = bytes.TrimRight(data, "\x00"); len(data) > 0 && e.Reason == mad.RejectConsumer {
+		data = bytes.TrimRight(data, "\x00")
+		if len(data) > 0 && e.Reason == mad.RejectConsumer {
 			msg += fmt.Sprintf(": %q", data)
 		}
 	}

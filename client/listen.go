@@ -49,7 +49,7 @@ func Listen(ctx context.Context, address string) (*Listener, error) {
 // Listen is the function of that name, with options.
 func (cfg *ListenConfig) Listen(ctx context.Context, address string) (*Listener, error) {
 	l := &Listener{cfg: *cfg, news: make(chan struct{}, 1), done: make(chan struct{})}
-	client, err := orShared(cfg.Client)
+	client, err := orShared(ctx, cfg.Client)
 	if err == nil {
 		l.addr, err = parseAddress(ctx, address)
 	}
@@ -88,7 +88,8 @@ func (l *Listener) stop(err error) {
 	l.endpoint.Destroy()
 	l.mu.Lock()
 	unclaimed := slices.Concat(l.asking, l.connected)
-	if l.asking, l.connected = nil, nil; l.err == nil {
+	l.asking, l.connected = nil, nil
+	if l.err == nil {
 		l.err = err
 		close(l.done)
 	}
@@ -254,7 +255,8 @@ func (c *Conn) reply(ctx context.Context, qp QP, private []byte) error {
 	c.engage(true)
 	if err := c.endpoint.Accept(ctx, offer); err != nil {
 		c.engage(false)
-		if err = c.abort(mad.RejectNoQP, err); qp != nil {
+		err = c.abort(mad.RejectNoQP, err)
+		if qp != nil {
 			qp.Reset() // the request may have ended before it had the QP
 		}
 		return err

@@ -113,7 +113,8 @@ func (q *Queue) Wait(ctx context.Context) (Event, error) {
 		q.mu.Lock()
 		for len(q.events) > 0 {
 			ev := q.events[0]
-			if q.events = q.events[1:]; !ev.Endpoint.destroyed.Load() {
+			q.events = q.events[1:]
+			if !ev.Endpoint.destroyed.Load() {
 				signal(q.ready) // for the next waiter
 				q.mu.Unlock()
 				return ev, nil

@@ -1,55 +1,45 @@
-// Package cmservice is the node agent: it serves each pod's scopes and clients,
-// applies policy, keeps the journal, and answers inspection. It knows nothing
-// of how a pod got its device.
-//
-// One goroutine, the loop, owns all state and never blocks, so there are no
-// locks. Whatever may block runs elsewhere and posts its result to the loop.
+// Package cmservice is the node agent. It wires the agent's parts together, and starts
+// and stops them: a worker for each pod, the fabric that they share, and the API.
+// docs/architecture.md has the picture. It knows nothing of how a pod got its device.
 package cmservice
 
 import (
 	"context"
-	cryptorand "crypto/rand"
-	"math/rand/v2"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
+// agent is the node's side of things. Whatever belongs to one pod is that pod's worker's.
 type agent struct {
-	*loop
-	cfg     *Config
-	log     *zap.Logger
-	rand    *rand.ChaCha8
-	pool    *gsi.Pool
-	journal *journal.Journal
-	rewrite rewrite
-	budget  cep.Node
-	policy  policyFile
+	cfg  *Config
+	log  *zap.Logger
+	pool *gsi.Pool
+	// shared is what every worker is given.
+	shared worker.Node
+	pods   registry
+	policy policyFile
 
-	pods            []*pod
-	podsWithClients int
-	wires           map[wireKey]*wire
-	// The turn's work, for flush.
-	touched []*pod
-	sending []*wire
-	// retired has the counts of scopes that are gone, and of MADs that had none.
-	retired  cep.Counters
-	watchers []*watcher
-	sweeps   int
-
-	podAPI   *connQueue
-	received [gsi.Batch]gsi.Datagram
-	input    [readSize + podproto.MaxFrame + 2]byte
-	scratch  []byte
-	result   ucma.Result
+	// sharedJournalDamage says what could not be read of an earlier release's journal.
+	sharedJournalDamage error
+	// creating is held while a worker is made, and while the policy is handed out.
+	creating sync.Mutex
+	stopping atomic.Bool
+	// detaching lets one pod at a time start to disconnect, which takes memory in proportion to its size.
+	detaching sync.Mutex
 }
 
 // Run serves the node until ctx ends. Connections survive its return: the next
@@ -58,114 +48,87 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 	if err := cfg.Validate(); err != nil {
 		return err
 	}
-	var seed [32]byte
-	_, _ = cryptorand.Read(seed[:]) // it cannot fail
-	l, err := newLoop()
+	journals, err := journal.Lock(cfg.stateDir, record.BootID())
 	if err != nil {
 		return err
 	}
-	a := &agent{loop: l, cfg: cfg, log: log, rand: rand.NewChaCha8(seed), pool: gsi.NewPool(cfg.pool),
-		budget: cep.Node{Max: cfg.maxEndpoints, Share: cfg.maxEndpoints / cfg.maxPods}, wires: map[wireKey]*wire{}, podAPI: newConnQueue()}
-	defer a.close()
-	if err := a.loadPolicy(); err != nil {
-		return err
-	}
-	if a.journal, err = journal.Open(cfg.stateDir, record.BootID(), a.restore); err != nil {
-		return err
-	}
-	stopServing, err := a.serveHTTP()
+	defer journals.Unlock()
+	a, err := newAgent(cfg, log, journals)
 	if err != nil {
 		return err
 	}
-	defer stopServing()
+	server := api.NewServer(api.Config{Node: a, Socket: cfg.socket, TCP: cfg.httpAddress, Pprof: cfg.pprof, Devices: cfg.Devices,
+		MaxEndpoints: cfg.maxEndpoints, MaxMemory: cfg.memoryLimit(), Log: log})
+	a.shared.ServeAPI = func(w *worker.Worker, c *worker.APIConn) { server.ServePod(w, c, c.Short) }
 
-	a.every(sweepInterval, a.sweep)
-	if cfg.policyFile != "" {
-		a.every(time.Second, a.reloadPolicy)
-	}
-	if cfg.peerTimeout > 0 {
-		a.every(cfg.peerTimeout/16, a.watchPeers)
+	a.loadPolicy()
+	a.restore()
+	defer a.stop()
+	defer server.Close()
+	if err := server.Start(); err != nil {
+		return err
 	}
 	log.Info("serving", zap.String("socket", cfg.socket), zap.String("version", cfg.Version),
-		zap.Int("pods", len(a.pods)), zap.Int("endpoints", a.budget.Used))
+		zap.Int("pods", len(a.pods.all())), zap.Int("endpoints", a.shared.Budget.Usage().Endpoints))
 	if cfg.OnServing != nil {
 		cfg.OnServing()
 	}
-	stopping := false
-	defer context.AfterFunc(ctx, func() { a.post(func() { stopping = true }) })()
-	for a.flush(); !stopping; a.flush() {
-		if err := a.turn(a.deadline()); err != nil {
-			return err
-		}
-		a.expire()
+	var chores sync.WaitGroup
+	chores.Go(func() { every(ctx, sweepInterval, a.sweep) })
+	if cfg.policyFile != "" {
+		chores.Go(func() { every(ctx, time.Second, a.reloadPolicy) })
 	}
-	a.cancel()
-	log.Info("stopping", zap.Int("endpoints", a.budget.Used))
+	chores.Wait()
+	log.Info("stopping", zap.Int("endpoints", a.shared.Budget.Usage().Endpoints))
 	return nil
 }
 
-// close lets go of everything without telling any peer or client.
-func (a *agent) close() {
-	a.cancel()
-	a.rewrite.stop()
-	for _, p := range a.pods {
-		p.closeFiles()
+func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, error) {
+	// A slice takes about a millisecond.
+	const slice = 512
+	clock, err := worker.NewClock()
+	if err != nil {
+		return nil, err
 	}
-	for _, w := range a.wires {
-		w.port.Close()
+	var files unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+		return nil, err
 	}
-	a.loop.close()
-	if a.journal != nil {
-		a.journal.Close()
+	a := &agent{cfg: cfg, log: log, pool: gsi.NewPool(cfg.pool)}
+	a.shared = worker.Node{
+		Settings: pod.Settings{CM: cfg.cm, Discovery: discovery.Config{FirstWait: cfg.agentProbe, RefusalWait: cfg.modeProbe},
+			MaxClients: cfg.podClients, MaxUnread: cfg.podEvents, PeerTimeout: cfg.peerTimeout, Slice: slice},
+		Rate: cfg.podRate, SharedRate: cfg.sharedPodRate,
+		Clock: clock, Journals: journals, Log: log, Ended: a.pods.remove,
+		Budget: budget.New(budget.Limits{Pods: cfg.maxPods, Endpoints: cfg.maxEndpoints, Memory: cfg.memoryLimit(), Descriptors: int(min(files.Cur, 1<<30))}),
+		Fabric: fabric.New(fabric.Config{Pool: a.pool, WantStandard: cfg.wireMode == "auto", KernelCM: cfg.kernelCM}),
+	}
+	return a, nil
+}
+
+func every(ctx context.Context, interval time.Duration, f func()) {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			f()
+		case <-ctx.Done():
+			return
+		}
 	}
 }
 
-func (a *agent) deadline() cep.Time {
-	if a.journal.Rewriting() {
-		return a.now
+// stop lets go of every pod without telling any peer or client.
+func (a *agent) stop() {
+	a.creating.Lock()
+	a.stopping.Store(true)
+	a.creating.Unlock()
+	workers := a.pods.all()
+	for _, w := range workers {
+		w.Stop()
 	}
-	next := cep.Never
-	for _, p := range a.pods {
-		next = min(next, p.deadline())
-	}
-	return next
-}
-
-func (a *agent) expire() {
-	for _, p := range a.pods {
-		if p.deadline() <= a.now {
-			p.expire()
-		}
-	}
-}
-
-// flush ends a turn. The journal goes first: a peer or client must never learn
-// something that a restart would take back.
-func (a *agent) flush() {
-	for len(a.touched) > 0 {
-		a.commit()
-		touched := a.touched
-		for _, w := range a.sending {
-			w.send()
-		}
-		a.sending, a.touched = a.sending[:0], nil
-		for _, p := range touched {
-			p.isTouched = false
-			p.kernel.submit()
-			p.writeClients()
-			p.retireIfEmpty()
-		}
-		if a.touched == nil {
-			a.touched = touched[:0]
-		}
-	}
-	a.continueRewrite()
-}
-
-func (a *agent) watchPeers() {
-	for _, p := range a.pods {
-		if p.cm.Census()[cm.Established] > 0 {
-			p.touch().Watch(a.cfg.peerTimeout/4, a.cfg.peerTimeout)
-		}
+	for _, w := range workers {
+		<-w.Done()
 	}
 }

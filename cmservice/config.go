@@ -40,7 +40,7 @@ type Config struct {
 	cm                                      cep.Config
 	responseTimeout, reqRetries, repRetries int
 	pool                                    gsi.PoolConfig
-	maxPods, maxEndpoints                   int
+	maxPods, maxEndpoints, maxMemory        int
 	podClients, podEvents                   int
 	podRate, sharedPodRate                  int
 	peerTimeout, modeProbe, agentProbe      time.Duration
@@ -80,7 +80,7 @@ func (r ranged[T]) Set(s string) error {
 func NewConfig() *Config {
 	c := &Config{cm: cep.DefaultConfig(), flags: pflag.NewFlagSet("agent", pflag.ContinueOnError),
 		pool:    gsi.PoolConfig{Preallocated: 256, LowWater: 32, Increment: 256, Maximum: 1 << 16},
-		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000, sharedPodRate: 10_000,
+		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000,
 		modeProbe: 400 * time.Millisecond, agentProbe: 30 * time.Millisecond}
 	c.responseTimeout, c.reqRetries, c.repRetries = int(c.cm.ResponseTimeout), int(c.cm.REQRetries), int(c.cm.REPRetries)
 	f := c.flags
@@ -95,7 +95,7 @@ func NewConfig() *Config {
 	}
 	const ms = time.Millisecond
 	f.StringVar(&c.socket, "socket", nodeapi.DefaultSocket, "the node socket")
-	f.StringVar(&c.stateDir, "state-dir", record.DefaultDir, "where the attachment records and the journal are")
+	f.StringVar(&c.stateDir, "state-dir", record.DefaultDir, "where the attachment records and the journals are")
 	f.StringVar(&c.policyFile, "policy", "", "a policy file, reloaded when it changes")
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
 	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
@@ -117,17 +117,28 @@ func NewConfig() *Config {
 	number(&c.cm.MaxBacklog, "max-backlog", 1, 1<<20, "unanswered requests on one listener")
 	number(&c.maxPods, "max-pods", 1, 1<<14, "pods on the node")
 	number(&c.maxEndpoints, "max-endpoints", 16, 1<<24, "endpoints on the node")
+	number(&c.maxMemory, "max-memory", 0, 1<<20, "MiB that the node's pods may hold in the agent; 0 is 1,536, or more in step with max-endpoints")
 	number(&c.cm.MaxEndpoints, "pod-endpoints", 1, 1<<24, "endpoints of one pod, and its librdmacm IDs")
 	number(&c.cm.MaxListeners, "pod-listeners", 1, 1<<16, "listeners of one pod")
 	number(&c.podClients, "pod-clients", 1, 1<<16, "client sockets of one pod")
 	number(&c.podEvents, "pod-events", 64, 1<<24, "unread events and replies of one pod")
 	number(&c.podRate, "pod-rate", 10, 100_000_000, "requests a second from one pod")
-	number(&c.sharedPodRate, "shared-pod-rate", 10, 100_000_000, "the same, while another pod of the node has a client")
+	number(&c.sharedPodRate, "shared-pod-rate", 0, 100_000_000, "the same, while another pod of the node has a client; 0 is no lower")
 	number(&c.pool.Preallocated, "pool-preallocated", 0, 1<<22, "outgoing datagrams made at start")
 	number(&c.pool.LowWater, "pool-low-water", 0, 1<<22, "free datagrams below which the pool grows")
 	number(&c.pool.Increment, "pool-increment", 1, 1<<22, "datagrams that the pool grows by")
 	number(&c.pool.Maximum, "pool-maximum", 64, 1<<22, "the most datagrams that the pool holds")
 	return c
+}
+
+// memoryLimit is max-memory in bytes. Its default leaves a quarter of the chart's limit for
+// the program itself, for garbage and for bursts.
+func (c *Config) memoryLimit() int {
+	const least, eachEndpoint = 1536 << 20, 768
+	if c.maxMemory > 0 {
+		return c.maxMemory << 20
+	}
+	return max(least, c.maxEndpoints*eachEndpoint)
 }
 
 // Flags has one flag for each setting.

@@ -1,128 +1,131 @@
 package cmservice
 
 import (
-	"bytes"
-	"errors"
+	"encoding/json"
 	"fmt"
+	"os"
+	"path/filepath"
+	"reflect"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
-// policyFile is the agent's own policy, and what became of the last attempt to read it.
+// policyFile is the agent's own policy.
 type policyFile struct {
-	*policy.Policy
-	source  []byte
-	problem string
+	// inForce and its judge are nil without a file. They change only under agent.creating.
+	inForce *policy.Policy
+	judge   *policy.Judge
+	// isFallback means that there has never been a good file, so that inForce denies everything.
+	isFallback bool
+	// saved means that the state directory has inForce, or need not.
+	saved bool
+	// problem is nil while the file can be read.
+	problem atomic.Pointer[string]
 }
 
-func readPolicy(path string) (source []byte, p *policy.Policy, err error) {
-	if source, err = text.ReadYAML(path); err == nil && string(source) == "null" {
-		// An editor that truncates before it writes must not open the doors meanwhile.
-		err = errors.New(`it is empty; write "default: allow" to allow everything`)
+// lastGoodVersion is the stored format's.
+const lastGoodVersion = 1
+
+// lastGood is the last policy that could be read, for an agent that starts with one that cannot.
+type lastGood struct {
+	Version int `json:"version"`
+	// Path is the file that it came from.
+	Path   string          `json:"path"`
+	Policy json.RawMessage `json:"policy"`
+}
+
+func (a *agent) lastGoodPath() string { return filepath.Join(a.cfg.stateDir, "last-good-policy.json") }
+
+// readLastGood is nil if there is none that can be trusted.
+func (a *agent) readLastGood() *policy.Policy {
+	var stored lastGood
+	b, err := os.ReadFile(a.lastGoodPath())
+	if err != nil || json.Unmarshal(b, &stored) != nil || stored.Version != lastGoodVersion || stored.Path != a.cfg.policyFile {
+		return nil
+	}
+	p, _ := policy.Parse(stored.Policy)
+	return p
+}
+
+func (a *agent) saveLastGood(p *policy.Policy) error {
+	encoded, err := json.Marshal(p)
+	if err == nil {
+		encoded, err = json.Marshal(lastGood{lastGoodVersion, a.cfg.policyFile, encoded})
 	}
 	if err == nil {
-		p, err = policy.Parse(source)
+		err = atomicfile.Write(a.lastGoodPath(), encoded, 0o600)
 	}
 	if err != nil {
-		err = fmt.Errorf("policy file %s: %w", path, err)
-	}
-	return source, p, err
-}
-
-func (a *agent) loadPolicy() (err error) {
-	if a.cfg.policyFile != "" {
-		a.policy.source, a.policy.Policy, err = readPolicy(a.cfg.policyFile)
+		// An older policy may allow what this one denies.
+		_ = os.Remove(a.lastGoodPath())
 	}
 	return err
+}
+
+// loadPolicy never fails: the pods' connections need an agent, whatever the file says.
+func (a *agent) loadPolicy() {
+	if a.cfg.policyFile == "" {
+		return
+	}
+	p, err := policy.ReadFile(a.cfg.policyFile)
+	if err != nil {
+		p = a.readLastGood()
+		a.policy.saved = true
+	}
+	if p == nil {
+		p = &policy.Policy{Default: policy.Deny}
+		a.policy.isFallback = true
+	}
+	a.usePolicy(p)
+	a.notePolicyProblem(err)
 }
 
 // reloadPolicy polls, which also follows the symlinks that a ConfigMap swaps.
 func (a *agent) reloadPolicy() {
-	a.offload(func() func() {
-		source, fresh, err := readPolicy(a.cfg.policyFile)
-		return func() {
-			if err != nil {
-				if a.policy.problem != err.Error() {
-					a.policy.problem = err.Error()
-					a.log.Error("the old policy stays in force", zap.Error(err))
-				}
-				return
-			}
-			if a.policy.problem = ""; bytes.Equal(source, a.policy.source) {
-				return
-			}
-			a.policy = policyFile{Policy: fresh, source: source}
-			a.log.Info("policy reloaded", zap.Int("rules", len(fresh.Rules)))
-			for _, p := range a.pods {
-				p.routes.forget()
-				p.enforcePolicy()
-			}
-		}
-	})
+	p, err := policy.ReadFile(a.cfg.policyFile)
+	if err == nil && (a.policy.isFallback || !reflect.DeepEqual(p, a.policy.inForce)) {
+		a.policy.saved, a.policy.isFallback = false, false
+		a.usePolicy(p)
+		a.log.Info("policy reloaded", zap.Int("rules", len(p.Rules)))
+	}
+	a.notePolicyProblem(err)
+	a.keepPolicy()
 }
 
-func (s *scope) grantsDefault(peer mad.GID) bool {
-	return s.pod.agent.policy.GrantsDefault(s.PKey, peer) || s.Policy.GrantsDefault(s.PKey, peer)
+func (a *agent) usePolicy(p *policy.Policy) {
+	judge := policy.NewJudge(p)
+	a.creating.Lock()
+	a.policy.inForce, a.policy.judge = p, judge
+	for _, w := range a.pods.all() {
+		w.Post(pod.NewPolicy{Judge: judge})
+	}
+	a.creating.Unlock()
+	a.keepPolicy()
 }
 
-// judge applies both policies; either can deny.
-func (s *scope) judge(a cep.Admission) error {
-	r := policy.Request{Direction: policy.Out, Namespace: s.Pod.Namespace, PKey: s.PKey, ServiceID: a.ServiceID, GID: a.PeerGID, Default: a.Foreign}
-	if a.Inbound {
-		r.Direction = policy.In
+// keepPolicy tries again at every poll, for a disk that was full.
+func (a *agent) keepPolicy() {
+	if !a.policy.saved {
+		a.policy.saved = a.saveLastGood(a.policy.inForce) == nil
 	}
-	// On RoCE the GID is the address, and a header could only be a lie about it.
-	if !s.link.Ethernet {
-		r.IP = a.PeerIP
-	}
-	if a.Foreign && (a.PKey != mad.DefaultPKey || !s.grantsDefault(a.PeerGID)) {
-		return cm.ErrDenied.With("the pod is in partition %v, and no rule lets it reach %v in %v", s.PKey, a.PeerGID, a.PKey)
-	}
-	if by := s.pod.agent.policy.Denial(&r); by != "" {
-		return cm.ErrDenied.With("denied by %s of the agent's policy", by)
-	}
-	if by := s.Policy.Denial(&r); by != "" {
-		return cm.ErrDenied.With("denied by %s of the network's policy", by)
-	}
-	return nil
 }
 
-func (p *pod) admit(a cep.Admission) error {
-	s := p.scope(a.Port)
-	err := s.judge(a)
+func (a *agent) notePolicyProblem(err error) {
 	if err == nil {
-		return nil
-	}
-	p.log.Warn("denied", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID), zap.Error(err))
-	// cep records an inbound denial itself.
-	if !a.Inbound {
-		p.cm.Counters(s.id).Drops[cep.DropPolicy]++
-		p.noteFailure(nodeapi.Failure{PKey: s.PKey, Peer: a.PeerGID.String(), Reason: podproto.FailureOf(err).Detail})
-	}
-	return err
-}
-
-// enforcePolicy disconnects what the policy no longer allows, if it says to.
-func (p *pod) enforcePolicy() {
-	if p.agent.policy.Policy == nil || !p.agent.policy.Disconnect {
+		a.policy.problem.Store(nil)
 		return
 	}
-	m := p.touch()
-	p.enforceGroupPolicy()
-	for slot := cep.Slot(1); slot <= m.Slots(); slot++ {
-		snap, _ := m.Inspect(slot)
-		if i, s := &snap.Info, p.scope(snap.Port); i.State.Connected() && s != nil && s.link != nil && s.judge(cep.Admission{
-			Inbound: !i.Active, ServiceID: i.ServiceID, PeerGID: i.Primary.RemoteGID, PeerIP: i.Remote.Addr(),
-			PKey: i.Primary.PKey, Foreign: i.Primary.PKey.Partition() != s.PKey.Partition()}) != nil {
-			_ = m.Break(snap.Handle, cep.ByPolicy) // it is connected, so this works
-		}
+	meanwhile := "the last good policy stays in force"
+	if a.policy.isFallback {
+		meanwhile = "every new connection is denied"
+	}
+	problem := fmt.Sprintf("%v; %s", err, meanwhile)
+	if before := a.policy.problem.Swap(&problem); before == nil || *before != problem {
+		a.log.Error(meanwhile, zap.Error(err))
 	}
 }

@@ -40,7 +40,8 @@ type Datagram struct {
 	MAD                        mad.MAD
 }
 
-// Port is QP 1 of one port or address. Only one goroutine may use it.
+// Port is QP 1 of one port or address. Only one goroutine at a time may use it, except
+// that any may Send on a port from OpenUmad.
 type Port interface {
 	// Fd polls readable when Receive has something.
 	Fd() int

@@ -46,7 +46,8 @@ func (p *udpPort) open() (err error) {
 	if p.local.Addr().Is4() {
 		family, sa = unix.AF_INET, &unix.SockaddrInet4{Port: roce.UDPPort, Addr: p.local.Addr().As4()}
 	}
-	if p.fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
+	p.fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
 		return err
 	}
 	// The forced sizes need CAP_NET_ADMIN on the host; the others are capped by sysctls.

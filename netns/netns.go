@@ -53,7 +53,8 @@ func New() (ns *NS, err error) {
 	}
 	defer home.Close()
 	err = home.Do(func() (err error) {
-		if err = unix.Unshare(unix.CLONE_NEWNET); err == nil {
+		err = unix.Unshare(unix.CLONE_NEWNET)
+		if err == nil {
 			ns, err = Current()
 		}
 		return err
@@ -107,7 +108,8 @@ func (ns *NS) Do(f func() error) error {
 			done <- err
 			return
 		}
-		if err = ns.enter(); err != nil {
+		err = ns.enter()
+		if err != nil {
 			err = fmt.Errorf("entering a network namespace (this takes CAP_SYS_ADMIN): %w", err)
 		} else {
 			err = f()

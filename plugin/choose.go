@@ -26,7 +26,8 @@ func (j *job) planVF() error {
 	if err != nil {
 		return err
 	}
-	records, err := j.store.All()
+	// A VF whose record is damaged is not on the host, and so is not chosen either.
+	records, err := j.store.Readable()
 	if err != nil {
 		return fmt.Errorf("cannot tell which VFs are taken: %w", err)
 	}
@@ -86,10 +87,12 @@ func (j *job) reclaim(holder *record.Record) bool {
 		return false
 	}
 	defer unlock()
-	if holder, err = j.store.Read(holder.Key); holder == nil {
+	holder, err = j.store.Read(holder.Key)
+	if holder == nil {
 		return err == nil
 	}
-	if err = j.Undo(holder); err == nil {
+	err = j.Undo(holder)
+	if err == nil {
 		holder.VF, holder.RDMAMove, holder.SoftRoCE, holder.Served = nil, nil, "", false
 		err = j.store.Write(holder)
 	}
@@ -108,17 +111,18 @@ func (j *job) noteVF(pci sysfs.PCI) error {
 		return misconfigured("VF %s is bound to %s, so it has no QP 1 for the agent to serve: bind it to its network driver", pci, cmp.Or(vf.Driver, "no driver"))
 	}
 	// A VF that another plugin's pod has just left takes a moment to come back.
-	patience := time.Duration(0)
+	wait := time.Duration(0)
 	if j.Device != "" {
-		patience = deviceWait
+		wait = deviceWait
 	}
-	link, err := j.hostLink(pci, patience)
+	link, err := j.hostLink(pci, wait)
 	if err != nil {
 		return err
 	}
 	a := link.Attrs()
 	vf.Name, vf.AltNames, vf.Alias, vf.MTU, vf.Up = a.Name, a.AltNames, a.Alias, a.MTU, a.Flags&net.FlagUp != 0
-	if vf.Admin, err = j.hw.admin(j.sys, pci); err != nil {
+	vf.Admin, err = j.hw.admin(j.sys, pci)
+	if err != nil {
 		return fmt.Errorf("reading the settings of VF %s: %w", pci, err)
 	}
 	device, err := j.readHCA(j.sys, pci)

@@ -48,7 +48,8 @@ type kernel struct{}
 
 func pfOf(sys sysfs.FS, vf sysfs.PCI) (pf netlink.Link, index int, err error) {
 	address := sys.PF(vf)
-	if pf, err = netlink.LinkByName(sys.Netdev(address)); err != nil {
+	pf, err = netlink.LinkByName(sys.Netdev(address))
+	if err != nil {
 		return nil, 0, fmt.Errorf("the interface of physical function %s: %w", address, err)
 	}
 	return pf, slices.Index(sys.VFs(address), vf), nil

@@ -5,6 +5,7 @@
 package plugin
 
 import (
+	"cmp"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -171,7 +172,8 @@ func (h *Host) Undo(rec *record.Record) (err error) {
 		return nil
 	}
 	j := &job{Host: h, rec: rec}
-	if j.pod, err = rec.OpenNetns(); err == nil {
+	j.pod, err = rec.OpenNetns()
+	if err == nil {
 		defer j.pod.Close()
 		return j.undo()
 	} else if !errors.Is(err, netns.ErrGone) {
@@ -185,6 +187,19 @@ func (h *Host) Undo(rec *record.Record) (err error) {
 		}
 		return err
 	})
+}
+
+// Salvage makes what it can of a damaged record, for Undo. It adds the steps whose undo
+// needs only the attachment's name, and is harmless if they were never taken.
+func (h *Host) Salvage(key record.Key) *record.Record {
+	j := &job{Host: h, rec: h.store.Salvage(key)}
+	j.rec.BootID = cmp.Or(j.rec.BootID, record.BootID())
+	j.rec.Veth = j.shortName(vethPrefix)
+	// With a device of another name, the undo would take that for the one to delete.
+	if j.rec.RDMADevice == "" {
+		j.rec.SoftRoCE = j.shortName(softRoCEPrefix)
+	}
+	return j.rec
 }
 
 func (j *job) undo() error {
@@ -209,6 +224,8 @@ func (j *job) inPod(f func(netlink.Link) error) error {
 		return f(link)
 	})
 }
+
+const vethPrefix, softRoCEPrefix = "rcm", "rxe"
 
 // shortName is an interface or RDMA device name that is this attachment's alone.
 func (j *job) shortName(prefix string) string {

@@ -15,10 +15,10 @@ func (j *job) planSoftRoCE(exclusive bool) error {
 	rec := j.rec
 	if exclusive {
 		// The kernel makes the device on the host, wherever its interface is.
-		rec.SoftRoCE = j.shortName("rxe")
+		rec.SoftRoCE = j.shortName(softRoCEPrefix)
 		rec.RDMAMove = &record.RDMAMove{HostName: rec.SoftRoCE, PodName: cmp.Or(j.RDMAName, rec.SoftRoCE)}
 	} else {
-		rec.SoftRoCE = cmp.Or(j.RDMAName, j.shortName("rxe"))
+		rec.SoftRoCE = cmp.Or(j.RDMAName, j.shortName(softRoCEPrefix))
 	}
 	rec.RDMADevice = rec.SoftRoCE
 	if len(j.sys.RDMAPorts(rec.SoftRoCE)) > 0 {

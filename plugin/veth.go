@@ -20,7 +20,7 @@ func (j *job) planVeth() error {
 	} else if err == nil && bridge.Type() != "bridge" {
 		return misconfigured("bridge: %s is a %s, not a bridge", j.Bridge, bridge.Type())
 	}
-	j.rec.Veth = j.shortName("rcm")
+	j.rec.Veth = j.shortName(vethPrefix)
 	return nil
 }
 

@@ -229,7 +229,8 @@ func (j *job) restoreLink() error {
 	vf := j.rec.VF
 	link, err := j.hostLink(vf.PCI, 0)
 	if mac, _ := net.ParseMAC(vf.MAC); err == nil && mac != nil && !bytes.Equal(mac, link.Attrs().HardwareAddr) {
-		if err = j.setMAC(mac); j.sys.Netdev(vf.PCI) != "" {
+		err = j.setMAC(mac)
+		if j.sys.Netdev(vf.PCI) != "" {
 			link, _ = j.hostLink(vf.PCI, deviceWait)
 		}
 	}

@@ -92,14 +92,14 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 static bool answer_locally(struct channel *c, int fd, const struct command *cmd)
 {
 	if (cmd->number == GET_EVENT)
-		return ahead_event(c, fd, cmd->response, cmd->room);
+		return prefetch_event(c, fd, cmd->response, cmd->room);
 	return (cmd->number == QUERY || cmd->number == INIT_QP_ATTR) &&
-	       ahead_answer(c, cmd->number, u32_at(cmd->bytes + AT_ID), u32_at(cmd->bytes + AT_ARGUMENT), cmd->response, cmd->room);
+	       prefetch_answer(c, cmd->number, u32_at(cmd->bytes + AT_ID), u32_at(cmd->bytes + AT_ARGUMENT), cmd->response, cmd->room);
 }
 
-/* One trip at a time, or the count of rings goes wrong. After a fork that takes a
+/* One trip at a time, or the count of signals goes wrong. After a fork that takes a
  * record lock too, which a process gives up if it dies. */
-struct turn {
+struct lock_state {
 	int cancellation;
 	bool shared;
 };
@@ -110,25 +110,27 @@ static void lock_record(int fd, short type)
 		continue;
 }
 
-static struct turn begin_turn(struct channel *c, int fd)
+static struct lock_state lock_channel(struct channel *c, int fd)
 {
-	/* A thread cancelled halfway would leave the lock held and the line out of step. */
-	struct turn t;
+	/* A thread cancelled halfway would leave the lock held and the connection out of step. */
+	struct lock_state t;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &t.cancellation);
 	pthread_mutex_lock(&c->lock);
-	if ((t.shared = c->ahead.forked))
+	t.shared = c->prefetch.forked;
+	if (t.shared)
 		lock_record(fd, F_WRLCK);
-	if (ahead_is_stuck(c))
-		line_resync(c, fd);
+	if (prefetch_is_stuck(c))
+		conn_resync(c, fd);
 	return t;
 }
 
-static void end_turn(struct channel *c, int fd, struct turn t)
+static void unlock_channel(struct channel *c, int fd, struct lock_state t)
 {
 	/* Another thread has forked meanwhile, and the child did not wait for us. */
-	if (!t.shared && (t.shared = c->ahead.forked)) {
+	if (!t.shared && c->prefetch.forked) {
+		t.shared = true;
 		lock_record(fd, F_WRLCK);
-		line_resync(c, fd);
+		conn_resync(c, fd);
 	}
 	if (t.shared)
 		lock_record(fd, F_UNLCK);
@@ -139,41 +141,43 @@ static void end_turn(struct channel *c, int fd, struct turn t)
 static int ask_agent(struct channel *c, int fd, const struct command *cmd)
 {
 	struct reply r = {0};
-	int error = line_call(c, fd, cmd->from, cmd->bytes, cmd->size, &r);
-	if (error == 0 && (error = r.error) == 0 && cmd->response)
+	int error = conn_call(c, fd, cmd->from, cmd->bytes, cmd->size, &r);
+	if (error == 0)
+		error = r.error;
+	if (error == 0 && cmd->response)
 		memcpy(cmd->response, r.response.at, r.response.size < cmd->room ? r.response.size : cmd->room);
-	/* A ring without an event must not keep the descriptor readable. */
-	char ring;
-	if (r.recall || (error == EAGAIN && recv(fd, &ring, 1, MSG_PEEK | MSG_DONTWAIT) >= 0))
-		line_resync(c, fd);
+	/* A signal without an event must not keep the descriptor readable. */
+	char signal_byte;
+	if (r.refetch || (error == EAGAIN && recv(fd, &signal_byte, 1, MSG_PEEK | MSG_DONTWAIT) >= 0))
+		conn_resync(c, fd);
 	return error;
 }
 
 static int run(struct channel *c, int fd, const struct command *cmd)
 {
-	struct turn t = begin_turn(c, fd);
+	struct lock_state t = lock_channel(c, fd);
 	int error = 0;
 	/* The reply that another thread has just had may hold our answer. */
 	if (!answer_locally(c, fd, cmd)) {
 		/* These two count the events that the program has had, and remove the rest. */
 		bool counts_events = cmd->number == DESTROY_ID || cmd->number == LEAVE_MCAST;
-		ahead_pause(c, counts_events);
+		prefetch_pause(c, counts_events);
 		error = ask_agent(c, fd, cmd);
-		ahead_pause(c, -counts_events);
+		prefetch_pause(c, -counts_events);
 	}
-	end_turn(c, fd, t);
+	unlock_channel(c, fd, t);
 	return error;
 }
 
 static void resync(struct channel *c, int fd)
 {
-	struct turn t = begin_turn(c, fd);
-	line_resync(c, fd);
-	end_turn(c, fd, t);
+	struct lock_state t = lock_channel(c, fd);
+	conn_resync(c, fd);
+	unlock_channel(c, fd, t);
 }
 
 /* An ID takes its events along, so its old channel gives back those that it has
- * borrowed, and may have none left afterwards. */
+ * prefetched, and may have none left afterwards. */
 static int migrate(struct channel *c, int fd, struct command *cmd)
 {
 	int old_fd = (int)u32_at(cmd->bytes + AT_ARGUMENT);
@@ -181,22 +185,22 @@ static int migrate(struct channel *c, int fd, struct command *cmd)
 	if (!old)
 		return EINVAL;
 	cmd->from = old->token;
-	ahead_pause(old, 1);
+	prefetch_pause(old, 1);
 	resync(old, old_fd);
 	int error = run(c, fd, cmd);
 	resync(old, old_fd);
-	ahead_pause(old, -1);
+	prefetch_pause(old, -1);
 	channel_put(old);
 	return error;
 }
 
-/* A ring wakes one sleeper, however many events it stands for, so each wakes the next. */
+/* A signal wakes one sleeper, however many events it stands for, so each wakes the next. */
 static void wake_next(struct channel *c, int fd)
 {
-	if (c->sleepers > 0 || c->ahead.forked) {
-		struct turn t = begin_turn(c, fd);
-		ahead_ring_again(c, fd);
-		end_turn(c, fd, t);
+	if (c->sleepers > 0 || c->prefetch.forked) {
+		struct lock_state t = lock_channel(c, fd);
+		prefetch_signal_again(c, fd);
+		unlock_channel(c, fd, t);
 	}
 }
 
@@ -207,11 +211,11 @@ static int get_event(struct channel *c, int fd, const struct command *cmd)
 	bool blocking = !(syscall(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK);
 	while (error == EAGAIN) {
 		/* This waits, fails or is interrupted just as the kernel's device would. */
-		char ring;
+		char signal_byte;
 		c->sleepers++;
-		ssize_t rings = recv(fd, &ring, 1, MSG_PEEK);
+		ssize_t signals = recv(fd, &signal_byte, 1, MSG_PEEK);
 		c->sleepers--;
-		if (rings < 0) {
+		if (signals < 0) {
 			/* In the kernel a wait that has begun outlasts another thread's close. */
 			if (errno == EBADF && blocking)
 				pause();
@@ -223,12 +227,27 @@ static int get_event(struct channel *c, int fd, const struct command *cmd)
 	return error;
 }
 
+static int execute(struct channel *c, int fd, struct command *cmd)
+{
+	if (answer_locally(c, fd, cmd))
+		return 0;
+	switch (cmd->number) {
+	case GET_EVENT:
+		return get_event(c, fd, cmd);
+	case MIGRATE_ID:
+		return migrate(c, fd, cmd);
+	default:
+		return run(c, fd, cmd);
+	}
+}
+
 ssize_t channel_write(struct channel *c, int fd, const void *buf, size_t size)
 {
 	struct command cmd;
-	int before = errno, error = parse(&cmd, buf, size);
-	if (error == 0 && !answer_locally(c, fd, &cmd))
-		error = cmd.number == GET_EVENT ? get_event(c, fd, &cmd) : cmd.number == MIGRATE_ID ? migrate(c, fd, &cmd) : run(c, fd, &cmd);
+	int before = errno;
+	int error = parse(&cmd, buf, size);
+	if (error == 0)
+		error = execute(c, fd, &cmd);
 	errno = error ? error : before;
 	return error ? -1 : (ssize_t)size;
 }

@@ -108,7 +108,7 @@ static bool is_device_number(const char *path)
 }
 
 /* librdmacm insists on a character device, with the kernel's number if there is one. */
-static int disguise(int rc, int fd, struct stat *st)
+static int report_as_device(int rc, int fd, struct stat *st)
 {
 	struct channel *c = rc == 0 ? channel_get(fd) : NULL;
 	if (c) {
@@ -129,7 +129,7 @@ static int disguise(int rc, int fd, struct stat *st)
 }
 
 #define STAT_BODY(name, ...) \
-	{ return disguise(NEXT(name) ? NEXT(name)(__VA_ARGS__) : (int)syscall(SYS_fstat, fd, st), fd, st); }
+	{ return report_as_device(NEXT(name) ? NEXT(name)(__VA_ARGS__) : (int)syscall(SYS_fstat, fd, st), fd, st); }
 HOOK(int, fstat, int fd, struct stat *st) STAT_BODY(fstat, fd, st)
 HOOK(int, fstat64, int fd, struct stat *st) STAT_BODY(fstat64, fd, st)
 HOOK(int, __fxstat, int version, int fd, struct stat *st) STAT_BODY(__fxstat, version, fd, st)
@@ -147,7 +147,7 @@ HOOK(ssize_t, write, int fd, const void *buf, size_t size)
 	return n;
 }
 
-/* The beacon goes first: the agent looks for it when the line closes. */
+/* The event socket goes first: the agent looks for it when the conn.closes. */
 HOOK(int, close, int fd)
 {
 	struct channel *c = channel_get(fd);

@@ -24,7 +24,7 @@ struct keeper *keeper_get(void)
 	if (!k)
 		return NULL;
 	k->token = random_word();
-	k->fd = open_beacon(k->token, O_CLOEXEC);
+	k->fd = open_event_socket(k->token, O_CLOEXEC);
 	if (k->fd < 0) {
 		free(k);
 		return NULL;
@@ -38,7 +38,10 @@ struct keeper *keeper_get(void)
 
 int keeper_put(struct keeper *k)
 {
-	if (!k || --k->users > 0)
+	if (!k)
+		return -1;
+	k->users--;
+	if (k->users > 0)
 		return -1;
 	/* The program may have closed it behind our back, and reused the number. */
 	int fd = is_open(k) ? k->fd : -1;

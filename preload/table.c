@@ -51,8 +51,8 @@ void channel_put(struct channel *c)
 	if (keeper >= 0)
 		syscall(SYS_close, keeper);
 	if (last) {
-		line_close(c);
-		ahead_forget(c);
+		conn_close(c);
+		prefetch_forget(c);
 		free(c);
 	}
 }
@@ -128,18 +128,18 @@ static void each_channel(void (*visit)(struct channel *))
 static void before_fork(void)
 {
 	pthread_mutex_lock(&table_lock);
-	each_channel(ahead_before_fork);
+	each_channel(prefetch_before_fork);
 }
 
 static void in_parent(void) { pthread_mutex_unlock(&table_lock); }
 
-/* The child shares the beacons, and makes lines of its own when it needs them. */
+/* The child shares the event sockets, and makes connections of its own when it needs them. */
 static void inherit(struct channel *c)
 {
 	pthread_mutex_init(&c->lock, NULL);
-	line_close(c);
-	c->line_number = (uint32_t)random_word();
-	ahead_in_child(c);
+	conn_close(c);
+	c->process_number = (uint32_t)random_word();
+	prefetch_in_child(c);
 }
 
 static void in_child(void)
@@ -166,17 +166,17 @@ static void watch_forks(void)
 		dynamic_atfork(before_fork, in_parent, in_child);
 }
 
-socklen_t beacon_name(uint64_t token, struct sockaddr_un *name)
+socklen_t event_socket_name(uint64_t token, struct sockaddr_un *name)
 {
 	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
 	int size = snprintf(name->sun_path + 1, sizeof name->sun_path - 1, "rdma-cm/%016" PRIx64, token);
 	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)size);
 }
 
-int open_beacon(uint64_t token, int flags)
+int open_event_socket(uint64_t token, int flags)
 {
 	struct sockaddr_un name;
-	socklen_t size = beacon_name(token, &name);
+	socklen_t size = event_socket_name(token, &name);
 	int fd = socket(AF_UNIX, SOCK_DGRAM | (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0) | (flags & O_NONBLOCK ? SOCK_NONBLOCK : 0), 0);
 	if (fd >= 0 && bind(fd, (struct sockaddr *)&name, size) < 0) {
 		int error = errno;
@@ -195,12 +195,12 @@ int channel_open(int flags, char *why, size_t why_size)
 	if (!c)
 		return -1;
 	pthread_mutex_init(&c->lock, NULL);
-	pthread_mutex_init(&c->ahead.lock, NULL);
+	pthread_mutex_init(&c->prefetch.lock, NULL);
 	c->token = random_word();
-	c->line_number = 1;
+	c->process_number = 1;
 	c->users = 1;
-	c->line = -1;
-	int fd = open_beacon(c->token, flags);
+	c->conn = -1;
+	int fd = open_event_socket(c->token, flags);
 	int error = fd < 0 ? errno : 0;
 	if (error == 0) {
 		pthread_mutex_lock(&table_lock);
@@ -209,7 +209,7 @@ int channel_open(int flags, char *why, size_t why_size)
 		pthread_mutex_unlock(&table_lock);
 	}
 	if (error == 0)
-		error = line_connect(c, why, why_size);
+		error = conn_open(c, fd, why, why_size);
 	c->inode = inode_of(fd);
 	if (error == 0 && !remember(fd, c))
 		error = EMFILE;

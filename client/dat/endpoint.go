@@ -89,7 +89,8 @@ func (e *Endpoint) require(verb string, allowed ...State) error {
 
 func (e *Endpoint) offer(adapter mad.GUID, o *cm.Offer) (err error) {
 	if e.qp == nil && e.cfg.NewQP != nil {
-		if e.qp, err = e.cfg.NewQP(); err != nil {
+		e.qp, err = e.cfg.NewQP()
+		if err != nil {
 			e.qp = nil
 			return err
 		}
@@ -113,7 +114,8 @@ func (e *Endpoint) Connect(ctx context.Context, to netip.Addr, q Qualifier, time
 	request, err := route.Request(mad.SpaceTCP, uint16(q), private)
 
 	defer e.lock()()
-	switch err = cmp.Or(e.require("connect", Unconnected), err, ctx.Err()); {
+	err = cmp.Or(e.require("connect", Unconnected), err, ctx.Err())
+	switch {
 	case err != nil:
 		return err
 	case errors.Is(unresolved, cm.ErrNoPath) || errors.Is(unresolved, context.DeadlineExceeded):
@@ -229,7 +231,8 @@ func (e *Endpoint) Complete(cookie uint64) {
 		e.adapter.async.post(Event{Kind: Overflow, Full: e.cfg.Completions})
 	default:
 		// Data proves that the peer has our REP, whatever became of its RTU.
-		if e.held = append(e.held, cookie); e.accepted && len(e.held) == 1 {
+		e.held = append(e.held, cookie)
+		if e.accepted && len(e.held) == 1 {
 			_ = e.cm.Establish(e.adapter.ctx) // it fails if the RTU has just come
 		}
 	}
@@ -249,7 +252,8 @@ func (e *Endpoint) Disconnect(ctx context.Context) error {
 		if err := e.cm.Disconnect(ctx, nil); err != nil && !errors.Is(err, cm.ErrState) {
 			return err
 		}
-		if e.state = DisconnectPending; e.qp != nil {
+		e.state = DisconnectPending
+		if e.qp != nil {
 			e.qp.Fail()
 		}
 	}
@@ -262,7 +266,8 @@ func (e *Endpoint) Reset() error {
 	if err := e.require("reset", Ended, Unconnected); err != nil {
 		return err
 	}
-	if e.state = Unconnected; e.qp != nil {
+	e.state = Unconnected
+	if e.qp != nil {
 		e.qp.Reset()
 	}
 	return nil

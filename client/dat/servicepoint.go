@@ -57,7 +57,8 @@ func (a *Adapter) listen(ctx context.Context, sp *ServicePoint) (_ *ServicePoint
 	if sp.dispatcher == nil {
 		return nil, cm.ErrInvalid.With("a service point needs a dispatcher")
 	}
-	if sp.listener, err = a.queue.Create(ctx, cm.Options{NoFailover: true}); err != nil {
+	sp.listener, err = a.queue.Create(ctx, cm.Options{NoFailover: true})
+	if err != nil {
 		return nil, err
 	}
 	if err := sp.listener.Listen(ctx, cm.Listening{ServiceID: mad.SpaceTCP.Service(uint16(sp.qualifier))}); err != nil {
@@ -80,7 +81,8 @@ func (sp *ServicePoint) Close() error {
 func (sp *ServicePoint) Freed() <-chan struct{} { return sp.freed }
 
 func (sp *ServicePoint) close() {
-	if sp.closed = true; sp.reserved != nil && sp.reserved.state == Reserved {
+	sp.closed = true
+	if sp.reserved != nil && sp.reserved.state == Reserved {
 		sp.reserved.state = Unconnected
 	}
 	// Ending the listener sooner would reject the requests that are still open.
@@ -139,7 +141,8 @@ func (r *Request) answer(verb func() error) error {
 		return err
 	}
 	r.cm = nil
-	if sp.requests--; sp.closed {
+	sp.requests--
+	if sp.closed {
 		sp.close()
 	}
 	return nil
@@ -159,7 +162,8 @@ func (r *Request) dismiss() {
 // request's own. Established or AcceptCompletionError follows.
 func (r *Request) Accept(ctx context.Context, e *Endpoint, private []byte) error {
 	return r.answer(func() error {
-		if e = cmp.Or(e, r.Endpoint); e == nil || r.Endpoint != nil && e != r.Endpoint {
+		e = cmp.Or(e, r.Endpoint)
+		if e == nil || r.Endpoint != nil && e != r.Endpoint {
 			return cm.ErrInvalid.With("accept onto the request's own endpoint if it has one, and else name one")
 		}
 		if room := mad.AttrREP.PrivateDataSize(); len(private) > room {
@@ -176,7 +180,8 @@ func (r *Request) Accept(ctx context.Context, e *Endpoint, private []byte) error
 		terms := r.terms
 		terms.ResponderResources, terms.InitiatorDepth = offer.ResponderResources, offer.InitiatorDepth
 		e.adopt(r.cm, PassivePending)
-		if e.accepted = true; e.qp != nil && e.qp.Ready(&terms) != nil || r.cm.Accept(ctx, offer) != nil {
+		e.accepted = true
+		if e.qp != nil && e.qp.Ready(&terms) != nil || r.cm.Accept(ctx, offer) != nil {
 			_ = r.cm.Reject(ctx, cm.Rejection{Reason: mad.RejectNoQP}) // the caller may have left
 			e.finish(AcceptCompletionError, nil)
 		}

@@ -32,7 +32,8 @@ const deviceQueue = 4096
 // Open opens an adapter; client.Route and cm.Connection name theirs.
 func Open(adapter mad.GUID) (d *Device, err error) {
 	d = &Device{adapter: adapter, qps: map[*QP]struct{}{}}
-	if d.context, err = openAdapter(adapter); err != nil {
+	d.context, err = openAdapter(adapter)
+	if err != nil {
 		return nil, err
 	}
 	if rc := C.ibv_query_device(d.context, &d.limits); rc != 0 {

@@ -58,19 +58,23 @@ func (q *QP) create(adapter mad.GUID) (err error) {
 	}
 	r := &resources{}
 	q.own, q.adapter = r, adapter
-	if r.context, err = openAdapter(adapter); err != nil {
+	r.context, err = openAdapter(adapter)
+	if err != nil {
 		return err
 	}
-	if r.pd, err = C.ibv_alloc_pd(r.context); r.pd == nil {
+	r.pd, err = C.ibv_alloc_pd(r.context)
+	if r.pd == nil {
 		return fmt.Errorf("allocating a protection domain: %w", err)
 	}
 	for _, cq := range []**C.struct_ibv_cq{&r.sent, &r.heard} {
-		if *cq, err = C.ibv_create_cq(r.context, C.int(depth), nil, nil, 0); *cq == nil {
+		*cq, err = C.ibv_create_cq(r.context, C.int(depth), nil, nil, 0)
+		if *cq == nil {
 			return fmt.Errorf("creating a completion queue: %w", err)
 		}
 	}
 	r.memory = unsafe.Slice((*byte)(C.malloc(C.size_t((depth+1)*size))), (depth+1)*size)
-	if r.mr, err = C.register_memory(r.pd, unsafe.Pointer(&r.memory[0]), C.size_t(len(r.memory))); r.mr == nil {
+	r.mr, err = C.register_memory(r.pd, unsafe.Pointer(&r.memory[0]), C.size_t(len(r.memory)))
+	if r.mr == nil {
 		return fmt.Errorf("registering %d bytes (is the locked-memory limit too low?): %w", len(r.memory), err)
 	}
 	return q.createQP(r.pd, r.sent, r.heard, 1)
@@ -82,7 +86,8 @@ func (q *QP) createQP(pd *C.struct_ibv_pd, sent, heard *C.struct_ibv_cq, sends i
 	if q.cfg.Transport == mad.UC {
 		attr.qp_type = C.IBV_QPT_UC
 	}
-	if q.qp, err = C.ibv_create_qp(pd, &attr); q.qp == nil {
+	q.qp, err = C.ibv_create_qp(pd, &attr)
+	if q.qp == nil {
 		return fmt.Errorf("creating a QP: %w", err)
 	}
 	return nil
@@ -90,7 +95,8 @@ func (q *QP) createQP(pd *C.struct_ibv_pd, sent, heard *C.struct_ibv_cq, sends i
 
 func (q *QP) destroy() {
 	r, qp := q.own, q.qp
-	if q.own, q.qp = nil, nil; qp != nil && !q.wrapped {
+	q.own, q.qp = nil, nil
+	if qp != nil && !q.wrapped {
 		C.ibv_destroy_qp(qp)
 	}
 	if r == nil {
@@ -152,7 +158,8 @@ func (q *QP) complete(ctx context.Context, receive bool, then func(*resources, *
 			if receive {
 				cq = r.heard
 			}
-			switch found = C.ibv_poll_cq(cq, 1, &wc) > 0; {
+			found = C.ibv_poll_cq(cq, 1, &wc) > 0
+			switch {
 			case !found:
 				return ctx.Err()
 			case wc.status == C.IBV_WC_WR_FLUSH_ERR:

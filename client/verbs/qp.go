@@ -204,7 +204,8 @@ func (q *QP) Reset() {
 func (q *QP) Close() error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.destroy(); q.device != nil {
+	q.destroy()
+	if q.device != nil {
 		q.device.forget(q)
 	}
 	return nil

@@ -46,28 +46,44 @@ func agentCommand(version string) *cobra.Command {
 }
 
 // newLogger samples, so that a pod or a peer cannot fill the disk by repeating itself.
+// Whoever asks for debug wants every line.
 func newLogger(level zapcore.Level) *zap.Logger {
 	encoding := zap.NewProductionEncoderConfig()
 	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
 	core := zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.Lock(os.Stderr), level)
-	return zap.New(zapcore.NewSamplerWithOptions(core, time.Second, 20, 0))
+	if level > zapcore.DebugLevel {
+		core = zapcore.NewSamplerWithOptions(core, time.Second, 20, 0)
+	}
+	return zap.New(core)
 }
 
-// keepHeapTight runs after each collection, and allows a fixed amount of garbage
-// instead of as much again. Most of a large heap is endpoints without pointers,
-// so collecting it often is cheap.
+// keepHeapTight runs after each collection. It allows as much garbage as the next one
+// has to scan, instead of as much as the whole heap, most of which has no pointers.
 func keepHeapTight(int) {
-	const garbage = 8 << 20
-	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
-	metrics.Read(live)
-	debug.SetGCPercent(int(min(max(100*garbage/(live[0].Value.Uint64()+1), 2), 100)))
+	const leastGarbage = 8 << 20
+	heap := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/heap:bytes"}}
+	metrics.Read(heap)
+	live, garbage := heap[0].Value.Uint64(), max(heap[1].Value.Uint64(), leastGarbage)
+	debug.SetGCPercent(int(min(max(100*garbage/(live+1), 2), 100)))
 	runtime.AddCleanup(new([64]byte), keepHeapTight, 0)
 }
 
-func runAgent(ctx context.Context, cfg *cmservice.Config, node *kube.Config, log *zap.Logger) error {
+// leastProcessors leaves Go a processor for other pods while one pod keeps some busy, even
+// on a small node. The kernel then shares the cores, and runs a thread that wakes up at
+// once, where Go would let a busy goroutine go on for 10 ms.
+const leastProcessors = 8
+
+func tuneRuntime() {
 	if os.Getenv("GOGC") == "" {
 		keepHeapTight(0)
 	}
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), leastProcessors))
+	}
+}
+
+func runAgent(ctx context.Context, cfg *cmservice.Config, node *kube.Config, log *zap.Logger) error {
+	tuneRuntime()
 	stateDir, _ := cfg.Flags().GetString("state-dir")
 	services, err := kube.New(node, record.Store(stateDir), log)
 	if err != nil {

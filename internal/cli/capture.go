@@ -35,7 +35,8 @@ func captureCommand() *cobra.Command {
 			if failure != nil {
 				return failure
 			}
-			if saved, lost, failure = saved+1, lost+p.Lost, w.Write(p); saved == limit {
+			saved, lost, failure = saved+1, lost+p.Lost, w.Write(p)
+			if saved == limit {
 				return errEnough
 			}
 			return failure

@@ -38,7 +38,7 @@ func Main(version string) int {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), installCommand(), demoCommand()}},
+		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), policyCommand(), installCommand(), demoCommand()}},
 		{"Inside a pod:", []*cobra.Command{listenCommand(), pingCommand(), benchCommand(), runCommand()}},
 		{"Inspection, of all pods on a node and of itself inside a pod:", []*cobra.Command{podsCommand(), listenersCommand(), connsCommand(),
 			describeCommand(), whyCommand(), statsCommand(), captureCommand(), disconnectCommand()}},
@@ -94,7 +94,8 @@ func (t *table) row(cells ...string) {
 		cells[i] = text.Safe(cmp.Or(c, "-"))
 	}
 	fmt.Fprintln(t.w, strings.Join(cells, "\t"))
-	if t.rows++; t.rows%1000 == 0 {
+	t.rows++
+	if t.rows%1000 == 0 {
 		_ = t.flush() // the last flush reports a broken output
 	}
 }

@@ -22,7 +22,8 @@ func doctorCommand() *cobra.Command {
 			} else {
 				t := newTable(in.out)
 				for _, f := range findings {
-					if t.row(string(f.Level), f.Check, f.Detail); f.Fix != "" {
+					t.row(string(f.Level), f.Check, f.Detail)
+					if f.Fix != "" {
 						t.row(" ", " ", "fix: "+f.Fix)
 					}
 				}

@@ -23,6 +23,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
@@ -36,9 +37,14 @@ type inspection struct {
 
 // findAgent prefers the pod's own socket, which exists only inside a pod.
 func findAgent(socket string) nodeapi.Client {
-	if socket = cmp.Or(socket, os.Getenv("RDMA_CM_SOCKET")); socket != "" {
+	socket = cmp.Or(socket, os.Getenv("RDMA_CM_SOCKET"))
+	if socket != "" {
 		return nodeapi.Client(socket)
 	}
+	if podmark.IsSet() {
+		return podproto.APISocket
+	}
+	// An agent of an earlier release leaves no mark.
 	if c, err := net.Dial("unix", podproto.APISocket); err == nil {
 		_ = c.Close()
 		return podproto.APISocket

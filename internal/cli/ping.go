@@ -128,7 +128,8 @@ func pingOnce(ctx context.Context, dialer *client.Dialer, address string, timeou
 	defer cancel()
 	began := time.Now()
 	conn, err := dialer.Dial(ctx, address)
-	if up = time.Since(began); err == nil {
+	up = time.Since(began)
+	if err == nil {
 		err = conn.Disconnect(ctx)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
@@ -152,7 +153,8 @@ func benchCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if job.Client, err = client.Open(client.Config{}); err != nil {
+		job.Client, err = client.OpenContext(cmd.Context(), client.Config{})
+		if err != nil {
 			return err
 		}
 		defer job.Client.Close()

@@ -48,7 +48,8 @@ func (d *devicePlugin) serve(ctx context.Context) error {
 	limited, cancel := context.WithTimeout(ctx, 30*time.Second)
 	_, err = api.NewRegistrationClient(kubelet).Register(limited, &api.RegisterRequest{Version: api.Version, Endpoint: endpoint, ResourceName: resource})
 	cancel()
-	if _ = kubelet.Close(); err != nil {
+	_ = kubelet.Close()
+	if err != nil {
 		return fmt.Errorf("registering with the kubelet: %w", err)
 	}
 	d.log.Info("registered with the kubelet", zap.String("resource", resource))

@@ -8,10 +8,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net"
 	"net/http"
 	"net/url"
+	"os"
+	"syscall"
+	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
@@ -31,9 +35,14 @@ func (c Client) open(ctx context.Context, method, route string, query url.Values
 	} else if err != nil {
 		return nil, nil, fmt.Errorf("%w answers on %s: start the agent, or name its socket", ErrNoAgent, c)
 	}
-	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	ctx, cancel := context.WithCancelCause(ctx)
+	context.AfterFunc(ctx, func() { _ = conn.Close() })
+	waiting, answered := context.WithCancel(ctx)
+	defer answered()
+	watchdog := time.AfterFunc(checkInterval, func() { c.checkWhile(waiting, cancel) })
+	defer watchdog.Stop()
 	done := func() {
-		stop()
+		cancel(nil)
 		_ = conn.Close()
 	}
 	var resp *http.Response
@@ -45,8 +54,8 @@ func (c Client) open(ctx context.Context, method, route string, query url.Values
 		resp, err = http.ReadResponse(bufio.NewReaderSize(conn, 32<<10), req) //nolint:bodyclose // closing conn ends it
 	}
 	if err != nil {
-		done()
-		return nil, nil, fmt.Errorf("%w finished the request on %s: %w", ErrNoAgent, c, cmp.Or(ctx.Err(), err))
+		defer done()
+		return nil, nil, fmt.Errorf("%w finished the request on %s: %w", ErrNoAgent, c, cmp.Or(context.Cause(ctx), err))
 	}
 	d := json.NewDecoder(resp.Body)
 	if resp.StatusCode/100 != 2 {
@@ -56,6 +65,37 @@ func (c Client) open(ctx context.Context, method, route string, query url.Values
 		return nil, nil, failure
 	}
 	return d, done, nil
+}
+
+// Some requests take long, so none has a fixed timeout. While one waits, the agent is asked
+// something trivial on the side, and one that does not answer that is given up: after 3 s.
+const checkInterval, checkTimeout = 500 * time.Millisecond, 2500 * time.Millisecond
+
+var errFrozen = errors.New("it has said nothing for 3 s, so it is stopped or starved of processor time")
+
+func (c Client) checkWhile(waiting context.Context, giveUp context.CancelCauseFunc) {
+	for waiting.Err() == nil {
+		if c.isFrozen() && waiting.Err() == nil {
+			giveUp(errFrozen)
+		}
+		select {
+		case <-waiting.Done():
+		case <-time.After(checkInterval):
+		}
+	}
+}
+
+// isFrozen takes any answer for a sign of life. If the agent has exited, the request finds out for itself.
+func (c Client) isFrozen() bool {
+	conn, err := net.Dial("unix", string(c))
+	if err != nil {
+		return errors.Is(err, syscall.EAGAIN) // its backlog is full
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(checkTimeout))
+	_, _ = io.WriteString(conn, "GET /healthz HTTP/1.0\r\n\r\n") // the read says how it went
+	_, err = conn.Read(make([]byte, 1))
+	return errors.Is(err, os.ErrDeadlineExceeded)
 }
 
 // Call makes a request and decodes its one answer.
@@ -82,12 +122,14 @@ func Each[T any](ctx context.Context, c Client, route string, query url.Values, 
 		return err
 	}
 	defer done()
-	if _, err = d.Token(); err == nil && started != nil {
+	_, err = d.Token()
+	if err == nil && started != nil {
 		started()
 	}
 	for err == nil && d.More() {
 		var element T
-		if err = d.Decode(&element); err == nil {
+		err = d.Decode(&element)
+		if err == nil {
 			err = visit(&element)
 		}
 	}

@@ -56,6 +56,8 @@ type Pod struct {
 	Clients   int     `json:"clients"`
 	// Groups are the multicast groups that it has joined.
 	Groups []netip.Addr `json:"groups,omitempty"`
+	// SocketProblem says why the pod's programs cannot reach the agent.
+	SocketProblem string `json:"socketProblem,omitempty"`
 }
 
 // Scope is one attachment as the agent serves it.
@@ -198,6 +200,19 @@ type Status struct {
 	PolicyError  string `json:"policyError,omitempty"`
 	// AgentsOnly says why a new pod on an RDMA device would reach only peers that have an agent.
 	AgentsOnly string `json:"agentsOnly,omitempty"`
+	// MemoryBytes is the agent's estimate of what its pods hold, which max-memory bounds.
+	MemoryBytes int64 `json:"memoryBytes"`
+	// Full says why the agent would refuse another pod.
+	Full string `json:"full,omitempty"`
+}
+
+// Storage is the condition of the state directory.
+type Storage struct {
+	// WriteError says why no record could be written there.
+	WriteError string `json:"writeError,omitempty"`
+	// Records and Journals name each file that is damaged, and say how.
+	Records  []string `json:"records,omitempty"`
+	Journals []string `json:"journals,omitempty"`
 }
 
 // Packet is one MAD of a capture.

@@ -58,10 +58,10 @@ func End(c *codec.Coder, offset int) []byte {
 // Token names a session. The client picks it at random.
 type Token uint64
 
-// Beacon is the abstract datagram socket that a client keeps bound for as long
+// EventSocket is the abstract datagram socket that a client keeps bound for as long
 // as it lives. It tells a restarted agent that the session is still wanted, and
 // is the descriptor that a librdmacm program polls.
-func (t Token) Beacon() string { return fmt.Sprintf("%s/%016x", Socket, uint64(t)) }
+func (t Token) EventSocket() string { return fmt.Sprintf("%s/%016x", Socket, uint64(t)) }
 
 // Dialect is what a session speaks after the greeting.
 type Dialect uint8
@@ -83,8 +83,8 @@ type Hello struct {
 	// Position is, for Verbs, how many frames the client has received. For
 	// Commands it names this connection, of which a forked child has its own.
 	Position uint32
-	// Keeper names, as Beacon does, a socket that the process never reads. It is
-	// optional, and for Commands only: a Verbs client's beacon is such a socket.
+	// Keeper names, as EventSocket does, a socket that the process never reads. It is
+	// optional, and for Commands only: a Verbs client's event socket is such a socket.
 	Keeper Token
 }
 
@@ -133,22 +133,23 @@ func (f Failure) Err() error {
 
 // Walk reads or writes the message.
 func (f *Failure) Walk(c *codec.Coder) {
-	if codec.Int(c, &f.Code); f.Code != 0 {
+	codec.Int(c, &f.Code)
+	if f.Code != 0 {
 		c.String(&f.Detail)
 	}
 }
 
 // Command heads a frame of the Commands dialect; what the program wrote follows.
-// Without that, it says that the library has emptied the beacon and holds no event.
+// Without that, it says that the library has emptied the event socket and holds no event.
 type Command struct {
 	// Seq counts a line's commands, so that one sent again after a restart runs only once.
 	Seq uint32
 	// From is the channel that MIGRATE_ID names.
 	From Token
-	// Taken counts the lent events that the library has ever passed to the program.
+	// Taken counts the prefetched events that the library has ever passed to the program.
 	Taken uint32
-	// Borrow asks for the events that wait.
-	Borrow bool
+	// Prefetch asks for the events that wait.
+	Prefetch bool
 }
 
 // Walk reads or writes the message.
@@ -156,5 +157,5 @@ func (m *Command) Walk(c *codec.Coder) {
 	codec.Int(c, &m.Seq)
 	codec.Int(c, &m.From)
 	codec.Int(c, &m.Taken)
-	c.Bool(&m.Borrow)
+	c.Bool(&m.Prefetch)
 }

@@ -1,6 +1,7 @@
 package podproto
 
 import (
+	"fmt"
 	"net/netip"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -36,6 +37,16 @@ const (
 	OpQuery
 	OpRespond
 )
+
+var opNames = []string{"ack", "create", "destroy", "options", "info", "resolve", "resolve GID", "prepare", "listen", "connect", "accept", "establish",
+	"reject", "MRA", "hand off", "cancel", "load alternate", "answer alternate", "migrated", "disconnect", "query", "respond"}
+
+func (op Op) String() string {
+	if int(op) < len(opNames) {
+		return opNames[op]
+	}
+	return fmt.Sprint("verb ", uint8(op))
+}
 
 // Request is one call. Each Op uses only some of the fields.
 type Request struct {
@@ -121,7 +132,8 @@ type Frame struct {
 
 // Walk reads or writes the message.
 func (f *Frame) Walk(c *codec.Coder) {
-	if codec.Int(c, &f.Kind); f.Kind == Event {
+	codec.Int(c, &f.Kind)
+	if f.Kind == Event {
 		c.Event(&f.Event)
 		// A timeout comes with the agent's account of it.
 		if f.Event.Kind == cm.EventTimedOut {

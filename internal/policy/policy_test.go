@@ -4,7 +4,11 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -29,8 +33,8 @@ func TestVerdicts(t *testing.T) {
 		{Out, "a", "192.0.2.128", 1, "the default"}, {Out, "a", "198.51.100.1", 1, "the address ranges of partition 0x8001"},
 	} {
 		r := Request{Direction: c.direction, Namespace: c.namespace, PKey: 0x8001, ServiceID: mad.SpaceUDP.Service(c.port), GID: mad.GIDFromIP(netip.MustParseAddr(c.peer))}
-		if got := p.Denial(&r); got != c.want {
-			t.Errorf("%+v: %q", c, got)
+		if got := NewJudge(p).Decide(&r); (got.Action == Deny) != (c.want != "") || c.want != "" && got.By() != c.want {
+			t.Errorf("%+v: %+v", c, got)
 		}
 	}
 	for bad, want := range map[string]string{`{"rules": [{"action": "deny", "peer": []}]}`: `"peer"`, `{"rules": [{}]}`: "rule 1", `{"default": "no"}`: "default",
@@ -54,4 +58,107 @@ func FuzzParse(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestNothingIsLeftOutInSilence(t *testing.T) {
+	const allow = "default: deny\nrules:\n  - action: allow\n"
+	for content, want := range map[string]string{
+		allow + "    peers:\n    # - 192.0.2.7\n":                  "rule 1: peers is blank",
+		allow + "    namespaces:\n":                                "rule 1: namespaces is blank",
+		allow + "    ports: ~\n":                                   "rule 1: ports is blank",
+		allow + "    direction: ''\n":                              "rule 1: direction is blank",
+		allow + "    namespaces:\n    - a\n    -\n":                "rule 1: namespaces: entry 2 is blank",
+		allow + "    peers: [192.0.2.7]\n    Peers: [192.0.2.8]\n": "given twice",
+		allow + "  -\n":                                            "rule 2 is blank",
+		"partitions:\n  - pkey: 0xffff\n    addresses:\n":          "partition 1: addresses is blank",
+		"default:\n":                 "default is blank",
+		"rules:\n# - action: deny\n": "rules is blank",
+		"disconnect:\n":              "disconnect is blank",
+		"default: allow\n---\nrules: [{action: deny}]\n": "document 2",
+		"default: allow\n---\n---\ndefault: deny\n":      "document 3",
+		"# nothing\n":                          "it is empty",
+		"- action: deny\n":                     "it is a list",
+		"---\ndefault: deny\n---\n# the end\n": "<nil>",
+	} {
+		path := filepath.Join(t.TempDir(), "policy.yaml")
+		if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := ReadFile(path); !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("%q: %v", content, err)
+		}
+	}
+}
+
+// decideByReading is the policy as docs/security.md words it.
+func decideByReading(p *Policy, r *Request) Verdict {
+	within := func(peers []Peers) bool {
+		return peers == nil || slices.ContainsFunc(peers, func(p Peers) bool { return p.Contains(r.GID.IP()) || p.Contains(r.IP) })
+	}
+	for _, part := range p.Partitions {
+		if !r.Default && part.PKey.Partition() == r.PKey.Partition() && !within(part.Addresses) {
+			return Verdict{Action: Deny, Partition: r.PKey}
+		}
+	}
+	for i, rule := range p.Rules {
+		if rule.Mismatch(r) == "" {
+			return Verdict{Action: rule.Action, Rule: i + 1}
+		}
+	}
+	return Verdict{Action: p.Default}
+}
+
+func TestIndexAgreesWithReading(t *testing.T) {
+	dice := rand.New(rand.NewPCG(1, 1))
+	address := func() netip.Addr {
+		// Both ends of each family's range are among these.
+		raw := bytes.Repeat([]byte{byte(dice.IntN(2) * 255)}, 4+12*dice.IntN(2))
+		raw[len(raw)-1] = byte(dice.IntN(16) * 17)
+		ip, _ := netip.AddrFromSlice(raw)
+		return ip
+	}
+	peers := func() (all []Peers) {
+		for range dice.IntN(8) {
+			ip := address()
+			all = append(all, Peers{netip.PrefixFrom(ip, []int{ip.BitLen(), ip.BitLen(), ip.BitLen() - dice.IntN(7), dice.IntN(33)}[dice.IntN(31)/10])})
+		}
+		return all
+	}
+	port := func() uint16 { return uint16(dice.IntN(40) - 20) }
+	for range 200 {
+		p := &Policy{Default: Deny}
+		for range dice.IntN(200) {
+			from, to := port(), port()
+			p.Rules = append(p.Rules, Rule{Action: []Action{Allow, Deny}[dice.IntN(2)], Direction: []Direction{"", In, Out}[dice.IntN(3)], Peers: peers(),
+				Ports:      [][]PortRange{nil, {{min(from, to), max(from, to)}, {to, to}}, {{to, to}}}[min(dice.IntN(9), 2)],
+				Namespaces: [][]string{nil, {"a"}, {"b", "c"}}[dice.IntN(3)]})
+		}
+		for range dice.IntN(3) {
+			p.Partitions = append(p.Partitions, Partition{PKey: mad.PKey(1 + dice.IntN(3)), Addresses: peers()})
+		}
+		judge := NewJudge(p)
+		for range 200 {
+			r := Request{Direction: []Direction{In, Out}[dice.IntN(2)], Namespace: string(rune('a' + dice.IntN(4))), PKey: mad.PKey(0x8001 + dice.IntN(3)),
+				ServiceID: []mad.ServiceID{1 << 50, mad.SpaceTCP.Service(port())}[min(dice.IntN(9), 1)], GID: mad.GIDFromIP(address()),
+				IP: []netip.Addr{{}, address()}[dice.IntN(2)], Default: dice.IntN(4) == 0}
+			if got, want := judge.Decide(&r), decideByReading(p, &r); got != want {
+				t.Fatalf("%+v: got %+v, want %+v", r, got, want)
+			}
+		}
+	}
+}
+
+func BenchmarkDecide(b *testing.B) {
+	for _, rules := range []int{2, 200, 2000} {
+		p := &Policy{}
+		for i := range rules {
+			p.Rules = append(p.Rules, Rule{Action: Deny, Peers: []Peers{{netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)}), 32)}}})
+		}
+		judge, r := NewJudge(p), Request{Direction: Out, GID: mad.GIDFromIP(netip.MustParseAddr("192.0.2.1"))}
+		b.Run(fmt.Sprint(rules, " rules"), func(b *testing.B) {
+			for b.Loop() {
+				judge.Decide(&r)
+			}
+		})
+	}
 }

@@ -29,8 +29,12 @@ func (s Store) railsPath(containerID string) string {
 
 // ReadRails returns nil if nothing was set up.
 func (s Store) ReadRails(containerID string) (rails.Changes, error) {
+	return readRails(s.railsPath(containerID))
+}
+
+func readRails(path string) (rails.Changes, error) {
 	var r railsRecord
-	found, err := readFile(s.railsPath(containerID), "rails record", &r, RailsVersion)
+	found, err := readFile(path, "rails record", &r, RailsVersion)
 	if !found {
 		return nil, err
 	}
@@ -46,5 +50,5 @@ func (s Store) WriteRails(containerID string, changes rails.Changes) error {
 	if err != nil {
 		return err
 	}
-	return atomicfile.Write(s.railsPath(containerID), b, 0o600)
+	return s.explain(atomicfile.Write(s.railsPath(containerID), b, 0o600))
 }

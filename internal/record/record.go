@@ -41,6 +41,9 @@ type Attachment struct {
 	Network string   `json:"network"`
 	Netns   string   `json:"netns"`
 	NetnsID netns.ID `json:"netnsID"`
+	// Nonce is random, and new with each ADD. The agent's journal names the attachment by
+	// it, since namespace inodes are reused. Version 1 has none.
+	Nonce string `json:"nonce,omitempty"`
 	// DeviceID is the ID that a device plugin allocated, or the VF's address.
 	DeviceID string `json:"deviceID,omitempty"`
 	// RDMADevice is empty for the udp transport. It is the name that the device had

@@ -1,6 +1,7 @@
 package record
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
@@ -19,8 +20,11 @@ import (
 // Store is a state directory.
 type Store string
 
-// ErrNewer marks a record that a later release wrote.
-var ErrNewer = errors.New("written by a newer release")
+// Errors of a record that is there, and cannot be used.
+var (
+	ErrNewer   = errors.New("written by a newer release")
+	ErrDamaged = errors.New("cannot be used")
+)
 
 func (s Store) dir() string { return filepath.Join(string(s), "attachments") }
 
@@ -44,11 +48,11 @@ func (s Store) Write(r *Record) error {
 	if err != nil {
 		return err
 	}
-	return atomicfile.Write(s.path(r.Key), b, 0o600)
+	return s.explain(atomicfile.Write(s.path(r.Key), b, 0o600))
 }
 
 // Remove deletes a record, and what a killed writer left of one.
-func (s Store) Remove(k Key) error { return atomicfile.Remove(s.path(k)) }
+func (s Store) Remove(k Key) error { return s.explain(atomicfile.Remove(s.path(k))) }
 
 // Read returns nil if there is no record.
 func (s Store) Read(k Key) (*Record, error) { return read(s.path(k)) }
@@ -82,27 +86,103 @@ func readFile(path, kind string, into versioned, newest int) (found bool, err er
 		err = fmt.Errorf("version %d was %w: upgrade this node again", version, ErrNewer)
 	}
 	if err != nil {
-		return false, fmt.Errorf("%s %s: %w", kind, path, err)
+		return false, fmt.Errorf("%s %s %w: %w", kind, path, ErrDamaged, err)
 	}
 	return true, nil
 }
 
 // All returns the records that can be read, and the errors of the rest.
-func (s Store) All() (records []*Record, err error) {
+func (s Store) All() ([]*Record, error) {
+	records, damaged, err := s.scan()
+	return records, errors.Join(append(damaged, err)...)
+}
+
+// Readable is All for a caller that another pod's damaged record must not stop.
+func (s Store) Readable() ([]*Record, error) {
+	records, _, err := s.scan()
+	return records, err
+}
+
+// Damaged has an error for each record that cannot be read, rails records too.
+func (s Store) Damaged() []error {
+	_, damaged, _ := s.scan()
+	paths, _ := filepath.Glob(filepath.Join(string(s), "rails", "*.json"))
+	for _, path := range paths {
+		if _, err := readRails(path); err != nil {
+			damaged = append(damaged, err)
+		}
+	}
+	return damaged
+}
+
+func (s Store) scan() (records []*Record, damaged []error, err error) {
 	entries, err := os.ReadDir(s.dir())
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
+		return nil, nil, nil
 	}
 	for _, e := range entries {
 		if filepath.Ext(e.Name()) != ".json" {
 			continue
 		}
-		r, bad := read(filepath.Join(s.dir(), e.Name()))
-		if err = errors.Join(err, bad); r != nil {
+		switch r, err := read(filepath.Join(s.dir(), e.Name())); {
+		case err != nil:
+			damaged = append(damaged, err)
+		case r != nil:
 			records = append(records, r)
 		}
 	}
-	return records, err
+	return records, damaged, err
+}
+
+// Salvage gives what can still be made out of a record that Read refuses: the fields
+// before the damage. It may be nothing but the key.
+func (s Store) Salvage(k Key) *Record {
+	r := &Record{}
+	b, _ := os.ReadFile(s.path(k))
+	d := json.NewDecoder(bytes.NewReader(b))
+	for _, err := d.Token(); err == nil && d.More(); {
+		var name json.Token
+		var value json.RawMessage
+		name, err = d.Token()
+		if err == nil {
+			err = d.Decode(&value)
+		}
+		// A part that is only half understood would undo the wrong thing.
+		field, _ := json.Marshal(map[string]json.RawMessage{fmt.Sprint(name): value})
+		if err == nil && json.Unmarshal(field, &Record{}) == nil {
+			_ = json.Unmarshal(field, r)
+		}
+	}
+	r.Key = k
+	r.upgrade()
+	return r
+}
+
+// CheckWritable says why a new record could not be stored, or is nil.
+func (s Store) CheckWritable() error {
+	const recordSize = 4 << 10
+	err := os.MkdirAll(s.dir(), 0o755)
+	var f *os.File
+	if err == nil {
+		f, err = os.CreateTemp(s.dir(), ".check")
+	}
+	if err == nil {
+		defer f.Close()
+		_ = os.Remove(f.Name())
+		_, err = f.Write(make([]byte, recordSize))
+	}
+	return s.explain(err)
+}
+
+// explain adds the way out to an error of writing.
+func (s Store) explain(err error) error {
+	switch {
+	case errors.Is(err, unix.EROFS):
+		return fmt.Errorf("the state directory %s is read-only; mount it read-write: %w", s, err)
+	case errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT):
+		return fmt.Errorf("the state directory %s is full; make room there: %w", s, err)
+	}
+	return err
 }
 
 // ErrBusy means that another process holds a lock.
@@ -112,11 +192,11 @@ var ErrBusy = errors.New("another CNI call is working on it")
 // is a byte of one file, so none leaves anything behind, even after a kill.
 func (s Store) Lock(k Key, wait bool) (unlock func(), err error) {
 	if err := os.MkdirAll(string(s), 0o700); err != nil {
-		return nil, err
+		return nil, s.explain(err)
 	}
 	f, err := os.OpenFile(filepath.Join(string(s), "cni.lock"), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
-		return nil, err
+		return nil, s.explain(err)
 	}
 	hash, how := k.Hash(), unix.F_OFD_SETLK
 	if wait {

@@ -62,7 +62,8 @@ func (p *Pod) CNICommand(verb, ifName, config string) *exec.Cmd {
 // Output runs a command in a namespace. An error includes what it printed.
 func Output(ns *netns.NS, cmd *exec.Cmd) (string, error) {
 	var out bytes.Buffer
-	if cmd.Stdout = &out; cmd.Stderr == nil {
+	cmd.Stdout = &out
+	if cmd.Stderr == nil {
 		cmd.Stderr = &out
 	}
 	err := Start(ns, cmd)

@@ -40,7 +40,8 @@ func Sandbox() (inside bool, status int, err error) {
 			a.Cloneflags |= unix.CLONE_NEWUSER
 			a.UidMappings, a.GidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}, []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
 		}
-		if err = cmd.Start(); err == nil {
+		err = cmd.Start()
+		if err == nil {
 			break
 		}
 	}

@@ -5,6 +5,7 @@ package text
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -13,6 +14,7 @@ import (
 	"unicode/utf16"
 	"unicode/utf8"
 
+	goyaml "go.yaml.in/yaml/v2"
 	"sigs.k8s.io/yaml"
 )
 
@@ -60,11 +62,27 @@ func ReadFile(path string) ([]byte, error) {
 	return Decode(b), err
 }
 
-// ReadYAML reads a YAML or JSON file as JSON. A repeated key is an error.
+// ReadYAML reads a YAML or JSON file as JSON. A repeated key is an error, and so
+// is a second document, which would otherwise be dropped.
 func ReadYAML(path string) ([]byte, error) {
 	b, err := ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
-	return yaml.YAMLToJSONStrict(b)
+	first, err := yaml.YAMLToJSONStrict(b)
+	if err != nil {
+		return nil, err
+	}
+	documents := goyaml.NewDecoder(bytes.NewReader(b))
+	for n := 1; ; n++ {
+		var document any
+		switch err := documents.Decode(&document); {
+		case errors.Is(err, io.EOF):
+			return first, nil
+		case err != nil:
+			return nil, err
+		case n > 1 && document != nil:
+			return nil, fmt.Errorf(`only the first YAML document is read, and document %d is not empty: join them, without the "---" between`, n)
+		}
+	}
 }

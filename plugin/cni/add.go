@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strconv"
 	"time"
@@ -93,23 +94,29 @@ func (c *call) addAllocated(ctx context.Context, pod *netns.NS, result *current.
 	request := c.Request
 	for i := 0; i < len(devices) && err == nil; i++ {
 		c.Request = request
-		if err = c.useDevice(devices[i]); err == nil {
+		err = c.useDevice(devices[i])
+		if err == nil {
 			err = c.attach(ctx, pod, c.interfacePrefix+strconv.Itoa(i), result)
 		}
 	}
-	if c.deviceID = ""; err != nil {
+	c.deviceID = ""
+	if err != nil {
 		return afterUndoing(err, c.del(ctx))
 	}
 	return nil
 }
 
 func (c *call) withAgent(f func() error) error {
-	for deadline := time.Now().Add(agentWait); ; time.Sleep(20 * time.Millisecond) {
-		if err := f(); !errors.Is(err, nodeapi.ErrNoAgent) {
+	deadline := time.Now().Add(agentWait)
+	for {
+		err := f()
+		if !errors.Is(err, nodeapi.ErrNoAgent) {
 			return err
-		} else if time.Now().After(deadline) {
+		}
+		if time.Now().After(deadline) {
 			return fmt.Errorf("try again later: %w", err)
 		}
+		time.Sleep(20 * time.Millisecond)
 	}
 }
 
@@ -125,7 +132,7 @@ func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result 
 		return err
 	}
 	rec := &record.Record{BootID: record.BootID(), CNIIfName: c.args.IfName, DeviceInfo: c.deviceInfoFile, IPAM: c.IPAM.Type != "" && !c.Chained,
-		Attachment: record.Attachment{Key: key, Pod: c.pod, Network: c.Name, Netns: c.args.Netns, NetnsID: pod.ID(), DeviceID: c.deviceID,
+		Attachment: record.Attachment{Key: key, Pod: c.pod, Network: c.Name, Netns: c.args.Netns, NetnsID: pod.ID(), Nonce: nonce(), DeviceID: c.deviceID,
 			PKey: c.pkey, OwnPKey: !c.hasPKey, TrafficClass: c.trafficClass, HasTrafficClass: c.hasTrafficClass, HopLimit: c.hopLimit, Policy: c.policy}}
 	if err := c.host.Plan(rec, pod, &c.Request); err != nil {
 		return err
@@ -135,6 +142,9 @@ func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result 
 	}
 	return nil
 }
+
+// nonce need not be secret, only new.
+func nonce() string { return strconv.FormatUint(rand.Uint64(), 16) }
 
 // afterUndoing tells a rollback's own failure from the one that called for it.
 func afterUndoing(cause, failure error) error {
@@ -148,6 +158,9 @@ func afterUndoing(cause, failure error) error {
 // for the device's original state.
 func (c *call) clearStale(ctx context.Context, key record.Key) error {
 	old, err := c.store.Read(key)
+	if errors.Is(err, record.ErrDamaged) {
+		return fmt.Errorf("%w; DEL it first", err)
+	}
 	if old == nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -68,7 +69,8 @@ func cleanStdin(cniVersion *string) *types.Error {
 	_ = json.Unmarshal(raw, &head) // skel reports what is wrong with it
 	*cniVersion = head.CNIVersion
 	fd, memErr := unix.MemfdCreate("config", unix.MFD_CLOEXEC)
-	if err = cmp.Or(err, memErr); err == nil {
+	err = cmp.Or(err, memErr)
+	if err == nil {
 		os.Stdin = os.NewFile(uintptr(fd), "config")
 		_, err = os.Stdin.WriteAt(raw, 0)
 	}
@@ -98,7 +100,8 @@ func verb(run func(*call, context.Context) error, strict bool) func(*skel.CmdArg
 		// Runtimes give up after two minutes; ending sooner leaves time to roll back.
 		ctx, cancel := context.WithTimeout(context.Background(), 90*time.Second)
 		defer cancel()
-		if err = run(c, ctx); err != nil {
+		err = run(c, ctx)
+		if err != nil {
 			c.log.Info("failed", zap.String("verb", os.Getenv("CNI_COMMAND")), zap.Error(err))
 			return types.NewError(codeOf(err), text.Safe(strings.ReplaceAll(err.Error(), "\n", "; ")), "")
 		}
@@ -137,9 +140,9 @@ func (c *config) logger() *zap.Logger {
 	return zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(encoding), out, c.logLevel))
 }
 
-// ours lists this network's records.
+// ours lists this network's records, but for damaged ones, whose network is not known.
 func (c *call) ours() ([]*record.Record, error) {
-	records, err := c.store.All()
+	records, err := c.store.Readable()
 	return slices.DeleteFunc(records, func(r *record.Record) bool { return r.Network != c.Name }), err
 }
 
@@ -156,11 +159,27 @@ func (c *call) keys() ([]record.Key, error) {
 			keys = append(keys, r.Key)
 		}
 	}
+	for i := range maxAttachments {
+		key := record.Key{ContainerID: c.args.ContainerID, IfName: c.interfacePrefix + strconv.Itoa(i)}
+		if _, err := c.store.Read(key); errors.Is(err, record.ErrDamaged) {
+			keys = append(keys, key)
+		}
+	}
 	return keys, err
 }
 
+// maxAttachments is what the agent allows one pod.
+const maxAttachments = 64
+
 func (c *call) status(ctx context.Context) error {
-	if _, err := nodeapi.Get[nodeapi.Status](ctx, c.agent, "status", nil); err != nil {
+	status, err := nodeapi.Get[nodeapi.Status](ctx, c.agent, "status", nil)
+	if err == nil && status.Full != "" {
+		err = errors.New(status.Full)
+	}
+	if err == nil {
+		err = c.store.CheckWritable()
+	}
+	if err != nil {
 		return types.NewError(errNotAvailable, err.Error(), "")
 	}
 	return c.forward(ctx, "STATUS")

@@ -133,7 +133,8 @@ func (o *object) isOn(key string) bool {
 func parsed[T any](o *object, key string, parse func(string) (T, error)) (v T) {
 	if s := o.text(key); s != "" {
 		var err error
-		if v, err = parse(s); err != nil {
+		v, err = parse(s)
+		if err != nil {
 			o.fail(key, "%v", err)
 		}
 	}
@@ -243,7 +244,8 @@ func (c *config) readDevice(top, runtime *object) {
 // useDevice takes a PCI address, or for a software VF the name of its place in the pool.
 func (c *config) useDevice(id string) (err error) {
 	pci, notPCI := sysfs.ParsePCI(id)
-	switch c.deviceID, c.Device = cmp.Or(string(pci), id), pci; {
+	c.deviceID, c.Device = cmp.Or(string(pci), id), pci
+	switch {
 	case c.Bridge != "" && notPCI == nil:
 		return errors.New(`a network has either "bridge" or a device`)
 	case c.Bridge != "" || id == "" || c.raw["prevResult"] != nil:
@@ -261,19 +263,56 @@ func (c *config) readScope(top *object) {
 		}
 	}
 	// The key names the partition however it is written; membership has a key of its own.
-	if c.pkey |= mad.FullMember; top.choice("membership", "full", "limited") == 1 {
+	c.pkey |= mad.FullMember
+	if top.choice("membership", "full", "limited") == 1 {
 		c.pkey = c.pkey.Partition()
 	}
 	class, hasClass := top.number("trafficClass", 0, 255)
 	c.hasTrafficClass = hasClass
 	hops, _ := top.number("hopLimit", 1, 255)
 	c.trafficClass, c.hopLimit = uint8(class), uint8(hops)
-	if v := top.raw("policy"); v != nil {
-		var err error
-		if c.policy, err = policy.Parse(v); err != nil {
-			top.fail("policy", "%v", err)
+	c.readPolicy(top)
+}
+
+// readPolicy fails closed: CNI has unknown keys ignored, and an ignored policy allows everyone.
+func (c *config) readPolicy(top *object) {
+	top.known = append(top.known, "policy")
+	for _, key := range slices.Sorted(maps.Keys(top.values)) {
+		isPolicy := strings.EqualFold(key, "policy")
+		switch {
+		case isPolicy && c.policy != nil:
+			top.fail(key, "the network has a second policy: join them")
+		case isPolicy:
+			var err error
+			c.policy, err = policy.Parse(top.values[key])
+			if err != nil {
+				top.fail(key, "%v", err)
+			}
+		case looksLikePolicy(key, top.values[key]):
+			top.fail(key, `this key would be ignored; a network's rules go under "policy"`)
 		}
 	}
+}
+
+// looksLikePolicy reports a misspelt policy key, and a policy's own keys that have slipped out of it.
+func looksLikePolicy(key string, value json.RawMessage) bool {
+	isPolicyKey := func(key string) bool {
+		return slices.Contains([]string{"default", "rules", "partitions", "disconnect"}, strings.ToLower(key))
+	}
+	if slices.Contains([]string{"ipam", "args", "runtimeConfig", "capabilities", "dns", "prevResult"}, key) {
+		return false
+	}
+	var object map[string]json.RawMessage
+	var list []map[string]json.RawMessage
+	var word string
+	_, _, _ = json.Unmarshal(value, &object), json.Unmarshal(value, &list), json.Unmarshal(value, &word) // it is one of them at most
+	switch {
+	case object != nil:
+		return strings.HasPrefix(strings.ToLower(key), "pol") || slices.ContainsFunc(slices.Collect(maps.Keys(object)), isPolicyKey)
+	case len(list) > 0:
+		return isPolicyKey(key) || strings.HasPrefix(strings.ToLower(key), "pol") || list[0]["action"] != nil
+	}
+	return isPolicyKey(key) && word == string(policy.Deny)
 }
 
 func (c *config) readAdmin(top *object) {

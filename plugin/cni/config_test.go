@@ -47,6 +47,9 @@ func TestErrorsNameTheKey(t *testing.T) {
 		`"vlan": 4095`: "vlan:", `"vlanQoS": 1`: "vlanQoS:", `"min_tx_rate": 2, "max_tx_rate": 1`: "min_tx_rate:", `"spoofchk": "maybe"`: "spoofchk:",
 		`"mac": "01:00:00:00:00:01"`: "mac:", `"deviceID": "eth0"`: "deviceID:", `"runtimeConfig": {"infinibandGUID": "0"}`: "runtimeConfig.infinibandGUID:",
 		`"vfioPciMode": true`: "no QP 1", `"stateDir": "here"`: "stateDir:", `"policy": {"rule": []}`: "policy:", `"bridge": "a", "master": "b"`: "bridge:", `"mtu": []`: "mtu:",
+		`"policy": null`: "policy: it is blank", `"policy": {"rules": [{"action": "allow", "peers": null}]}`: "policy: rule 1: peers is blank",
+		`"polcy": {"default": "deny"}`: `polcy: this key would be ignored`, `"policies": [{"default": "deny"}]`: "policies:", `"acl": {"rules": []}`: "acl:",
+		`"rules": [{"action": "deny"}]`: "rules:", `"default": "deny"`: "default:", `"policy": {}, "Policy": {}`: "second policy",
 	} {
 		harness.Fails(t, harness.Err(summary(keys, "")), want)
 	}

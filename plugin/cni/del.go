@@ -9,8 +9,10 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
@@ -25,11 +27,14 @@ func (c *call) del(ctx context.Context) error {
 // release touches a device only while a record says that it is this attachment's.
 func (c *call) release(ctx context.Context, key record.Key) error {
 	unlock, err := c.store.Lock(key, true)
-	if err != nil {
+	if err == nil {
+		defer unlock()
+	} else if !isUnwritable(err) {
 		return err
 	}
-	defer unlock()
 	switch rec, err := c.store.Read(key); {
+	case errors.Is(err, record.ErrDamaged):
+		return c.releaseDamaged(ctx, key, err)
 	case err != nil:
 		return err
 	case rec == nil:
@@ -39,12 +44,40 @@ func (c *call) release(ctx context.Context, key record.Key) error {
 				c.log.Info("IPAM had nothing to release", zap.Error(err))
 			}
 		}
-		return c.store.Remove(key)
+		return c.removeRecord(key)
 	case rec.Network != c.Name:
 		return nil
 	default:
 		return c.undo(ctx, rec)
 	}
+}
+
+// isUnwritable reports a state directory in which no ADD can be under way either.
+func isUnwritable(err error) bool { return errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOSPC) }
+
+// removeRecord lets a pod go though its record cannot. GC, or the next ADD of its VF, undoes it again.
+func (c *call) removeRecord(key record.Key) error {
+	err := c.store.Remove(key)
+	if isUnwritable(err) {
+		c.log.Warn("the attachment is undone, but its record stays", zap.Error(err))
+		return nil
+	}
+	return err
+}
+
+// releaseDamaged does what it can. It does not fail for the rest, which no later DEL could do better.
+func (c *call) releaseDamaged(ctx context.Context, key record.Key, damage error) error {
+	rec := c.host.Salvage(key)
+	if rec.Network != "" && rec.Network != c.Name {
+		return nil
+	}
+	c.log.Warn("undoing what is left of a damaged record; a VF may keep the network's settings", zap.Error(damage))
+	rec.IPAM = true
+	c.detach(ctx, rec)
+	if err := c.undoChanges(ctx, rec); err != nil {
+		c.log.Warn("not all could be undone", zap.Error(err))
+	}
+	return c.removeRecord(key)
 }
 
 // undo disconnects first, while peers can still be told. The record goes last,
@@ -54,12 +87,47 @@ func (c *call) undo(ctx context.Context, rec *record.Record) error {
 		// The plugin may be killed, and then no agent must take the attachment up again.
 		rec.Served = false
 		_ = c.store.Write(rec) // a full disk must not stop a DEL
-		limited, cancel := context.WithTimeout(ctx, 10*time.Second)
-		defer cancel()
-		if err := c.agent.Detach(limited, rec.Key); err != nil {
-			c.log.Warn("the agent could not disconnect the pod's connections", zap.Error(err))
-		}
+		c.detach(ctx, rec)
 	}
+	if err := c.undoChanges(ctx, rec); err != nil {
+		return err
+	}
+	return c.removeRecord(rec.Key)
+}
+
+// detachWait is longer than the agent goes on disconnecting.
+const detachWait = 50 * time.Second
+
+func (c *call) detach(ctx context.Context, rec *record.Record) {
+	ctx, cancel := context.WithTimeout(ctx, detachWait)
+	defer cancel()
+	err := c.agent.Detach(ctx, rec.Key)
+	if err == nil {
+		return
+	}
+	c.log.Warn("the agent could not disconnect the pod's connections", zap.Error(err))
+	if err := c.unmark(rec); err != nil {
+		c.log.Warn("programs in the pod will wait for an agent, though none serves it", zap.Error(err))
+	}
+}
+
+// unmark does what the agent would have done with the pod's last attachment.
+func (c *call) unmark(rec *record.Record) error {
+	records, _ := c.store.Readable()
+	if slices.ContainsFunc(records, func(other *record.Record) bool {
+		return other.Key != rec.Key && other.ContainerID == rec.ContainerID && other.Served
+	}) {
+		return nil
+	}
+	pod, err := rec.OpenNetns()
+	if err != nil {
+		return nil //nolint:nilerr // the mark has gone with the namespace
+	}
+	defer pod.Close()
+	return pod.Do(podmark.Clear)
+}
+
+func (c *call) undoChanges(ctx context.Context, rec *record.Record) error {
 	err := errors.Join(c.leaveRails(rec), c.host.Undo(rec))
 	if rec.IPAM && c.IPAM.Type != "" {
 		// A plugin that is not there has leased nothing.
@@ -70,10 +138,7 @@ func (c *call) undo(ctx context.Context, rec *record.Record) error {
 	if rec.DeviceInfo != "" {
 		err = errors.Join(err, atomicfile.Remove(rec.DeviceInfo))
 	}
-	if err != nil {
-		return err
-	}
-	return c.store.Remove(rec.Key)
+	return err
 }
 
 func (c *call) gc(ctx context.Context) error {

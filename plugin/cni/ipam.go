@@ -106,7 +106,8 @@ func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, r
 		result.Interfaces, result.IPs = append(result.Interfaces, iface), append(result.IPs, lease.IPs...)
 		result.Routes = append(result.Routes, lease.Routes...)
 		if result.DNS.IsEmpty() {
-			if result.DNS = c.DNS; c.DNS.IsEmpty() {
+			result.DNS = c.DNS
+			if c.DNS.IsEmpty() {
 				result.DNS = lease.DNS
 			}
 		}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 
+	"go.uber.org/zap"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rails"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
@@ -27,6 +29,17 @@ func (c *call) joinRails(rec *record.Record, pod *netns.NS) error {
 
 // leaveRails undoes what was set up for an interface, and for those that overlapped only it.
 func (c *call) leaveRails(rec *record.Record) error {
+	err := c.undoRails(rec)
+	// All of it is inside the pod, and goes with the namespace at the latest.
+	if errors.Is(err, record.ErrDamaged) || isUnwritable(err) {
+		c.log.Warn("the pod keeps its ARP settings and source routes", zap.Error(err))
+		_ = c.store.WriteRails(rec.ContainerID, nil)
+		return nil
+	}
+	return err
+}
+
+func (c *call) undoRails(rec *record.Record) error {
 	if done, err := c.store.ReadRails(rec.ContainerID); len(done) == 0 {
 		return err
 	}

@@ -69,7 +69,7 @@ func TestDialAndListen(t *testing.T) {
 	err = Err(dial(t, p.ca, ipB+":4420"))
 	Equal(t, "no answer is typed", errors.As(err, new(*client.NoAnswerError)), true)
 	Fails(t, err, "no answer to", "REQs")
-	Is(t, Err(p.b.Client()), client.ErrNoAgent)
+	Is(t, Err(Must(p.b.Node.NewPod("unserved"))(t).Client()), client.ErrNoAgent)
 }
 
 func TestClientLeavesNoGoroutine(t *testing.T) {

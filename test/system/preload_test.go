@@ -77,8 +77,15 @@ func TestPreloadChannel(t *testing.T) {
 			}
 			emptied(t, p.a.Node)
 
+			// A new program waits for an agent that is restarting, and only for such a one.
 			p.a.Node.Stop(syscall.SIGTERM)
-			out, _ := testnet.Output(p.a.NS, exec.Command(args[0], append(args[1:], ipA, ipB)...))
+			late := exec.Command(args[0], append(args[1:], ipA, ipB)...)
+			Must(late.StdinPipe())(t)
+			program = Start(t, p.a.NS, late)
+			Eventually(t, "it has begun to open a channel", func() bool { return strings.Count(Sh(t, p.a.NS, "cat /proc/net/unix"), "@rdma-cm/") > 1 })
+			OK(t, p.a.Node.Start())
+			program.Await(t, "holding events")
+			out, _ := testnet.Output(Must(p.a.Node.NewPod("unserved"))(t).NS, exec.Command(args[0], append(args[1:], ipA, ipB)...))
 			Equal(t, "lines about the missing agent", strings.Count(out, "rdma-cm-plugin: no agent serves this pod"), 1)
 		})
 	}

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -22,6 +23,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -75,13 +77,7 @@ func TestSecondAgentAndBadSettings(t *testing.T) {
 }
 
 func TestFullDisk(t *testing.T) {
-	p := &pair{cluster: Cluster(t)}
-	state := filepath.Join(p.cluster.Dir, "node-1")
-	OK(t, errors.Join(os.Mkdir(state, 0o700), unix.Mount("tmpfs", state, "tmpfs", 0, "size=1m")))
-	t.Cleanup(func() { _ = unix.Unmount(state, unix.MNT_DETACH) })
-	p.a = Must(Node(t, p.cluster, "node-1").AddPod("a", tenant, ipA+"/24"))(t)
-	p.b = Must(Node(t, p.cluster, "node-2").AddPod("b", tenant, ipB+"/24"))(t)
-	p.ca, p.cb = Client(t, p.a), Client(t, p.b)
+	p, state := pairOnTmpfs(t)
 	first, _ := p.connect(t)
 	Is(t, os.WriteFile(state+"/ballast", make([]byte, 1<<20), 0o600), unix.ENOSPC)
 	count := 1
@@ -206,4 +202,56 @@ func TestJournalIsBounded(t *testing.T) {
 	OK(t, p.a.Node.Start())
 	OK(t, near.Disconnect(Context(t)))
 	Must(job.Run(Context(t)))(t)
+}
+
+func TestNewClientsWaitForARestart(t *testing.T) {
+	p := newPair(t)
+	Serve(t, p.cb, ":1")
+	p.a.Node.Stop(syscall.SIGKILL)
+	Fails(t, Err(p.a.Run(Context(t), "ping", ipB+":1", "--timeout", "100ms")), "no answer in 100ms")
+	Fails(t, Err(p.a.Run(Context(t), "doctor")), "ask the node's operator")
+	ping := Start(t, p.a.NS, exec.Command(Binary(), "ping", ipB+":1", "--timeout", "1m"))
+	Eventually(t, "it has begun to open a session", func() bool { return strings.Count(Sh(t, p.a.NS, "cat /proc/net/unix"), "@rdma-cm/") > 1 })
+	OK(t, p.a.Node.Start())
+	ping.Wait(t)
+}
+
+func TestFrozenAgentIsGivenUp(t *testing.T) {
+	p := newPair(t)
+	n, late := p.a.Node, Must(p.a.Node.NewPod("late"))(t)
+	OK(t, syscall.Kill(n.PID(), syscall.SIGSTOP))
+	const frozen = "it has said nothing for 3 s"
+	calls := map[*Process][]string{
+		Start(t, n.NS, late.CNICommand("ADD", "net1", n.Config(bridged))):             {`"code":11`, frozen},
+		Start(t, n.NS, late.CNICommand("STATUS", "net1", n.Config(bridged))):          {`"code":50`, frozen},
+		Start(t, n.NS, exec.Command(Binary(), "doctor", "--socket", string(n.Agent))): {"FAIL", frozen},
+		Start(t, p.a.NS, exec.Command(Binary(), "doctor")):                            {"FAIL", frozen},
+		Start(t, p.a.NS, exec.Command(Binary(), "ping", ipB+":1", "--timeout", "1s")): {"no answer in 1s"},
+	}
+	for call, want := range calls {
+		Equal(t, "the exit status", call.Status(t), 1)
+		Contains(t, call.Output(), want...)
+	}
+	// The agent now reads the requests that were given up.
+	OK(t, syscall.Kill(n.PID(), syscall.SIGCONT))
+	p.connect(t)
+	Eventually(t, "only the first pod is served", func() bool { return Must(n.Status())(t).Pods == 1 })
+}
+
+func TestHeldSocketName(t *testing.T) {
+	p := newPair(t)
+	p.a.Node.Stop(syscall.SIGKILL)
+	OK(t, p.ca.Close())
+	var holder net.Listener
+	OK(t, p.a.NS.Do(func() (err error) {
+		holder, err = net.Listen("unix", podproto.Socket)
+		return err
+	}))
+	OK(t, p.a.Node.Start())
+	const held = "holds the socket name @rdma-cm:"
+	Contains(t, doctor(p.a.Node), held)
+	Fails(t, Err(p.a.Run(Context(t), "doctor")), held)
+	OK(t, holder.Close())
+	Client(t, p.a)
+	Eventually(t, "doctor is content", func() bool { return !strings.Contains(doctor(p.a.Node), held) })
 }

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -15,7 +14,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/roce"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -187,34 +185,4 @@ func TestPodOverItsRateWaits(t *testing.T) {
 		flood()
 		return strings.Contains(p.a.Node.Log(), told)
 	})
-}
-
-func TestPolicy(t *testing.T) {
-	file := filepath.Join(TempDir(t), "policy.yaml")
-	write := func(text string) { OK(t, atomicfile.Write(file, []byte(text), 0o600)) }
-	write("rules:\n- {action: deny, direction: out, ports: [1]}\n- {action: allow, namespaces: [other]}\n- {action: deny, direction: in, peers: [192.0.2.0/30], ports: [2-3]}\n")
-	p := newPair(t, "--policy", file)
-	Serve(t, p.cb, ":3")
-	Fails(t, Err(dial(t, p.ca, ipB+":1")), "denied by rule 1 of the agent's policy")
-	Fails(t, Err(dial(t, p.ca, ipB+":3")), "rejected", "denied by policy")
-	Contains(t, cli(t, p.b.Node, "why")+p.b.Node.Log(), "denied by rule 3", `"msg":"denied"`)
-	Contains(t, cli(t, p.a.Node, "why"), "the peer's policy denies it")
-	near, far := p.connect(t)
-
-	write("rules: [{action: maybe}]")
-	Eventually(t, "the bad file is reported", func() bool { return strings.Contains(Must(p.a.Node.Status())(t).PolicyError, "rule 1") })
-	Is(t, Err(dial(t, p.ca, ipB+":1")), cm.ErrDenied)
-
-	// A partition is tied to its addresses, and may reach one peer outside it.
-	storage := Client(t, Must(p.b.Node.AddPod("storage", `"policy": {"rules": [{"action": "deny", "ports": [2]}]}`, "192.0.2.200/24"))(t))
-	Serve(t, storage, ":1")
-	Serve(t, storage, ":2")
-	write("disconnect: true\npartitions:\n- {pkey: 0x8001, addresses: [" + ipA + "], defaultPartitionPeers: [192.0.2.200]}\n")
-	ended(t, near, client.ErrBroken)
-	Eventually(t, "the peer hears", func() bool { return far.Err() != nil })
-	Eventually(t, "the peer's agent has the new policy too", func() bool { return strings.Contains(p.b.Node.Log(), "policy reloaded") })
-	Fails(t, Err(dial(t, p.ca, ipB+":3")), "the address ranges of partition 0x8001")
-	Equal(t, "the partition", Must(dial(t, p.ca, "192.0.2.200:1"))(t).Info().Primary.PKey, mad.DefaultPKey)
-	Fails(t, Err(dial(t, p.ca, "192.0.2.200:2")), "denied by policy")
-	Contains(t, cli(t, p.b.Node, "why", "--pod", "storage"), "rule 1 of the network's policy")
 }

@@ -152,6 +152,15 @@ func New(cfg Config) *Table {
 	return &Table{cfg: cfg, peers: peers, searches: map[Peer]*search{}, due: cep.Never}
 }
 
+// Footprint estimates the bytes of what is known of peers, and of the messages held.
+func (t *Table) Footprint() (known, held int) {
+	const eachPeer, eachMessage = 220, 600
+	return t.peers.Len() * eachPeer, t.held * eachMessage
+}
+
+// Forget drops what is known of peers, which only costs their next requests a search.
+func (t *Table) Forget() { t.peers = New(t.cfg).peers }
+
 // Ready takes the work that has gathered.
 func (t *Table) Ready() Ready {
 	ready := t.ready

@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// A batch up to this size is copied into a mapping, which spares a turn of the
-	// agent its costliest system call. A larger one is cheaper to write.
+	// A batch up to this size is copied into a mapping, which spares a pod's
+	// turn its costliest system call. A larger one is cheaper to write.
 	smallBatch = 4 << 10
 	// windowSize is how much is mapped; a multiple of every page size.
 	windowSize = 256 << 10
@@ -24,10 +24,16 @@ type logFile struct {
 	windowAt int64
 }
 
-func (f *logFile) append(b []byte) (err error) {
-	if len(b) > smallBatch || !f.copyIn(b) {
-		_, err = f.WriteAt(b, f.size)
+func (f *logFile) append(b []byte) error {
+	if len(b) <= smallBatch && f.copyIn(b) {
+		f.size += int64(len(b))
+		return nil
 	}
+	return f.write(b)
+}
+
+func (f *logFile) write(b []byte) error {
+	_, err := f.WriteAt(b, f.size)
 	if err == nil {
 		f.size += int64(len(b))
 	}

@@ -1,20 +1,21 @@
-// Package journal keeps the agent's state across a restart, as an append-only
-// log of keyed records. It knows nothing of what a record means.
+// Package journal keeps each pod's state across a restart, as an append-only log of
+// keyed records in a file of its own. It knows nothing of what a record means.
 //
-// The file is a header (magic, version, boot ID) and then batches. A batch is
-// its length, its CRC-32C and its entries, and counts whole or not at all. An
-// entry is a key, a length plus one, and the record; length zero deletes.
-// Zeros after the last batch are room for the next.
+// A file is a header (magic, version, boot ID) and then batches. A batch is its
+// length, its CRC-32C and its entries, and counts whole or not at all. An entry is
+// a kind, a number, a length plus one, and the record; length zero deletes. Zeros
+// after the last batch are room for the next.
 //
-// Nothing is synced: the page cache outlives the agent, and nothing that the
-// journal describes outlives the kernel.
+// Nothing is synced: the page cache outlives the agent, and nothing that a journal
+// describes outlives the kernel.
 package journal
 
 import (
-	"encoding/binary"
+	"cmp"
 	"errors"
 	"fmt"
-	"hash/crc32"
+	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
 	"sync"
@@ -22,153 +23,102 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Version is the stored format's. It covers the records too. Version 2 only adds
-// to version 1: the kinds from KernelID on, and a last field of a Session.
-const Version = 2
+// Version is the stored format's, and covers the records too. Each version has kept
+// the records of the one before: 2 added the kinds from KernelID on, and 3 added
+// Scope and gave each pod a file.
+const Version = 3
 
-const (
-	magic       = "rdma-cm journal\n"
-	bootIDSize  = 36
-	headerSize  = len(magic) + 4 + bootIDSize
-	batchHeader = 8
-	// The log is rewritten when it is this much larger than twice what it holds.
-	slack = 32 << 20
-)
+// A log is rewritten when it is this much larger than twice what it holds.
+const slack = 4 << 20
 
-var (
-	le = binary.LittleEndian
-	// Built on first use: the CNI plugin is the same program, and must start fast.
-	castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
-)
-
-// ErrLocked means that another process has the journal open.
-var ErrLocked = errors.New("another agent is using it")
-
-// Kind is a record's type.
-type Kind uint8
-
-// The kinds of record. The values are stored.
-const (
-	Endpoint Kind = iota + 1
-	Session
-	Frames
-	Line
-	CMID
-	CMEvent
-	KernelID
-	KernelFile
-	Group
-
-	numKinds
-)
-
-// Key names a record.
-type Key struct {
-	Pod  uint32
-	Kind Kind
-	N    uint64
-}
-
-const keySize = 4 + 1 + 8
-
-// Journal is an open log. It is not safe for concurrent use.
+// Journal is one pod's open log. It is not safe for concurrent use.
 type Journal struct {
 	path, bootID string
-	lock         *os.File
 	// next is the rewrite in progress, if there is one.
 	current, next logFile
-	live          int64
-	batch         []byte
-	err           error
-	closing       sync.WaitGroup
+	// live is the size of what the log held when it was last read or rewritten.
+	live    int64
+	err     error
+	closing sync.WaitGroup
 }
 
-// Open locks the journal in a directory and passes its content to load. The
-// records are valid only until load returns.
-func Open(dir, bootID string, load func(*Journal, *Content) error) (j *Journal, err error) {
-	j = &Journal{path: filepath.Join(dir, "journal"), bootID: bootID, batch: make([]byte, batchHeader)}
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+func read(path, bootID string) (*content, error) {
+	f, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return parse(nil, 0, bootID)
+	} else if err != nil {
 		return nil, err
 	}
-	if j.lock, err = os.OpenFile(filepath.Join(dir, "agent.lock"), os.O_RDWR|os.O_CREATE, 0o600); err != nil {
-		return nil, err
-	}
-	if unix.Flock(int(j.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		err = fmt.Errorf("state directory %s: %w; stop that one, or give this one its own --state-dir", dir, ErrLocked)
-	} else {
-		err = j.replay(load)
-	}
+	defer f.Close()
+	info, err := f.Stat()
 	if err != nil {
-		j.Close()
 		return nil, err
 	}
-	return j, nil
+	return parse(f, info.Size(), bootID)
 }
 
-func (j *Journal) replay(load func(*Journal, *Content) error) (err error) {
-	_ = os.Remove(j.path + ".new")
-	if j.current.File, err = os.OpenFile(j.path, os.O_RDWR|os.O_CREATE, 0o600); err != nil {
-		return err
+// Load reads the log, and goes on from its end. A log that cannot be read is set
+// aside. The error says what was lost; the records are usable all the same.
+func (j *Journal) Load() (*Records, error) {
+	_ = os.Remove(j.path + newSuffix)
+	c, err := read(j.path, j.bootID)
+	if err == nil && c.version != Version {
+		err = fmt.Errorf("it has version %d, which no pod's own journal has had", c.version)
 	}
-	info, err := j.current.Stat()
 	if err != nil {
-		return err
+		return new(Records), j.SetAside(err)
 	}
-	var data []byte
-	if info.Size() > 0 {
-		if data, err = unix.Mmap(int(j.current.Fd()), 0, int(info.Size()), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_POPULATE); err != nil {
-			return err
-		}
-		defer unix.Munmap(data)
+	j.live = c.of(0).size()
+	j.start(c.valid)
+	if c.damage != nil {
+		return c.of(0), fmt.Errorf("journal %s: %w", j.path, c.damage)
 	}
-	content, err := Parse(data, j.bootID)
-	if err != nil {
-		return fmt.Errorf("%s: %w", j.path, err)
-	}
-	j.current.size, j.live = int64(content.valid), content.live
-	j.err = j.current.Truncate(j.current.size)
+	return c.of(0), nil
+}
+
+// SetAside keeps the file under another name, for whoever wants to look, and starts
+// afresh. It returns the whole story.
+func (j *Journal) SetAside(why error) error {
+	_ = os.Rename(j.path, j.path+damagedSuffix) // if this fails, so does the writing, which Err shows
+	j.Clear()
+	return fmt.Errorf("journal %s was set aside, and the pod's connections are lost: %w", j.path+damagedSuffix, why)
+}
+
+// Clear starts with an empty log.
+func (j *Journal) Clear() {
+	j.live = 0
+	j.start(0)
+}
+
+// start opens the file for writing after its first bytes.
+func (j *Journal) start(keep int64) {
+	j.current.close()
+	j.current = logFile{size: keep}
+	j.current.File, j.err = create(j.path, 0)
 	if j.err == nil {
-		// This also marks a log of an earlier version as ours, before it gains a new kind of record.
-		_, j.err = j.current.WriteAt(j.header(), 0)
-		j.current.size = max(j.current.size, int64(headerSize))
+		j.err = j.current.Truncate(keep)
 	}
-	return load(j, content)
-}
-
-func (j *Journal) header() []byte {
-	b := append(le.AppendUint32([]byte(magic), Version), make([]byte, bootIDSize)...)
-	copy(b[headerSize-bootIDSize:], j.bootID)
-	return b
-}
-
-// Put adds a record to the batch.
-func (j *Journal) Put(k Key, record []byte) { j.batch = append(j.entry(k, len(record)+1), record...) }
-
-// Delete adds a deletion to the batch.
-func (j *Journal) Delete(k Key) { j.batch = j.entry(k, 0) }
-
-func (j *Journal) entry(k Key, length int) []byte {
-	return le.AppendUint32(le.AppendUint64(append(le.AppendUint32(j.batch, k.Pod), byte(k.Kind)), k.N), uint32(length))
-}
-
-// seal completes the batch, which is valid until the next Put or Delete.
-func (j *Journal) seal() []byte {
-	b := j.batch
-	le.PutUint32(b, uint32(len(b)-batchHeader))
-	le.PutUint32(b[4:], crc32.Checksum(b[batchHeader:], castagnoli()))
-	if j.batch = b[:batchHeader]; cap(b) > 4<<20 {
-		j.batch = make([]byte, batchHeader)
+	if j.err == nil && keep == 0 {
+		j.err = j.current.write(header(j.bootID))
 	}
-	return b
 }
 
-// Commit writes the batch. After a failure the log stays as it was, a true
-// picture of an earlier moment, until a rewrite succeeds; see Err.
-func (j *Journal) Commit() {
-	if len(j.batch) == batchHeader {
+func create(path string, flags int) (*os.File, error) {
+	failure := os.MkdirAll(filepath.Dir(path), 0o700)
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|flags, 0o600)
+	if err != nil {
+		return nil, cmp.Or(failure, err)
+	}
+	return f, nil
+}
+
+// Commit writes a batch. After a failure the log stays as it was, a true picture of
+// an earlier moment, until a rewrite succeeds; see Err.
+func (j *Journal) Commit(batch *Batch) {
+	if batch.Empty() {
 		return
 	}
-	b := j.seal()
+	b := batch.Bytes()
 	if j.err == nil {
 		j.err = j.current.append(b)
 	}
@@ -187,20 +137,24 @@ func (j *Journal) Bloated() bool { return j.current.size > 2*j.live+slack }
 // Rewriting reports whether a rewrite is in progress. A failed write ends it.
 func (j *Journal) Rewriting() bool { return j.next.File != nil }
 
-// BeginRewrite starts a new log beside the old. The caller puts every live
-// record again, a few at a time with CommitCopy, and calls FinishRewrite.
-// Commit writes to both logs meanwhile, so the agent never pauses.
+// BeginRewrite starts a new log beside the old. The caller gives every live record
+// again, a few at a time with CommitCopy, and calls FinishRewrite. Commit writes to
+// both logs meanwhile, so the pod never pauses.
 func (j *Journal) BeginRewrite() {
-	if f, err := os.OpenFile(j.path+".new", os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600); err == nil {
-		j.next = logFile{File: f}
-		j.extendRewrite(j.header())
+	f, err := create(j.path+newSuffix, os.O_TRUNC)
+	if err != nil {
+		return
+	}
+	j.next = logFile{File: f}
+	if j.next.write(header(j.bootID)) != nil {
+		j.abandonRewrite()
 	}
 }
 
-// CommitCopy writes the batch to the new log alone.
-func (j *Journal) CommitCopy() {
-	if len(j.batch) > batchHeader {
-		j.extendRewrite(j.seal())
+// CommitCopy writes a batch to the new log alone.
+func (j *Journal) CommitCopy(batch *Batch) {
+	if !batch.Empty() {
+		j.extendRewrite(batch.Bytes())
 	}
 }
 
@@ -212,7 +166,7 @@ func (j *Journal) extendRewrite(b []byte) {
 
 func (j *Journal) abandonRewrite() {
 	j.next.close()
-	_ = os.Remove(j.path + ".new")
+	_ = os.Remove(j.path + newSuffix)
 	j.next = logFile{}
 }
 
@@ -222,23 +176,44 @@ func (j *Journal) FinishRewrite() {
 		return
 	}
 	// Some file systems write a file out when it is renamed over another, which
-	// would stall the agent; exchanging the two does not set that off.
-	if unix.Renameat2(unix.AT_FDCWD, j.path+".new", unix.AT_FDCWD, j.path, unix.RENAME_EXCHANGE) != nil && os.Rename(j.path+".new", j.path) != nil {
+	// would stall the pod; exchanging the two does not set that off.
+	err := unix.Renameat2(unix.AT_FDCWD, j.path+newSuffix, unix.AT_FDCWD, j.path, unix.RENAME_EXCHANGE)
+	if err != nil {
+		err = os.Rename(j.path+newSuffix, j.path)
+	}
+	if err != nil {
 		j.abandonRewrite()
 		return
 	}
-	_ = os.Remove(j.path + ".new")
+	_ = os.Remove(j.path + newSuffix)
 	old := j.current
 	j.closing.Go(old.close) // freeing a large file takes a while
 	j.current, j.next, j.live, j.err = j.next, logFile{}, j.next.size, nil
 }
 
-// Close releases the journal and its lock.
+// Replace rewrites the log at once. If that fails, the log counts as behind.
+func (j *Journal) Replace(batches iter.Seq[*Batch]) {
+	j.err = cmp.Or(j.err, fmt.Errorf("there is no room to write %s", j.path+newSuffix))
+	j.BeginRewrite()
+	for batch := range batches {
+		j.CommitCopy(batch)
+	}
+	j.FinishRewrite()
+}
+
+// Close leaves the log for the next agent.
 func (j *Journal) Close() {
 	if j.Rewriting() {
 		j.abandonRewrite()
 	}
 	j.closing.Wait()
 	j.current.close()
-	_ = j.lock.Close()
+}
+
+// Remove closes and deletes the log of a pod that is gone.
+func (j *Journal) Remove() {
+	j.Close()
+	// What stays on a read-only disk matches no later pod, and the next agent removes it.
+	_ = os.Remove(j.path)
+	_ = os.Remove(j.path + damagedSuffix)
 }

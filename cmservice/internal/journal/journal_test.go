@@ -1,10 +1,12 @@
 package journal
 
 import (
+	"bytes"
 	"encoding/hex"
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -12,109 +14,150 @@ import (
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
-func open(t *testing.T, dir, boot string) (j *Journal, held map[uint64]string, note string) {
-	held = map[uint64]string{}
-	j = Must(Open(dir, boot, func(_ *Journal, c *Content) error {
-		for _, records := range c.Pods {
-			for n, record := range records[Endpoint] {
-				held[n] = string(record)
-			}
-		}
-		note = c.Note
-		return nil
-	}))(t)
-	return j, held, note
+func lock(t *testing.T) *Dir {
+	d := Must(Lock(t.TempDir(), "boot"))(t)
+	t.Cleanup(d.Unlock)
+	return d
 }
 
-func key(n uint64) Key { return Key{1, Endpoint, n} }
+func endpoints(r *Records) map[uint64]string {
+	held := map[uint64]string{}
+	for n, record := range r[Endpoint] {
+		held[n] = string(record)
+	}
+	return held
+}
+
+func load(t *testing.T, d *Dir) (*Journal, map[uint64]string) {
+	j := d.Journal(1)
+	return j, endpoints(Must(j.Load())(t))
+}
+
+// batchOf has the record "-" stand for a deletion.
+func batchOf(changes map[uint64]string) *Batch {
+	var b Batch
+	for n, record := range changes {
+		if record == "-" {
+			b.Store(Endpoint, n, nil)
+		} else {
+			b.Store(Endpoint, n, []byte(record))
+		}
+	}
+	return &b
+}
 
 // Cut at any byte, the log opens as it was after some whole batch, and goes on from there.
 func TestTornTail(t *testing.T) {
-	dir := t.TempDir()
-	j, _, _ := open(t, dir, "boot")
+	d := lock(t)
+	Is(t, Err(Lock(d.path, "boot")), ErrLocked)
+	j, _ := load(t, d)
 	states, ends := []map[uint64]string{{}, {1: "one", 2: ""}, {2: "two"}}, []int64{0}
-	j.Put(key(1), []byte("one"))
-	j.Put(key(2), []byte{})
-	j.Commit()
-	ends = append(ends, j.Size())
-	j.Delete(key(1))
-	j.Put(key(2), []byte("two"))
-	j.Commit()
-	ends = append(ends, j.Size())
-	Is(t, Err(Open(dir, "boot", nil)), ErrLocked)
+	for _, changes := range []map[uint64]string{states[1], {1: "-", 2: "two"}} {
+		j.Commit(batchOf(changes))
+		ends = append(ends, j.Size())
+	}
 	j.Close()
-	whole := Must(os.ReadFile(dir + "/journal"))(t)[:ends[2]]
+	whole := Must(os.ReadFile(j.path))(t)[:ends[2]]
 	for cut := range 2 * (len(whole) + 1) {
 		// A write that is cut short ends the file, and a copy into the mapping leaves zeros.
 		size, zeros := cut/2, cut%2*len(whole)
-		OK(t, os.WriteFile(dir+"/journal", slices.Concat(whole[:size], make([]byte, zeros)), 0o600))
+		if size < headerSize {
+			zeros = 0 // the header is written, not copied
+		}
+		OK(t, os.WriteFile(j.path, slices.Concat(whole[:size], make([]byte, zeros)), 0o600))
 		for zeros > 0 && size < len(whole) && whole[size] == 0 {
 			size++
 		}
 		batches, _ := slices.BinarySearch(ends, int64(size)+1)
-		j, held, _ := open(t, dir, "boot")
+		j, held := load(t, d)
 		Equal(t, fmt.Sprint("cut at ", size), held, states[batches-1])
-		j.Put(key(3), []byte("three"))
-		j.Commit()
+		j.Commit(batchOf(map[uint64]string{3: "three"}))
 		j.Close()
-		j, held, note := open(t, dir, "boot")
-		Equal(t, "after the repair", held[3]+note, "three")
+		j, held = load(t, d)
+		Equal(t, "after the repair", held[3], "three")
 		j.Close()
 	}
+}
 
-	whole[len(whole)-1]++
-	Equal(t, "after damage", len(Must(Parse(whole, "boot"))(t).Pods[1][Endpoint]), 2)
-	Contains(t, Must(Parse(whole, "another boot"))(t).Note, "reboot")
-	whole[len(magic)]++
-	Fails(t, Err(Parse(whole, "boot")), "version 3")
+func TestDamageIsNamed(t *testing.T) {
+	for at, want := range map[int]string{0: "header is damaged", len(magic): "version 4", headerSize + batchHeader: "damaged at byte 56"} {
+		d := lock(t)
+		j, _ := load(t, d)
+		j.Commit(batchOf(map[uint64]string{1: "one"}))
+		j.Commit(batchOf(map[uint64]string{2: "two"}))
+		j.Close()
+		damaged := Must(os.ReadFile(j.path))(t)
+		damaged[at]++
+		OK(t, os.WriteFile(j.path, damaged, 0o600))
+		records, err := j.Load()
+		Fails(t, err, j.path, want)
+		Equal(t, "the records", endpoints(records), map[uint64]string{})
+		OK(t, j.Err())
+		if at < headerSize {
+			Equal(t, "what was set aside", Must(os.ReadFile(j.path+damagedSuffix))(t), damaged)
+		}
+		j.Close()
+		d.KeepOnly([]Name{1})
+		Must(os.Stat(j.path))(t)
+		d.KeepOnly([]Name{2})
+		Equal(t, "the files left", len(Must(os.ReadDir(d.folder()))(t)), 0)
+	}
+}
+
+func TestRebootEmptiesTheLog(t *testing.T) {
+	d := lock(t)
+	j, _ := load(t, d)
+	j.Commit(batchOf(map[uint64]string{1: "one"}))
+	j.Close()
+	d.bootID = "another boot"
+	j, held := load(t, d)
+	defer j.Close()
+	Equal(t, "the records", held, map[uint64]string{})
 }
 
 // Small batches and large ones take different ways into the file, and cross its windows.
 func TestBatchesOfAnySize(t *testing.T) {
-	dir, random, want := t.TempDir(), rand.New(rand.NewPCG(1, 1)), map[uint64]string{}
+	d, random, want := lock(t), rand.New(rand.NewPCG(1, 1)), map[uint64]string{}
 	for range 3 {
-		j, held, note := open(t, dir, "boot")
-		Equal(t, "the note", note, "")
+		j, held := load(t, d)
 		Equal(t, "the records", held, want)
-		for end := j.Size() + 2*windowSize; j.Size() < end; j.Commit() {
+		for end := j.Size() + 2*windowSize; j.Size() < end; {
 			n := uint64(len(want))
 			want[n] = strings.Repeat(string(rune('a'+n%26)), random.IntN(smallBatch*3/2))
-			j.Put(key(n), []byte(want[n]))
+			j.Commit(batchOf(map[uint64]string{n: want[n]}))
 		}
 		j.Close()
 	}
 }
 
 func TestRewriteKeepsWhatChangesMeanwhile(t *testing.T) {
-	dir := t.TempDir()
-	j, _, _ := open(t, dir, "boot")
+	d := lock(t)
+	j, _ := load(t, d)
 	for !j.Bloated() {
-		j.Put(key(1), make([]byte, 1<<20))
-		j.Commit()
+		j.Commit(batchOf(map[uint64]string{1: strings.Repeat("x", 1<<20)}))
 	}
 	j.BeginRewrite()
-	j.Put(key(1), []byte("copied"))
-	j.Put(key(2), []byte("copied"))
-	j.CommitCopy()
-	j.CommitCopy() // an empty batch would read as the end
-	j.Delete(key(1))
-	j.Commit()
+	j.CommitCopy(batchOf(map[uint64]string{1: "copied", 2: "copied"}))
+	j.CommitCopy(&Batch{}) // an empty batch would read as the end
+	j.Commit(batchOf(map[uint64]string{1: "-"}))
 	j.FinishRewrite()
 	Equal(t, "it is small again", j.Size() < 200, true)
 	j.Close()
-	j, held, _ := open(t, dir, "boot")
+	j, held := load(t, d)
 	defer j.Close()
 	Equal(t, "the records", held, map[uint64]string{2: "copied"})
 }
 
 func FuzzParse(f *testing.F) {
-	j := Journal{bootID: "boot", batch: make([]byte, batchHeader)}
-	j.Put(key(1), []byte("one"))
-	f.Add(j.batch[batchHeader:], []byte{})
-	f.Fuzz(func(t *testing.T, entries, tail []byte) {
-		j.batch = append(append(make([]byte, batchHeader), entries...), 0)
-		good := append(j.header(), j.seal()...)
-		if c := Must(Parse(append(good, tail...), "boot"))(t); c.valid < len(good) {
+	f.Add(batchOf(map[uint64]string{1: "one"}).bytes[batchHeader:], []byte{}, false)
+	f.Fuzz(func(t *testing.T, entries, tail []byte, shared bool) {
+		batch := Batch{slices.Concat(make([]byte, batchHeader), entries, []byte{0})}
+		good := append(header("boot"), batch.Bytes()...)
+		if shared {
+			good[len(magic)] = lastShared
+		}
+		all := slices.Concat(good, tail)
+		if c := Must(parse(bytes.NewReader(all), int64(len(all)), "boot"))(t); c.valid < int64(len(good)) {
 			t.Errorf("only %d of %d good bytes were read", c.valid, len(good))
 		}
 	})
@@ -124,14 +167,15 @@ func FuzzParse(f *testing.F) {
 const version1 = "72646d612d636d206a6f75726e616c0a01000000626f6f74" + "0000000000000000000000000000000000000000000000000000000000000000" +
 	"140000003e8514f101000000010100000000000000040000006f6e65"
 
-func TestVersion1OpensWhole(t *testing.T) {
-	dir := t.TempDir()
-	OK(t, os.WriteFile(dir+"/journal", Must(hex.DecodeString(version1))(t), 0o600))
-	for range 2 {
-		j, held, note := open(t, dir, "boot")
-		Equal(t, "the records", fmt.Sprint(held, note), "map[1:one]")
-		j.Close()
-		// An older agent would skip the new kinds of record, so it must refuse the log.
-		Equal(t, "the version", Must(os.ReadFile(dir + "/journal"))(t)[len(magic)], Version)
+func TestSharedLogOpensWhole(t *testing.T) {
+	for version := byte(1); version <= lastShared; version++ {
+		d, log := lock(t), Must(hex.DecodeString(version1))(t)
+		log[len(magic)] = version
+		path := filepath.Join(d.path, "journal")
+		OK(t, os.WriteFile(path, log, 0o600))
+		Equal(t, "the records", endpoints(Must(d.ReadShared())(t)[1]), map[uint64]string{1: "one"})
+		OK(t, d.RetireShared())
+		Equal(t, "the pods afterwards", len(Must(d.ReadShared())(t)), 0)
+		Equal(t, "the version, which an earlier agent refuses", Must(os.ReadFile(path))(t)[len(magic)], Version)
 	}
 }

@@ -1,87 +1,112 @@
 package journal
 
 import (
+	"bufio"
 	"bytes"
+	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
+	"slices"
 )
 
-// Content is what a log holds.
-type Content struct {
-	// Pods has each pod's records, by kind.
-	Pods map[uint32]*Records
-	// Note says what was discarded, if anything was.
-	Note string
+const (
+	magic      = "rdma-cm journal\n"
+	bootIDSize = 36
+	headerSize = len(magic) + 4 + bootIDSize
+	// lastShared is the last version in which one log held every pod, by its namespace's inode.
+	lastShared = 2
+)
 
-	valid int
-	live  int64
+func header(bootID string) []byte {
+	b := append(le.AppendUint32([]byte(magic), Version), make([]byte, bootIDSize)...)
+	copy(b[headerSize-bootIDSize:], bootID)
+	return b
 }
 
-// Records maps, for each kind, a key's number to its record.
-type Records [numKinds]map[uint64][]byte
+// content is what a log holds.
+type content struct {
+	version uint32
+	// pods has a shared log's records by inode, and a pod's own under zero.
+	pods map[uint32]*Records
+	// valid is where the last good batch ends. It is zero if the log is to start afresh.
+	valid int64
+	// damage says what was discarded, other than the torn end that a kill leaves.
+	damage error
+}
 
-// Parse reads a log. Damage costs only what comes after it; a log from a later
-// release is an error, so that it is not overwritten.
-func Parse(data []byte, bootID string) (*Content, error) {
-	c := &Content{Pods: map[uint32]*Records{}}
-	if len(data) == 0 {
+// of never returns nil.
+func (c *content) of(pod uint32) *Records {
+	if c.pods[pod] == nil {
+		c.pods[pod] = new(Records)
+	}
+	return c.pods[pod]
+}
+
+// parse reads a log of the given size. It reads and does not map, since a hole in a
+// mapping faults on a full tmpfs. Damage in a batch costs only what comes after it.
+func parse(file io.Reader, size int64, bootID string) (*content, error) {
+	c := &content{version: Version, pods: map[uint32]*Records{}}
+	// A kill can leave less than a header, and nothing is lost with that.
+	if size < int64(headerSize) {
 		return c, nil
 	}
-	if len(data) < headerSize || string(data[:len(magic)]) != magic {
-		c.Note = "its header is damaged, so all of it was discarded"
+	r, head := bufio.NewReaderSize(file, int(min(size, 64<<10))), make([]byte, headerSize)
+	if _, err := io.ReadFull(r, head); err != nil {
+		return nil, err
+	}
+	// A power cut can leave zeros, and undoes all that they described.
+	if slices.Max(head) == 0 {
 		return c, nil
 	}
-	if string(bytes.TrimRight(data[headerSize-bootIDSize:headerSize], "\x00")) != bootID {
-		c.Note = "it is from before a reboot, so all of it was discarded"
+	if string(head[:len(magic)]) != magic {
+		return nil, errors.New("its header is damaged")
+	}
+	if string(bytes.TrimRight(head[headerSize-bootIDSize:], "\x00")) != bootID {
 		return c, nil
 	}
-	if v := le.Uint32(data[len(magic):]); v < 1 || v > Version {
-		return nil, fmt.Errorf("it has version %d, and this release reads 1 to %d: run the newer agent, or delete the file and lose the node's connections", v, Version)
+	c.version, c.valid = le.Uint32(head[len(magic):]), int64(headerSize)
+	if c.version < 1 || c.version > Version {
+		return nil, fmt.Errorf("it has version %d, and this release reads 1 to %d", c.version, Version)
 	}
-	for c.valid = headerSize; c.valid < len(data); {
-		rest := data[c.valid:]
-		if len(rest) < batchHeader || le.Uint32(rest) == 0 || int64(le.Uint32(rest)) > int64(len(rest)-batchHeader) {
-			break
+	return c, c.readBatches(r, size)
+}
+
+func (c *content) readBatches(r *bufio.Reader, size int64) error {
+	var head [batchHeader]byte
+	var body []byte
+	for size-c.valid >= batchHeader {
+		if _, err := io.ReadFull(r, head[:]); err != nil {
+			return err
 		}
-		body := rest[batchHeader : batchHeader+int(le.Uint32(rest))]
-		if crc32.Checksum(body, castagnoli()) != le.Uint32(rest[4:]) {
-			break
+		length := int64(le.Uint32(head[:]))
+		if length == 0 || length > size-c.valid-batchHeader {
+			return nil
+		}
+		body = slices.Grow(body[:0], int(length))[:length]
+		if _, err := io.ReadFull(r, body); err != nil {
+			return err
+		}
+		if crc32.Checksum(body, castagnoli()) != le.Uint32(head[4:]) {
+			// Only the last batch can be torn.
+			if next, _ := r.Peek(batchHeader); len(bytes.Trim(next, "\x00")) > 0 {
+				c.damage = fmt.Errorf("it is damaged at byte %d, and the changes from there on are lost", c.valid)
+			}
+			return nil
 		}
 		c.apply(body)
-		c.valid += batchHeader + len(body)
+		c.valid += batchHeader + length
 	}
-	if torn := len(bytes.TrimRight(data[c.valid:], "\x00")); torn > 0 {
-		c.Note = fmt.Sprintf("its last %d bytes are torn or damaged, and were discarded", torn)
-	}
-	for _, records := range c.Pods {
-		for _, table := range records {
-			for _, record := range table {
-				c.live += int64(keySize + 4 + len(record))
-			}
-		}
-	}
-	return c, nil
+	return nil
 }
 
-func (c *Content) apply(b []byte) {
-	for len(b) >= keySize+4 {
-		pod, kind, n, length := le.Uint32(b), Kind(b[4]), le.Uint64(b[5:]), int(le.Uint32(b[keySize:]))
-		b = b[keySize+4:]
-		if length-1 > len(b) || kind >= numKinds {
-			return
+func (c *content) apply(body []byte) {
+	const podSize = 4
+	for len(body) > podSize {
+		var pod uint32
+		if c.version <= lastShared {
+			pod, body = le.Uint32(body), body[podSize:]
 		}
-		records := c.Pods[pod]
-		if records == nil {
-			records = new(Records)
-			c.Pods[pod] = records
-		}
-		if length == 0 {
-			delete(records[kind], n)
-			continue
-		}
-		if records[kind] == nil {
-			records[kind] = map[uint64][]byte{}
-		}
-		records[kind][n], b = b[:length-1:length-1], b[length-1:]
+		body = c.of(pod).applyEntry(body)
 	}
 }

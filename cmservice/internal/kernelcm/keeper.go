@@ -43,7 +43,7 @@ func giveToKeeper(keeper Keeper, f file) error {
 		return err
 	}
 	defer unix.Close(fd)
-	err = unix.Sendmsg(fd, []byte{0}, unix.UnixRights(int(f)), &unix.SockaddrUnix{Name: keeper.Beacon()}, 0)
+	err = unix.Sendmsg(fd, []byte{0}, unix.UnixRights(int(f)), &unix.SockaddrUnix{Name: keeper.EventSocket()}, 0)
 	if errors.Is(err, unix.ECONNREFUSED) {
 		return nil // the client has just gone
 	}
@@ -96,7 +96,7 @@ func borrowKeepers(kept []KeptFile) map[Keeper]borrowed {
 	sockets, _ := os.ReadFile("/proc/thread-self/net/unix")
 	links := socketLinks(sockets)
 	for _, k := range kept {
-		for _, link := range links[k.Keeper.Beacon()] {
+		for _, link := range links[k.Keeper.EventSocket()] {
 			s.wanted[link] = k.Keeper
 		}
 	}
@@ -176,7 +176,7 @@ func (s *keeperSearch) isKeeper(fd int, keeper Keeper) bool {
 	address, _ := unix.Getsockname(fd)
 	name, isUnix := address.(*unix.SockaddrUnix)
 	kind, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE)
-	if !isUnix || name.Name != keeper.Beacon() || kind != unix.SOCK_DGRAM {
+	if !isUnix || name.Name != keeper.EventSocket() || kind != unix.SOCK_DGRAM {
 		return false
 	}
 	ns, err := unix.IoctlRetInt(fd, unix.SIOCGSKNS)

@@ -20,7 +20,7 @@ func TestMain(m *testing.M) { os.Exit(Main(m, false)) }
 func holder(t *testing.T, ns *netns.NS, keeper Keeper) *Process {
 	var socket *net.UnixConn
 	OK(t, ns.Do(func() (err error) {
-		socket, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: keeper.Beacon()})
+		socket, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: keeper.EventSocket()})
 		return err
 	}))
 	defer socket.Close()

@@ -174,7 +174,7 @@ func (s *Space) listen(c *call) unix.Errno {
 	s.rebind(i, func() { i.reuseAddr = false })
 	i.state = listening
 	s.listeners[i.number] = true
-	delete(s.vacated, i.service(&i.src))
+	delete(s.closedListeners, i.service(&i.src))
 	return 0
 }
 

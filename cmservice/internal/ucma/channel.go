@@ -70,7 +70,7 @@ func (s *Space) CloseChannel(owner cep.Owner, limit int) (done bool) {
 	for ; limit > 0 && s.channels[owner] != nil; limit-- {
 		s.destroy(s.ids[s.channels[owner].first])
 	}
-	maps.DeleteFunc(s.vacated, func(_ mad.ServiceID, c cep.Owner) bool { return c == owner })
+	maps.DeleteFunc(s.closedListeners, func(_ mad.ServiceID, c cep.Owner) bool { return c == owner })
 	return s.channels[owner] == nil
 }
 
@@ -78,7 +78,10 @@ func (s *Space) CloseChannel(owner cep.Owner, limit int) (done bool) {
 // of the requests in it stay on the channel.
 func (s *Space) DiscardEvents(owner cep.Owner) {
 	for s.Queued(owner) > 0 {
-		s.dequeue(owner)
+		first := s.channels[owner].queue.Front().Value.(*event)
+		for _, e := range s.extract(first.about, everyEvent) {
+			s.host.Store(journal.CMEvent, e.serial, nil)
+		}
 	}
 }
 

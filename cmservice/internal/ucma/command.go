@@ -38,16 +38,16 @@ func (c *call) respond(size int) []byte {
 type Result struct {
 	Errno    unix.Errno
 	Response []byte
-	// Changed is the ID, if any, whose foreseen answers the command has outdated.
+	// Changed is the ID, if any, whose prefetched answers the command has made invalid.
 	Changed IDNumber
-	// Lent and Foreseen are events and answers ahead of their asking;
+	// Events and Answers are prefetched, before the program asks;
 	// docs/pod-protocol.md has their form.
-	Lent, Foreseen []byte
+	Events, Answers []byte
 }
 
 // Reset empties the result, and keeps its buffers.
 func (r *Result) Reset() {
-	*r = Result{Response: r.Response[:0], Lent: r.Lent[:0], Foreseen: r.Foreseen[:0]}
+	*r = Result{Response: r.Response[:0], Events: r.Events[:0], Answers: r.Answers[:0]}
 }
 
 const noID = -1
@@ -111,8 +111,8 @@ func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
 		return
 	}
 	// A command on the wrong channel fails, and the right one keeps its answers.
-	if c.id.foreseen && c.id.channel == channel {
-		c.id.foreseen, r.Changed = false, c.id.number
+	if c.id.hasPrefetched && c.id.channel == channel {
+		c.id.hasPrefetched, r.Changed = false, c.id.number
 	}
 	if s.ids[c.id.number] == c.id {
 		s.save(c.id)

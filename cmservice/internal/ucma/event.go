@@ -12,8 +12,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
-// tell queues an event, unless the program has not yet claimed the ID by accepting it.
-func (s *Space) tell(i *id, kind ucmabi.Event, status int32, fill func(*eventBytes)) {
+// report queues an event, unless the program has not yet claimed the ID by accepting it.
+func (s *Space) report(i *id, kind ucmabi.Event, status int32, fill func(*eventBytes)) {
 	if i.uid != 0 {
 		s.post(i, i, kind, status, fill)
 	}
@@ -37,7 +37,7 @@ func (s *Space) getEvent(c *call) unix.Errno {
 	}
 	e := s.dequeue(c.channel)
 	s.save(e.about)
-	s.handOver(e, c.result)
+	s.prepareEvent(e, c.result)
 	copy(c.respond(eventSize), e.bytes[:])
 	return 0
 }
@@ -52,13 +52,13 @@ func (s *Space) Deliver(ev *cm.Event) {
 	if i == nil {
 		return
 	}
-	s.outdate(i)
+	s.invalidate(i)
 	switch {
 	case i.state == listening && ev.Kind == cm.EventPortGone:
 		s.detach(i)
 		s.save(i)
 	case i.state == disconnected && ev.Kind == cm.EventTimeWaitOver:
-		s.tell(i, ucmabi.TimeWaitExit, 0, nil)
+		s.report(i, ucmabi.TimeWaitExit, 0, nil)
 	case i.state == connecting:
 		s.progress(i, ev)
 	}
@@ -69,7 +69,7 @@ const timedOut = -int32(unix.ETIMEDOUT)
 func (s *Space) progress(i *id, ev *cm.Event) {
 	hangUp := func(status int32) {
 		i.state = disconnected
-		s.tell(i, ucmabi.Disconnected, status, nil)
+		s.report(i, ucmabi.Disconnected, status, nil)
 		s.save(i)
 	}
 	switch {
@@ -79,22 +79,22 @@ func (s *Space) progress(i *id, ev *cm.Event) {
 			i.psn = ev.Info.ReceivePSN
 			s.save(i)
 		}
-		s.tell(i, ucmabi.ConnectResponse, 0, func(e *eventBytes) { e.setConn(replyParam(ev)) })
+		s.report(i, ucmabi.ConnectResponse, 0, func(e *eventBytes) { e.setConn(replyParam(ev)) })
 	case ev.Kind == cm.EventEstablished && !ev.Info.Active:
-		s.tell(i, ucmabi.Established, 0, nil)
+		s.report(i, ucmabi.Established, 0, nil)
 	case ev.MAD.Attr() == mad.AttrREJ:
 		r := ev.Rejection()
-		s.tell(i, ucmabi.Rejected, int32(r.Reason), func(e *eventBytes) { e.setConn(&connParam{Offer: cm.Offer{PrivateData: r.PrivateData}}) })
+		s.report(i, ucmabi.Rejected, int32(r.Reason), func(e *eventBytes) { e.setConn(&connParam{Offer: cm.Offer{PrivateData: r.PrivateData}}) })
 	case ev.Kind == cm.EventSIDRReply:
 		s.resolution(i, ev)
 	case ev.Kind == cm.EventTimedOut && (ev.Info.State == cm.DREQSent || ev.Info.State == cm.SimDREQRcvd):
 		hangUp(timedOut)
 	case ev.Kind == cm.EventTimedOut:
-		s.tell(i, ucmabi.Unreachable, timedOut, nil)
+		s.report(i, ucmabi.Unreachable, timedOut, nil)
 	case ev.Kind == cm.EventBroken && !ev.Info.State.Connected():
-		s.tell(i, ucmabi.Unreachable, -int32(unix.EACCES), nil) // only policy breaks a handshake
+		s.report(i, ucmabi.Unreachable, -int32(unix.EACCES), nil) // only policy breaks a handshake
 	case ev.Kind == cm.EventPortGone && !ev.Info.State.Connected() && ev.Info.State != cm.DREQSent:
-		s.tell(i, ucmabi.Unreachable, -int32(unix.EADDRNOTAVAIL), nil)
+		s.report(i, ucmabi.Unreachable, -int32(unix.EADDRNOTAVAIL), nil)
 	case ev.Kind == cm.EventDisconnectRequest, ev.Kind == cm.EventDisconnectReply, ev.Kind == cm.EventBroken, ev.Kind == cm.EventPortGone:
 		hangUp(0)
 	case ev.Kind == cm.EventAltPathRequest:
@@ -115,12 +115,12 @@ func (s *Space) resolution(i *id, ev *cm.Event) {
 	r := ev.Resolution()
 	switch {
 	case r.Status != mad.SIDRSuccess:
-		s.tell(i, ucmabi.Unreachable, int32(r.Status), func(e *eventBytes) { e.setDatagram(&cm.Resolution{PrivateData: r.PrivateData}, nil) })
+		s.report(i, ucmabi.Unreachable, int32(r.Status), func(e *eventBytes) { e.setDatagram(&cm.Resolution{PrivateData: r.PrivateData}, nil) })
 	case i.qkey != 0 && i.qkey != r.QKey:
-		s.tell(i, ucmabi.AddrError, -int32(unix.EINVAL), nil)
+		s.report(i, ucmabi.AddrError, -int32(unix.EINVAL), nil)
 	default:
 		i.qkey = r.QKey
-		s.tell(i, ucmabi.Established, 0, func(e *eventBytes) { e.setDatagram(&r, &ev.Info.Primary) })
+		s.report(i, ucmabi.Established, 0, func(e *eventBytes) { e.setDatagram(&r, &ev.Info.Primary) })
 		s.save(i)
 	}
 }

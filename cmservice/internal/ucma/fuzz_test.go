@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
@@ -47,7 +49,7 @@ func (*loopback) IsLocal(ip netip.Addr) bool                       { return ip.I
 func (*loopback) Terms(*cm.Path) cep.Terms                         { return cep.Terms{} }
 func (*loopback) HasRoom() bool                                    { return true }
 func (*loopback) Pending(cep.Owner)                                {}
-func (*loopback) Outdated(cep.Owner)                               {}
+func (*loopback) Invalidate(cep.Owner)                             {}
 func (*loopback) Leave(GroupNumber)                                {}
 func (*loopback) Transfer(GroupNumber, cep.Owner)                  {}
 func (*loopback) ServiceLevel(cep.PortID, netip.Addr, uint8) uint8 { return 0 }
@@ -57,8 +59,8 @@ func (l *loopback) Join(m *Membership) error {
 	return nil
 }
 
-func (*loopback) Resolve(d Destination, _ time.Duration, done func(Route, error)) error {
-	done(Route{Port: 1, Source: d.To, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
+func (*loopback) Resolve(d resolver.Destination, _ time.Duration, done func(resolver.Route, error)) error {
+	done(resolver.Route{Port: 1, Source: d.To, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
 	return nil
 }
 
@@ -117,9 +119,9 @@ func FuzzCommands(f *testing.F) {
 			// Two channels, for MIGRATE_ID to have a way to go. The seeds stay on the first.
 			l.Execute(cep.Owner(1+len(frame)%2), 1, frame, &r)
 			l.settle()
-			l.Lend(1, 0, &r)
+			l.Prefetch(1, 0, &r)
 			l.Taken(1, len(frame)%2)
-			if len(r.Response)+len(r.Lent)+len(r.Foreseen) > podproto.MaxReply-16 {
+			if len(r.Response)+len(r.Events)+len(r.Answers) > podproto.MaxReply-16 {
 				t.Fatal("the reply does not fit a frame")
 			}
 		}
@@ -150,7 +152,7 @@ func (s *Space) describe() string {
 	var b strings.Builder
 	for _, number := range slices.Sorted(maps.Keys(s.ids)) {
 		i := *s.ids[number]
-		i.previous, i.next, i.foreseen = 0, 0, false
+		i.previous, i.next, i.hasPrefetched = 0, 0, false
 		fmt.Fprintf(&b, "%+v\n", i)
 	}
 	for _, owner := range s.Channels() {

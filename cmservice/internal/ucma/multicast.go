@@ -125,7 +125,7 @@ func (s *Space) Joined(number GroupNumber, route *cm.Route, qkey mad.QKey, err e
 		g.state, g.id.qkey = joined, qkey
 		le.PutUint32(e.bytes[12:], uint32(ucmabi.MulticastJoined))
 		e.bytes.setDatagram(&cm.Resolution{QPN: multicastQPN, QKey: qkey}, route)
-		s.outdate(g.id)
+		s.invalidate(g.id)
 		s.save(g.id)
 	}
 	s.saveGroup(g)

@@ -13,11 +13,11 @@ import (
 // program will ask for next: the events that wait, and the answers to the queries
 // that librdmacm makes after each.
 
-// MaxLent bounds the events of a channel that its library holds.
-const MaxLent = 32
+// MaxPrefetched bounds the events of a channel that its library holds.
+const MaxPrefetched = 32
 
-// lendingRoom is how full a Result may be for one more event to be lent.
-const lendingRoom = 12 << 10
+// prefetchRoom is how full a Result may be for one more event to be prefetched.
+const prefetchRoom = 12 << 10
 
 type question struct {
 	cmd      ucmabi.Command
@@ -44,23 +44,23 @@ var (
 	}
 )
 
-// Lend adds to r the events that follow those already lent, and returns how many
-// are lent now. They stay in the queue until Taken.
-func (s *Space) Lend(channel cep.Owner, lent int, r *Result) int {
-	if s.Queued(channel) <= lent {
-		return lent
+// Prefetch adds to r the events that follow those already prefetched, and returns how many
+// are prefetched now. They stay in the queue until Taken.
+func (s *Space) Prefetch(channel cep.Owner, prefetched int, r *Result) int {
+	if s.Queued(channel) <= prefetched {
+		return prefetched
 	}
 	place := s.channels[channel].queue.Front()
-	for range lent {
+	for range prefetched {
 		place = place.Next()
 	}
-	for ; place != nil && lent < MaxLent && len(r.Lent)+len(r.Foreseen) < lendingRoom; place = place.Next() {
+	for ; place != nil && prefetched < MaxPrefetched && len(r.Events)+len(r.Answers) < prefetchRoom; place = place.Next() {
 		e := place.Value.(*event)
-		r.Lent = append(r.Lent, e.bytes[:]...)
-		s.handOver(e, r)
-		lent++
+		r.Events = append(r.Events, e.bytes[:]...)
+		s.prepareEvent(e, r)
+		prefetched++
 	}
-	return lent
+	return prefetched
 }
 
 // Taken says that the program has had the first events of a channel.
@@ -70,9 +70,9 @@ func (s *Space) Taken(channel cep.Owner, count int) {
 	}
 }
 
-// handOver readies an event for the program. A request leaves its listener's
+// prepareEvent readies an event for the program. A request leaves its listener's
 // backlog already, since the agent may not hear for long that it was taken.
-func (s *Space) handOver(e *event, r *Result) {
+func (s *Space) prepareEvent(e *event, r *Result) {
 	subject := s.ids[e.bytes.id()]
 	if subject == nil || s.groupOf(e) != nil {
 		return
@@ -81,12 +81,12 @@ func (s *Space) handOver(e *event, r *Result) {
 		s.cm.Claim(subject.handle)
 	}
 	if questions := questionsAfter[e.bytes.kind()]; questions != nil && subject.state != removed && s.device(subject) != nil {
-		s.foresee(subject, questions, r)
+		s.prefetchAnswers(subject, questions, r)
 	}
 }
 
-func (s *Space) foresee(i *id, questions []question, r *Result) {
-	b := le.AppendUint32(le.AppendUint32(r.Foreseen, uint32(i.number)), 0)
+func (s *Space) prefetchAnswers(i *id, questions []question, r *Result) {
+	b := le.AppendUint32(le.AppendUint32(r.Answers, uint32(i.number)), 0)
 	start := len(b)
 	for _, q := range questions {
 		c := &s.asking
@@ -98,13 +98,13 @@ func (s *Space) foresee(i *id, questions []question, r *Result) {
 		}
 	}
 	le.PutUint32(b[start-4:], uint32(len(b)-start))
-	r.Foreseen, i.foreseen = b, true
+	r.Answers, i.hasPrefetched = b, true
 }
 
-// outdate follows a change to an ID that no command made.
-func (s *Space) outdate(i *id) {
-	if i.foreseen {
-		i.foreseen = false
-		s.host.Outdated(i.channel)
+// invalidate follows a change to an ID that no command made.
+func (s *Space) invalidate(i *id) {
+	if i.hasPrefetched {
+		i.hasPrefetched = false
+		s.host.Invalidate(i.channel)
 	}
 }

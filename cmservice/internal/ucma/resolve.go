@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
@@ -53,8 +55,8 @@ func (s *Space) resolve(i *id, src, dst sockaddr, timeoutMS uint32) unix.Errno {
 	return s.lookUp(i)
 }
 
-func (i *id) destination() Destination {
-	d := Destination{To: i.dst.ip(), IfIndex: int(i.dst.scope), GID: i.dst.family == unix.AF_IB, Service: i.service(&i.dst)}
+func (i *id) destination() resolver.Destination {
+	d := resolver.Destination{To: i.dst.ip(), IfIndex: int(i.dst.scope), GID: i.dst.family == unix.AF_IB, Service: i.service(&i.dst)}
 	if !i.src.wildcard() {
 		d.From = i.src.ip()
 	}
@@ -70,7 +72,7 @@ func (s *Space) lookUp(i *id) unix.Errno {
 		}
 	}
 	i.state = addrQuery
-	err := s.host.Resolve(d, i.timeout, func(r Route, err error) {
+	err := s.host.Resolve(d, i.timeout, func(r resolver.Route, err error) {
 		if s.ids[i.number] == i && i.state == addrQuery {
 			s.resolved(i, d.To, &r, err)
 			s.save(i)
@@ -96,13 +98,13 @@ func (s *Space) ownAddress(family uint16) netip.Addr {
 	return netip.Addr{}
 }
 
-func (s *Space) resolved(i *id, to netip.Addr, r *Route, err error) {
+func (s *Space) resolved(i *id, to netip.Addr, r *resolver.Route, err error) {
 	if err == nil && s.device(&id{port: r.Port}) == nil {
 		err = unix.ENODEV
 	}
 	if err != nil {
 		i.state = addrBound
-		s.tell(i, ucmabi.AddrError, -int32(errnoOf(err)), nil)
+		s.report(i, ucmabi.AddrError, -int32(errnoOf(err)), nil)
 		return
 	}
 	i.state, i.port, i.path, i.pathErr = addrResolved, r.Port, r.Path, uint16(errnoOf(r.PathErr))
@@ -110,7 +112,7 @@ func (s *Space) resolved(i *id, to netip.Addr, r *Route, err error) {
 	if i.src.family == unix.AF_INET6 && r.Source.IsLinkLocalUnicast() {
 		i.src.scope = uint32(s.device(i).IfIndex)
 	}
-	s.tell(i, ucmabi.AddrResolved, 0, nil)
+	s.report(i, ucmabi.AddrResolved, 0, nil)
 }
 
 // The path came with the address, so this usually only applies the ID's options.
@@ -120,7 +122,7 @@ func (s *Space) resolveRoute(c *call) unix.Errno {
 		return unix.EINVAL
 	}
 	if i.pathErr != 0 {
-		s.tell(i, ucmabi.RouteError, -int32(i.pathErr), nil)
+		s.report(i, ucmabi.RouteError, -int32(i.pathErr), nil)
 		return 0
 	}
 	if !s.device(i).Ethernet && i.tos != 0 && i.src.family == unix.AF_INET {
@@ -138,31 +140,31 @@ func (s *Space) resolveRoute(c *call) unix.Errno {
 		}
 	}
 	i.state = routeResolved
-	s.tell(i, ucmabi.RouteResolved, 0, nil)
+	s.report(i, ucmabi.RouteResolved, 0, nil)
 	return 0
 }
 
 // lookUpPath asks the subnet administrator again, with the type of service as the QoS class.
 func (s *Space) lookUpPath(i *id) {
-	done := func(r Route, err error) {
+	done := func(r resolver.Route, err error) {
 		if s.ids[i.number] != i || i.state != routeQuery {
 			return
 		}
-		s.outdate(i)
+		s.invalidate(i)
 		err = cmp.Or(err, r.PathErr)
 		if err != nil {
 			i.state = addrResolved
-			s.tell(i, ucmabi.RouteError, -int32(errnoOf(err)), nil)
+			s.report(i, ucmabi.RouteError, -int32(errnoOf(err)), nil)
 		} else {
 			i.state, i.path = routeResolved, r.Path
-			s.tell(i, ucmabi.RouteResolved, 0, nil)
+			s.report(i, ucmabi.RouteResolved, 0, nil)
 		}
 		s.save(i)
 	}
 	d := i.destination()
 	d.QoSClass, i.state = i.tos, routeQuery
 	if err := s.host.Resolve(d, i.timeout, done); err != nil {
-		done(Route{}, err)
+		done(resolver.Route{}, err)
 	}
 }
 
@@ -183,7 +185,7 @@ func (s *Space) setPath(i *id, value []byte) unix.Errno {
 			path.PKey, path.LocalLID, path.RemoteLID = i.path.PKey, 0, 0
 		}
 		i.path, i.state = path, routeResolved
-		s.tell(i, ucmabi.RouteResolved, 0, nil)
+		s.report(i, ucmabi.RouteResolved, 0, nil)
 		return 0
 	}
 	return unix.EINVAL
@@ -196,9 +198,9 @@ func (s *Space) Review() {
 		if i == nil || i.port == 0 || i.state == removed {
 			continue
 		}
-		s.outdate(i)
+		s.invalidate(i)
 		if s.device(i) == nil {
-			s.tell(i, ucmabi.DeviceRemoval, 0, nil)
+			s.report(i, ucmabi.DeviceRemoval, 0, nil)
 			i.state = removed
 			s.unbind(i)
 			for _, g := range s.groupsOf[i] {
@@ -210,7 +212,7 @@ func (s *Space) Review() {
 		} else if lost := s.deviceWith(&i.src) == nil; lost != i.addressLost {
 			i.addressLost = lost
 			if lost {
-				s.tell(i, ucmabi.AddrChange, 0, nil)
+				s.report(i, ucmabi.AddrChange, 0, nil)
 			}
 			s.save(i)
 		}

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
@@ -26,26 +28,6 @@ type Device struct {
 	Addresses []cep.Address
 }
 
-// Route is a resolved destination. If PathErr is set, the address resolved but
-// the subnet administrator gave no path.
-type Route struct {
-	Port    cep.PortID
-	Source  netip.Addr
-	Path    cm.Path
-	PathErr error
-}
-
-// Destination asks for a Route. From and IfIndex are optional.
-type Destination struct {
-	From, To netip.Addr
-	IfIndex  int
-	// GID means that the addresses are GIDs.
-	GID bool
-	// Service and QoSClass are for the subnet administrator's QoS policy.
-	Service  mad.ServiceID
-	QoSClass uint8
-}
-
 // Host is what a Space needs from its pod. Errors should wrap a unix.Errno.
 type Host interface {
 	// Devices lists the pod's scopes that are in service.
@@ -53,7 +35,7 @@ type Host interface {
 	// IsLocal reports whether any interface of the pod has the address.
 	IsLocal(netip.Addr) bool
 	// Resolve fails at once if there is no route, and else calls done, now or later.
-	Resolve(d Destination, timeout time.Duration, done func(Route, error)) error
+	Resolve(d resolver.Destination, timeout time.Duration, done func(resolver.Route, error)) error
 	// ServiceLevel is that of a traffic class, on RoCE.
 	ServiceLevel(port cep.PortID, source netip.Addr, class uint8) uint8
 	// HasRoom reports whether the node has memory for one more of the pod's IDs.
@@ -62,8 +44,8 @@ type Host interface {
 	Terms(*cm.Path) cep.Terms
 	// Pending says that a channel's queue has gained an event.
 	Pending(cep.Owner)
-	// Outdated says that answers foreseen for a channel no longer hold.
-	Outdated(cep.Owner)
+	// Invalidate says that answers prefetched for a channel no longer hold.
+	Invalidate(cep.Owner)
 	// Join starts a multicast join, whose outcome comes to Joined. Leave ends it, and
 	// Transfer says that it has moved to another channel.
 	Join(*Membership) error
@@ -128,8 +110,8 @@ type id struct {
 	qkey                         mad.QKey
 	psn                          mad.PSN
 	reported, backlog            uint32
-	// foreseen means that the library may hold answers about this ID.
-	foreseen bool
+	// hasPrefetched means that the library may hold answers about this ID.
+	hasPrefetched bool
 }
 
 // Space holds one pod's IDs and event channels. A channel is named by the
@@ -153,11 +135,11 @@ type Space struct {
 	groups    map[GroupNumber]*group
 	groupsOf  map[*id][]*group
 	nextGroup GroupNumber
-	// vacated has the services whose listener was destroyed, and its channel.
-	vacated map[mad.ServiceID]cep.Owner
-	events  int
-	nextID  IDNumber
-	serial  uint64
+	// closedListeners has the services whose listener was destroyed, and its channel.
+	closedListeners map[mad.ServiceID]cep.Owner
+	events          int
+	nextID          IDNumber
+	serial          uint64
 
 	scratch         []byte
 	running, asking call
@@ -168,7 +150,7 @@ type Space struct {
 func New(cfg Config, manager *cep.Manager, table *ports.Table, host Host, rand cep.Rand) *Space {
 	return &Space{cfg: cfg, cm: manager, ports: table, host: host, rand: rand, ids: map[IDNumber]*id{},
 		byHandle: map[cm.Handle]*id{}, channels: map[cep.Owner]*channel{}, eventsOf: map[IDNumber][]*event{}, listeners: map[IDNumber]bool{},
-		vacated: map[mad.ServiceID]cep.Owner{}, groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
+		closedListeners: map[mad.ServiceID]cep.Owner{}, groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
 }
 
 // Usage counts the IDs, and the events on all channels.
@@ -233,8 +215,8 @@ func (s *Space) destroy(i *id) {
 			s.destroy(request)
 		}
 	}
-	if i.state == listening && len(s.vacated) < maxVacated {
-		s.vacated[i.service(&i.src)] = i.channel
+	if i.state == listening && len(s.closedListeners) < maxClosedListeners {
+		s.closedListeners[i.service(&i.src)] = i.channel
 	}
 	s.leaveAll(i)
 	s.unbind(i)
@@ -253,7 +235,7 @@ func (s *Space) requestOf(e *event) *id {
 	return s.ids[e.bytes.id()]
 }
 
-const maxVacated = 64
+const maxClosedListeners = 64
 
 // MayListenAgain reports a service whose listener has gone, while its program has not.
-func (s *Space) MayListenAgain(service mad.ServiceID) bool { return s.vacated[service] != 0 }
+func (s *Space) MayListenAgain(service mad.ServiceID) bool { return s.closedListeners[service] != 0 }

@@ -2,6 +2,8 @@
 // both sides of that interface: it serves it to librdmacm, and uses the kernel's.
 package ucmabi
 
+import "fmt"
+
 // Command is the number that heads a write.
 type Command uint32
 
@@ -32,6 +34,17 @@ const (
 	JoinMulticast
 	NumCommands
 )
+
+var commandNames = [NumCommands]string{"CREATE_ID", "DESTROY_ID", "BIND_IP", "RESOLVE_IP", "RESOLVE_ROUTE", "QUERY_ROUTE", "CONNECT", "LISTEN",
+	"ACCEPT", "REJECT", "DISCONNECT", "INIT_QP_ATTR", "GET_EVENT", "GET_OPTION", "SET_OPTION", "NOTIFY", "JOIN_IP_MCAST", "LEAVE_MCAST",
+	"MIGRATE_ID", "QUERY", "BIND", "RESOLVE_ADDR", "JOIN_MCAST"}
+
+func (c Command) String() string {
+	if c < NumCommands {
+		return commandNames[c]
+	}
+	return fmt.Sprint("command ", uint32(c))
+}
 
 // Event is a kind of event.
 type Event uint32

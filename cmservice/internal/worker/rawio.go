@@ -1,4 +1,4 @@
-package cmservice
+package worker
 
 import (
 	"encoding/binary"
@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The loop's sockets never block, so these calls skip the scheduler's bookkeeping.
+// A worker's sockets never block, so these calls skip the scheduler's bookkeeping.
 
 func rawRead(fd int, b []byte) (int, unix.Errno) {
 	n, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)))

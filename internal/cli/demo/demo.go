@@ -64,7 +64,8 @@ func (d *demo) build() (pods []*testnet.Pod, err error) {
 	d.say("1. Two nodes start their agents, and the CNI plugin gives three pods a software VF each.\n")
 	var nodes [2]*testnet.Node
 	for i, name := range []string{"node-1", "node-2"} {
-		if nodes[i], err = d.cluster.AddNode(name); err != nil {
+		nodes[i], err = d.cluster.AddNode(name)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -92,7 +93,8 @@ func (d *demo) run(ctx context.Context, capture string) error {
 	trainer, storage, outsider := pods[0], pods[1], pods[2]
 	recorded := func() error { return nil }
 	if capture != "" {
-		if recorded, err = record(ctx, storage, capture); err != nil {
+		recorded, err = record(ctx, storage, capture)
+		if err != nil {
 			return err
 		}
 	}

@@ -44,19 +44,47 @@ func (r *report) add(level Level, check, fix, format string, args ...any) {
 // Examine checks the pods that agent and filter show, and the node too unless agent is a pod's socket.
 func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDir string) []Finding {
 	var r report
-	if agent != podproto.APISocket {
+	inPod := agent == podproto.APISocket
+	if !inPod {
 		status := r.agent(ctx, agent)
+		if status != nil {
+			r.storage(ctx, agent)
+		}
 		r.install(cniDir)
 		r.kernel(sysfs.Host, status)
 		r.adapters(sysfs.Host)
+		if status == nil {
+			return r
+		}
 	}
-	pods, _ := nodeapi.Get[[]nodeapi.Pod](ctx, agent, "pods", filter) // an absent agent is already a finding
+	pods, err := nodeapi.Get[[]nodeapi.Pod](ctx, agent, "pods", filter)
+	if err != nil && inPod {
+		r.add(Fail, "agent", "if this lasts, end any program that holds "+podproto.APISocket+", or ask the node's operator", "%v", err)
+	} else if err != nil {
+		r.add(Fail, "pods", "try again", "%v", err)
+	}
 	for _, p := range pods {
+		if p.SocketProblem != "" {
+			r.add(Fail, p.String(), "end that program (ss -xp in the pod names it); the agent takes the name within a second", "%s", p.SocketProblem)
+		}
 		for i := range p.Scopes {
 			r.scope(p.String(), &p.Scopes[i])
 		}
 	}
 	return r
+}
+
+func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
+	s, _ := nodeapi.Get[nodeapi.Storage](ctx, agent, "storage", nil) // an agent of an earlier release has no such route
+	if s.WriteError != "" {
+		r.add(Fail, "state directory", "put that right; until then no pod can be added", "%s", s.WriteError)
+	}
+	for _, problem := range s.Records {
+		r.add(Fail, "records", "delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
+	}
+	for _, problem := range s.Journals {
+		r.add(Warn, "journal", "restart the pod's programs; this clears with the pod, or with the next restart of the agent", "%s", problem)
+	}
 }
 
 // agent gives nil if there is none.
@@ -71,7 +99,10 @@ func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Statu
 		r.add(Fail, "journal", "free space in the state directory, and do not restart the agent until this clears", "%s", s.JournalError)
 	}
 	if s.PolicyError != "" {
-		r.add(Fail, "policy", "correct the file; the last good policy is in force", "%s", s.PolicyError)
+		r.add(Fail, "policy", "correct the file; rdma-cm-plugin policy check FILE tests one", "%s", s.PolicyError)
+	}
+	if s.Full != "" {
+		r.add(Warn, "agent", "delete a pod, or raise the setting", "%s", s.Full)
 	}
 	return &s
 }

@@ -52,7 +52,8 @@ func (w *Writer) Write(p *nodeapi.Packet) (err error) {
 	if !p.Ethernet {
 		const linkTypeERF = 197
 		if w.infiniBand == 0 {
-			if w.infiniBand, err = w.ng.AddInterface(pcapgo.NgInterface{Name: "infiniband", LinkType: linkTypeERF, TimestampResolution: 9}); err != nil {
+			w.infiniBand, err = w.ng.AddInterface(pcapgo.NgInterface{Name: "infiniband", LinkType: linkTypeERF, TimestampResolution: 9})
+			if err != nil {
 				return err
 			}
 		}

@@ -1,0 +1,157 @@
+package cmservice
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+const (
+	sweepInterval = 2 * time.Second
+	// How long ADD waits for the kernel to give an address its GID, and for the
+	// subnet manager to grant a partition.
+	gidWait, fabricWait = 3 * time.Second, 10 * time.Second
+)
+
+// Attach serves a new attachment.
+func (a *agent) Attach(ctx context.Context, at *record.Attachment) (view nodeapi.Scope, err error) {
+	ns, err := netns.Open(at.Netns)
+	if err != nil {
+		return view, err
+	}
+	defer ns.Close()
+	found := a.awaitLink(ctx, ns, at)
+	if err := cmp.Or(found.Err, ctx.Err()); err != nil {
+		return view, err
+	}
+	if a.cfg.OnAttach != nil && at.DeviceID != "" {
+		if err := a.cfg.OnAttach(at.DeviceID, found.Link.VerbsNode); err != nil {
+			return view, err
+		}
+	}
+	if old := a.pods.workerOf(at.Key); old != nil && old.NS().ID() != ns.ID() {
+		if err := a.Detach(at.Key); err != nil {
+			return view, err
+		}
+	}
+	return a.attachToWorker(ctx, ns, at, found)
+}
+
+// awaitLink looks until the link is complete, or has had its time.
+func (a *agent) awaitLink(ctx context.Context, ns *netns.NS, at *record.Attachment) fabric.Survey {
+	began := time.Now()
+	for pause := time.Millisecond; ; pause = min(2*pause, time.Second/4) {
+		found, waited := a.shared.Fabric.Survey(ns, at, nil), time.Since(began)
+		awaitsFabric := errors.Is(found.Err, gsi.ErrNotReady) && waited <= fabricWait
+		awaitsGID := found.Err == nil && len(found.Link.Missing) > 0 && waited <= gidWait
+		if !awaitsFabric && !awaitsGID || ctx.Err() != nil {
+			return found
+		}
+		time.Sleep(pause)
+	}
+}
+
+func (a *agent) attachToWorker(ctx context.Context, ns *netns.NS, at *record.Attachment, found fabric.Survey) (nodeapi.Scope, error) {
+	for {
+		w, err := a.workerFor(ns, at)
+		if err != nil {
+			return nodeapi.Scope{}, err
+		}
+		// A DEL must find the worker from the moment that it may have the attachment.
+		a.pods.addAttachment(at, w)
+		view, err := w.Attach(ctx, at, found)
+		if !errors.Is(err, worker.ErrStopped) {
+			return view, err
+		}
+		// The pod had just lost its last attachment.
+		<-w.Done()
+		a.pods.removeAttachment(at.Key, w)
+	}
+}
+
+// workerFor finds a namespace's worker, or starts one.
+func (a *agent) workerFor(ns *netns.NS, at *record.Attachment) (*worker.Worker, error) {
+	a.creating.Lock()
+	defer a.creating.Unlock()
+	if a.stopping.Load() {
+		return nil, api.ErrStopping
+	}
+	if w := a.pods.workerIn(ns.ID()); w != nil {
+		return w, nil
+	}
+	own, err := netns.Open(ns.Path())
+	if err != nil {
+		return nil, err
+	}
+	w, err := a.newWorker(own, at)
+	if err != nil {
+		return nil, err
+	}
+	visitors := a.pods.add(w)
+	w.Start()
+	for _, visit := range visitors {
+		(*visit)(w)
+	}
+	return w, nil
+}
+
+// newWorker takes over the namespace.
+func (a *agent) newWorker(ns *netns.NS, at *record.Attachment) (*worker.Worker, error) {
+	if err := a.checkRoom(); err != nil {
+		ns.Close()
+		return nil, err
+	}
+	identity := nodeapi.Identity{Pod: cmp.Or(at.Pod.Name, at.ContainerID), Namespace: at.Pod.Namespace, UID: at.Pod.UID}
+	return worker.New(&a.shared, ns, identity, a.policy.judge)
+}
+
+func (a *agent) checkRoom() error {
+	if len(a.pods.all()) >= a.cfg.maxPods {
+		return fmt.Errorf("the node has its %d pods (setting max-pods)", a.cfg.maxPods)
+	}
+	return nil
+}
+
+// Detach disconnects an attachment's connections, and lets go of its device.
+func (a *agent) Detach(k record.Key) error {
+	w := a.pods.workerOf(k)
+	if w == nil {
+		return nil
+	}
+	w.Detach(k, &a.detaching)
+	a.pods.removeAttachment(k, w)
+	if a.stopping.Load() {
+		return api.ErrStopping
+	}
+	return nil
+}
+
+// sweep finds what nothing announces: a namespace deleted without DEL, which our own
+// sockets keep alive, and pods that must give back memory.
+func (a *agent) sweep() {
+	for k, s := range a.pods.allAttachments() {
+		if !s.worker.NS().IsAt(s.path) {
+			a.log.Warn("the network namespace is gone without a DEL", zap.Stringer("pod", s.worker.Identity()), zap.String("interface", k.IfName))
+			a.pods.removeAttachment(k, s.worker)
+			go s.worker.Detach(k, &a.detaching) // it ends with the worker at the latest
+		}
+	}
+	if a.shared.Budget.Overdrawn() {
+		for _, w := range a.pods.all() {
+			w.Post(pod.Tick{})
+		}
+	}
+}

@@ -1,0 +1,141 @@
+package api
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+)
+
+func (s *Server) monitoringRoutes(mux *http.ServeMux) {
+	const maxScrapes = 8
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector{&s.cfg}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
+	mux.Handle("GET /healthz", probe(s.cfg.Node.CheckAlive))
+	mux.Handle("GET /readyz", probe(s.cfg.Node.CheckReady))
+}
+
+func probe(check func() error) http.Handler {
+	return answer(func(*http.Request) (string, error) {
+		if err := check(); err != nil {
+			return "", failure(http.StatusServiceUnavailable, "%v", err)
+		}
+		return "ok", nil
+	})
+}
+
+// collector's labels are bounded: a pod's name, and fixed lists.
+type collector struct{ cfg *Config }
+
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+// podName is a namespace and a name. A pod that is being replaced shares it with its successor for a while.
+type podName [2]string
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	var all pod.Metrics
+	byName := map[podName]*pod.Metrics{}
+	for _, p := range c.cfg.Node.Pods() {
+		var m pod.Metrics
+		_ = p.Inspect(context.Background(), func(core *pod.Pod) { m = core.Metrics() }) // a pod that has gone has no scope
+		if m.Scopes == 0 {
+			continue
+		}
+		name := podName{text.Safe(p.Identity().Namespace), text.Safe(p.Identity().Pod)}
+		if byName[name] == nil {
+			byName[name] = &pod.Metrics{}
+		}
+		byName[name].Add(&m)
+		all.Add(&m)
+	}
+	c.collectNode(out, &all)
+	series := newPodSeries()
+	for name, m := range byName {
+		series.collect(out, name, m)
+	}
+}
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("rdma_cm_"+name, help, labels, nil)
+}
+
+func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics) {
+	status := c.cfg.Node.Status()
+	gauge := func(name, help string, v int) {
+		out <- prometheus.MustNewConstMetric(describe(name, help), prometheus.GaugeValue, float64(v))
+	}
+	gauge("pods", "Pods served.", status.Pods)
+	gauge("scopes_down", "Attachments whose link is down or gone.", all.Down)
+	gauge("scopes_agents_only", "Attachments that can use neither the standard CM class nor the kernel's CM.", all.AgentsOnly)
+	gauge("scopes_without_rdma", "Attachments of a PCI function that has no RDMA device.", all.WithoutRDMA)
+	gauge("node_agents_only", "1 while new attachments would reach only peers that have an agent.", min(len(status.AgentsOnly), 1))
+	gauge("node_endpoints", "Endpoints on the node.", status.Endpoints)
+	gauge("node_endpoints_limit", "The setting max-endpoints.", c.cfg.MaxEndpoints)
+	gauge("node_memory_bytes", "The agent's estimate of what its pods hold.", int(status.MemoryBytes))
+	gauge("node_memory_limit_bytes", "The setting max-memory.", c.cfg.MaxMemory)
+	gauge("journal_bytes", "Size of the journals.", int(status.JournalBytes))
+	gauge("journal_failing", "1 while a journal cannot be written.", min(len(status.JournalError), 1))
+	gauge("policy_failing", "1 while the policy file cannot be read.", min(len(status.PolicyError), 1))
+}
+
+// podSeries are the metrics that each pod has.
+type podSeries struct {
+	messages, drops, retries, duplicates, endpoints, kernel, established, groups, setups *prometheus.Desc
+}
+
+func newPodSeries() *podSeries {
+	return &podSeries{
+		messages:    describe("messages_total", "CM messages.", "namespace", "pod", "direction", "type"),
+		drops:       describe("drops_total", "Messages dropped and requests turned away.", "namespace", "pod", "reason"),
+		retries:     describe("retries_total", "Messages sent again.", "namespace", "pod"),
+		duplicates:  describe("duplicates_total", "Messages received again.", "namespace", "pod"),
+		endpoints:   describe("endpoints", "Endpoints by state.", "namespace", "pod", "state"),
+		kernel:      describe("kernel_endpoints", "Endpoints that the kernel's CM carries.", "namespace", "pod"),
+		established: describe("connections_total", "Connections established, by the CM that carries them.", "namespace", "pod", "cm"),
+		groups:      describe("multicast_joins", "Multicast groups joined.", "namespace", "pod"),
+		setups:      describe("setup_seconds", "Time from the first message to established.", "namespace", "pod"),
+	}
+}
+
+func (s *podSeries) collect(out chan<- prometheus.Metric, name podName, m *pod.Metrics) {
+	const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
+	// Most series of most pods stay at zero, and are left out.
+	emit := func(d *prometheus.Desc, kind prometheus.ValueType, v uint64, labels ...string) {
+		if v > 0 || len(labels) == 0 {
+			out <- prometheus.MustNewConstMetric(d, kind, float64(v), append(name[:], labels...)...)
+		}
+	}
+	for k := range cep.Kind(cep.NumKinds) {
+		emit(s.messages, counter, m.Counters.Sent[k], "sent", k.String())
+		emit(s.messages, counter, m.Counters.Received[k], "received", k.String())
+	}
+	for r := range cep.DropReason(cep.NumDropReasons) {
+		emit(s.drops, counter, m.Counters.Drops[r], r.String())
+	}
+	for state, n := range m.Census {
+		emit(s.endpoints, gauge, uint64(n), cm.State(state).String())
+	}
+	emit(s.retries, counter, m.Counters.Retries)
+	emit(s.duplicates, counter, m.Counters.Duplicates)
+	emit(s.kernel, gauge, uint64(m.KernelEndpoints))
+	emit(s.groups, gauge, uint64(m.Groups))
+	buckets, count := map[float64]uint64{}, uint64(0)
+	for i, n := range m.Setups.Buckets {
+		count += n
+		if i < len(pod.SetupBounds) {
+			buckets[pod.SetupBounds[i].Seconds()] = count
+		}
+	}
+	emit(s.established, counter, count-m.KernelSetups, string(nodeapi.CEP))
+	emit(s.established, counter, m.KernelSetups, string(nodeapi.Kernel))
+	out <- prometheus.MustNewConstHistogram(s.setups, count, m.Setups.Sum.Seconds(), buckets, name[:]...)
+}

@@ -1,0 +1,159 @@
+package pod
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"reflect"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+)
+
+// Surveyed is what a look at a scope's link has found.
+type Surveyed struct {
+	Port cep.PortID
+	fabric.Survey
+}
+
+func (in Surveyed) apply(p *Pod) {
+	s := p.scope(in.Port)
+	if s == nil || s.state == draining {
+		return
+	}
+	if p.debug != nil {
+		p.debug.Debug("link", zap.String("interface", s.IfName), zap.Reflect("found", in.Link), zap.Error(in.Err))
+	}
+	switch {
+	case in.IsLoss():
+		p.takeDown(s)
+		p.setProblem(s, in.Err)
+	case in.Err != nil && s.state == serving:
+		// Failing to look is no reason to end connections.
+		p.cfg.Log.Warn("cannot look at the link just now", zap.String("interface", s.IfName), zap.Error(in.Err))
+	case in.Err != nil:
+		p.setProblem(s, in.Err)
+	default:
+		p.followLink(s, &in)
+	}
+}
+
+func (p *Pod) setProblem(s *scope, problem error) {
+	if problem != nil && fmt.Sprint(s.problem) != problem.Error() {
+		p.cfg.Log.Warn("scope out of service", zap.String("interface", s.IfName), zap.Error(problem))
+	}
+	s.problem = problem
+}
+
+// followLink brings a scope into line with its link.
+func (p *Pod) followLink(s *scope, found *Surveyed) {
+	link := found.Link
+	s.PKey = link.PKey
+	if fabric.SameDevice(s.link, link) {
+		lost := s.lostWith(link)
+		unchanged := reflect.DeepEqual(s.link, link) && slices.Equal(s.lost, lost) && fmt.Sprint(s.noKernel) == fmt.Sprint(found.NoKernel)
+		if unchanged && s.state == serving {
+			return
+		}
+		s.lost = lost
+	} else {
+		p.takeDown(s)
+		s.limits, s.state = found.Limits, suspended
+	}
+	s.link, s.noKernel = link, found.NoKernel
+	maps.DeleteFunc(s.classes, func(ip netip.Addr, _ qos.Classes) bool {
+		return !slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == ip })
+	})
+	p.usePort(s)
+	if s.link != nil {
+		p.ready.Links = append(p.ready.Links, LinkChange{Port: s.id, Link: link})
+		p.saveScope(s)
+	}
+}
+
+// usePort gives ucma and cep the scope's link.
+func (p *Pod) usePort(s *scope) {
+	p.followDevices()
+	if err := p.cm.SetPort(s.port()); err != nil {
+		p.takeDown(s)
+		p.setProblem(s, err)
+		return
+	}
+	// The listeners that the change has ended must hear so before they start again.
+	p.deliverEvents()
+	p.ids.Relisten()
+	if !s.link.Ethernet && p.publishedIDs == nil {
+		p.publishAllIDs()
+	}
+}
+
+// lostWith lists the addresses that a link has lost only for the time being: one
+// that is down has no GIDs.
+func (s *scope) lostWith(link *gsi.Link) []gsi.Address {
+	return slices.DeleteFunc(slices.Concat(s.link.Addresses, s.lost), func(old gsi.Address) bool {
+		removed := link.Up && !slices.Contains(link.Missing, old.IP)
+		return removed || slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == old.IP })
+	})
+}
+
+// PortsOpened answers a LinkChange.
+type PortsOpened struct {
+	Port cep.PortID
+	// Standard means that the port has the standard CM class.
+	Standard bool
+	Err      error
+}
+
+func (in PortsOpened) apply(p *Pod) {
+	s := p.scope(in.Port)
+	if s == nil || !s.takesConnections() {
+		return
+	}
+	p.setProblem(s, in.Err)
+	if in.Err != nil {
+		s.state = suspended
+		return
+	}
+	s.state, s.standard = serving, in.Standard
+	p.saveScope(s)
+	if s.usesKernel() {
+		p.kernel.activate()
+	}
+}
+
+// takeDown ends a scope's connections; its consumers hear "port gone".
+func (p *Pod) takeDown(s *scope) {
+	if s.link == nil {
+		return
+	}
+	s.state = draining
+	p.followDevices()
+	p.retired.Add(p.cm.Counters(s.id))
+	p.cm.RemovePort(s.id)
+	// The last DREQs need the link for their addresses.
+	p.passOnAll()
+	s.state, s.link, s.lost, s.standard = down, nil, nil, true
+	p.ready.Links = append(p.ready.Links, LinkChange{Port: s.id})
+	p.saveScope(s)
+}
+
+// Link is a scope's link, or nil.
+func (p *Pod) Link(port cep.PortID) *gsi.Link {
+	if s := p.scope(port); s != nil {
+		return s.link
+	}
+	return nil
+}
+
+// Problem says why a scope is out of service, or is nil.
+func (p *Pod) Problem(port cep.PortID) error {
+	if s := p.scope(port); s != nil {
+		return s.problem
+	}
+	return nil
+}

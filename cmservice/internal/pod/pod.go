@@ -1,0 +1,149 @@
+// Package pod is one pod's core: its scopes, sessions, ports, quotas and policy, around
+// its cep.Manager. Like cep it is a value, without a socket, goroutine or clock. Step
+// takes an input and the time; Ready lists the work that the inputs have left.
+//
+// It has two ways out that answer at once, and change nothing: the pod's routing
+// table, which librdmacm's errno values depend on, and the node's budget.
+package pod
+
+import (
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/native"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/rdmacm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+)
+
+// Settings are the same for every pod of a node.
+type Settings struct {
+	CM        cep.Config
+	Discovery discovery.Config
+	// MaxClients bounds a pod's sockets and its sessions, and MaxUnread what those keep for their clients.
+	MaxClients, MaxUnread int
+	// PeerTimeout is zero if silent peers are left alone.
+	PeerTimeout time.Duration
+	// Slice is how many endpoints or IDs a long job takes in one turn.
+	Slice int
+}
+
+// Config is all that a core is given.
+type Config struct {
+	Settings
+	Identity nodeapi.Identity
+	// V6Only is the namespace's net.ipv6.bindv6only.
+	V6Only bool
+	Policy *policy.Judge
+	Routes Routes
+	Budget *budget.Account
+	Rand   cep.Rand
+	Log    *zap.Logger
+	// Epoch is the wall clock's reading at cep.Time zero.
+	Epoch time.Time
+}
+
+// Pod is one network namespace's core.
+type Pod struct {
+	cfg Config
+	// debug is nil unless each message is to be logged.
+	debug *zap.Logger
+	now   cep.Time
+	ready Ready
+	// records is where Store puts them: Ready's batch, or that of a Snapshot while it runs.
+	records *journal.Batch
+	// stepped means that there has been an input since Advance.
+	stepped bool
+
+	cm     *cep.Manager
+	ports  ports.Table
+	ids    *ucma.Space
+	kernel *kernelCM
+	native *native.Server
+	rdmacm *rdmacm.Server
+	// delivered and dispatched count those of cep's events and datagrams that have been passed on.
+	delivered, dispatched int
+
+	scopes []*scope
+	// devices has the scopes that take new connections, as ucma sees them.
+	devices []ucma.Device
+	routes  *resolver.Cache
+	// publishedIDs has, by slot, the communication IDs that Ready has told of. It is
+	// nil until the pod has an InfiniBand scope.
+	publishedIDs []mad.CommID
+
+	conns   map[ConnID]*conn
+	clients map[cep.Owner]*client
+	byToken map[podproto.Token]*client
+	// evicted has why the last few clients were closed, for when they come back.
+	evicted   []eviction
+	lastOwner cep.Owner
+	// dirty have changed in this turn, absent have no socket, and closing have endpoints left.
+	dirty, absent, closing []*client
+
+	early   []cep.Datagram
+	history history
+	// retired has the counts of scopes that are gone, and those that were cleared.
+	retired cep.Counters
+	// policyCursor is the next slot to hold against a new policy, or zero.
+	policyCursor cep.Slot
+	// shrinkDue has the end of the turn give back unused memory.
+	shrinkDue bool
+	// mostHeld is the most endpoints and IDs that the pod has had since it last shrank.
+	mostHeld int
+	overhead Overhead
+	timers   [numTimers]cep.Time
+	scratch  []byte
+}
+
+// New makes a core without scopes.
+func New(cfg Config) *Pod {
+	p := &Pod{cfg: cfg, routes: resolver.NewCache(),
+		conns: map[ConnID]*conn{}, clients: map[cep.Owner]*client{}, byToken: map[podproto.Token]*client{}}
+	if cfg.Log.Level() == zap.DebugLevel {
+		p.debug = cfg.Log
+	}
+	p.records = &p.ready.Records
+	for i := range p.timers {
+		p.timers[i] = cep.Never
+	}
+	limits := cfg.CM
+	limits.Admit, limits.Room = p.admit, p.checkRoom
+	p.cm = cep.New(limits, cfg.Rand)
+	p.kernel = newKernelCM(p)
+	p.ids = ucma.New(ucma.Config{MaxIDs: limits.MaxEndpoints, V6Only: cfg.V6Only}, p.cm, &p.ports, host{p}, cfg.Rand)
+	p.native = native.NewServer(p.cm, &p.ports, host{p})
+	p.rdmacm = rdmacm.NewServer(p.ids, host{p})
+	return p
+}
+
+// Input is something that has happened. The types that are one say what.
+type Input interface{ apply(*Pod) }
+
+// Step takes one input, and keeps no reference to it.
+func (p *Pod) Step(now cep.Time, in Input) {
+	p.setTime(now)
+	in.apply(p)
+	p.deliverEvents()
+}
+
+func (p *Pod) setTime(now cep.Time) {
+	p.now, p.stepped = now, true
+	p.cm.SetTime(now)
+	p.kernel.bridge.SetTime(now)
+}
+
+// IsFinished reports that the pod has no attachment, and no client that has yet to hear so.
+func (p *Pod) IsFinished() bool { return len(p.scopes)+len(p.clients)+len(p.closing) == 0 }
+
+func (p *Pod) wallClock(t cep.Time) time.Time { return p.cfg.Epoch.Add(time.Duration(t)) }

@@ -1,0 +1,118 @@
+package cmservice
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"runtime/metrics"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+)
+
+// This is the agent as package api sees it. Nothing here waits for a pod.
+
+// stuckAfter is far longer than any turn within the largest quotas.
+const stuckAfter = time.Minute
+
+// Pods implements api.Node.
+func (a *agent) Pods() (pods []api.Pod) {
+	for _, w := range a.pods.all() {
+		pods = append(pods, w)
+	}
+	return pods
+}
+
+// EachPod implements api.Node.
+func (a *agent) EachPod(ctx context.Context, visit func(api.Pod)) {
+	for _, w := range a.pods.addVisitor(ctx, visit) {
+		visit(w)
+	}
+}
+
+// PodOf implements api.Node.
+func (a *agent) PodOf(k record.Key) api.Pod {
+	if w := a.pods.workerOf(k); w != nil {
+		return w
+	}
+	return nil
+}
+
+// Status implements api.Node.
+func (a *agent) Status() nodeapi.Status {
+	heap := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	metrics.Read(heap)
+	usage, workers := a.shared.Budget.Usage(), a.pods.all()
+	s := nodeapi.Status{Version: a.cfg.Version, Pods: len(workers), Endpoints: usage.Endpoints, MemoryBytes: int64(usage.Memory),
+		Goroutines: runtime.NumGoroutine(), HeapBytes: heap[0].Value.Uint64(), AgentsOnly: a.shared.Fabric.WhyAgentsOnly()}
+	_, s.Datagrams = a.pool.Usage()
+	for _, w := range workers {
+		size, failure, _ := w.Journal()
+		s.JournalBytes += size
+		if failure != nil {
+			s.JournalError = failure.Error()
+		}
+	}
+	if problem := a.policy.problem.Load(); problem != nil {
+		s.PolicyError = *problem
+	}
+	if err := a.checkRoom(); err != nil {
+		s.Full = err.Error()
+	}
+	return s
+}
+
+// Storage implements api.Node.
+func (a *agent) Storage() (s nodeapi.Storage) {
+	store := record.Store(a.cfg.stateDir)
+	if err := store.CheckWritable(); err != nil {
+		s.WriteError = err.Error()
+	}
+	for _, err := range store.Damaged() {
+		s.Records = append(s.Records, err.Error())
+	}
+	if a.sharedJournalDamage != nil {
+		s.Journals = append(s.Journals, a.sharedJournalDamage.Error())
+	}
+	for _, w := range a.pods.all() {
+		if _, _, damage := w.Journal(); damage != nil {
+			s.Journals = append(s.Journals, fmt.Sprintf("pod %v: %v", w.Identity(), damage))
+		}
+	}
+	return s
+}
+
+// CheckAlive fails if a pod's goroutine is stuck. A restart mends that, and no pod notices one.
+func (a *agent) CheckAlive() error {
+	for _, w := range a.pods.all() {
+		if busy := w.BusyFor(); busy > stuckAfter {
+			return fmt.Errorf("pod %q has been in one step for %v", w.Identity(), busy.Round(time.Second))
+		}
+	}
+	return nil
+}
+
+// CheckReady fails while a journal is behind, so that a rolling update stops before it loses connections.
+func (a *agent) CheckReady() error {
+	for _, w := range a.pods.all() {
+		if _, failure, _ := w.Journal(); failure != nil {
+			return fmt.Errorf("the journal cannot be written: %w", failure)
+		}
+	}
+	return nil
+}
+
+// Counters implements api.Node.
+func (a *agent) Counters(reset bool) cep.Counters {
+	counters, f := a.pods.retiredCounters(reset), a.shared.Fabric
+	unaddressed, unsent := f.Unaddressed.Load(), f.Unsent.Load()
+	if reset {
+		unaddressed, unsent = f.Unaddressed.Swap(0), f.Unsent.Swap(0)
+	}
+	counters.Drops[cep.DropNoScope] += unaddressed
+	counters.Sent[cep.KindFailed] += unsent
+	return counters
+}
