@@ -27,8 +27,9 @@ lint: ## Run golangci-lint, go vet and shellcheck; needs what test/lab/install.s
 	go vet -tags verbs,lab,kubernetes,bench,hardware ./...
 	shellcheck -x .ci/run preload/*.sh test/*/*.sh test/lab/init
 
-soak: ## Run a million simulated histories, and the long chaos test
+soak: ## Run both simulations for long, and the long chaos test
 	go test -timeout 0 ./cep -run Simulation -histories 1000000
+	go test -timeout 0 ./cmservice/internal/sim -run Simulation -histories 20000
 	go test -timeout 0 -count 1 -v ./test/system -run Chaos -long
 
 fuzz: ## Run every fuzz target for FUZZTIME

@@ -31,6 +31,7 @@ func (m *Manager) Receive(d *Datagram) {
 	switch {
 	case e != nil:
 		e.ladder.add(m.now, d.MAD.Attr(), false)
+		m.markChanged(e)
 		m.force(e, kind)
 	case kind == msgREQ || kind == msgSIDRReq:
 		m.newRequest(in, kind)

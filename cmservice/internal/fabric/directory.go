@@ -87,15 +87,21 @@ func (d *Directory) Find(in *gsi.Datagram) (Addressee, bool) {
 			return to, true
 		}
 	}
-	// The first also refuses what nobody recognises.
+	// The first also drops or refuses what nobody recognises.
 	return candidates[0], true
 }
 
 // recognises goes by the ID that a message names, or by the IP address that a request is for.
 func (d *Directory) recognises(to Addressee, msg *mad.MAD) bool {
-	if _, id := msg.IDs(); id != 0 {
-		return d.members[to.Member].IDs.Has(id)
+	ids := d.members[to.Member].IDs
+	sender, receiver := msg.IDs()
+	if receiver != 0 {
+		return ids.Has(receiver)
 	}
 	h, ok := mad.ParseIPHeader(msg.PrivateData())
+	// Every pod has the loopback address, so such a request is for the pod that made it.
+	if ok && h.Destination.IsLoopback() {
+		return ids.Has(sender)
+	}
 	return ok && h.Destination == to.Address.IP
 }

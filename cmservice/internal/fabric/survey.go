@@ -20,7 +20,7 @@ type Survey struct {
 	Link *gsi.Link
 	// Limits are set only if the device is not the known one.
 	Limits gsi.Limits
-	// NoKernel says why the kernel's CM cannot be used, or is nil.
+	// NoKernel says why the kernel's CM cannot be used, or is nil. With Err, it is about the known link.
 	NoKernel error
 	// Err is about the link if it is gsi.ErrGone or gsi.ErrNotReady, and else about the looking.
 	Err error
@@ -53,6 +53,9 @@ func (f *Fabric) Survey(ns *netns.NS, at *record.Attachment, known *gsi.Link) Su
 		s = look(ns, at, known)
 	}
 	if s.Err != nil {
+		if known != nil {
+			s.NoKernel = f.checkKernel(known)
+		}
 		return s
 	}
 	s.NoKernel = f.checkKernel(s.Link)

@@ -37,6 +37,7 @@ func (in Surveyed) apply(p *Pod) {
 		// Failing to look is no reason to end connections.
 		p.cfg.Log.Warn("cannot look at the link just now", zap.String("interface", s.IfName), zap.Error(in.Err))
 	case in.Err != nil:
+		s.noKernel = in.NoKernel
 		p.setProblem(s, in.Err)
 	default:
 		p.followLink(s, &in)

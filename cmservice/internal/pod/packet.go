@@ -78,6 +78,10 @@ func (s *scope) pathOf(in *gsi.Datagram) cm.Path {
 
 // takeMessage gives cep a CM message, unless it is to wait.
 func (p *Pod) takeMessage(s *scope, d *cep.Datagram) (decision string) {
+	if p.isForAnother(s, &d.MAD) {
+		p.cm.Counters(s.id).Drops[cep.DropForgedAddress]++
+		return ""
+	}
 	p.learnFrom(s, d)
 	if p.holdRefusal(s, d) {
 		return "held while an agent is looked for"
@@ -89,6 +93,21 @@ func (p *Pod) takeMessage(s *scope, d *cep.Datagram) (decision string) {
 	}
 	p.cm.Receive(d)
 	return ""
+}
+
+// isForAnother reports a request for an IP address that the pod does not have. On
+// InfiniBand pods can share a GID, and a listener on every address would take it.
+func (p *Pod) isForAnother(s *scope, msg *mad.MAD) bool {
+	if s.link.Ethernet || msg.Attr() != mad.AttrREQ && msg.Attr() != mad.AttrSIDRReq {
+		return false
+	}
+	_, _, byPort := msg.ServiceID().Port()
+	header, hasHeader := mad.ParseIPHeader(msg.PrivateData())
+	to := header.Destination.Unmap()
+	if !byPort || !hasHeader || to.IsUnspecified() {
+		return false
+	}
+	return !slices.ContainsFunc(s.link.Addresses, func(a gsi.Address) bool { return a.IP == to }) && !p.isLocal(to)
 }
 
 // isEarly reports a REQ for a port that a running librdmacm program has given up.

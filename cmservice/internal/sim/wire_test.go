@@ -1,0 +1,181 @@
+package sim
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// packet is a MAD on the wire. LIDs and the partition count only on InfiniBand.
+type packet struct {
+	from, to       mad.GID
+	fromLID, toLID mad.LID
+	pkey           mad.PKey
+	mad.MAD
+}
+
+func gidOfLID(lid mad.LID) mad.GID { return mad.GID{0xfe, 0x80, 15: byte(lid)} }
+
+func (w *world) podAt(ip netip.Addr) *simPod {
+	if i := slices.IndexFunc(w.pods, func(p *simPod) bool { return p.ip == ip }); i >= 0 {
+		return w.pods[i]
+	}
+	return nil
+}
+
+func (w *world) lidOf(ip netip.Addr) mad.LID {
+	if p := w.podAt(ip); p != nil {
+		return p.agent.lid
+	}
+	return kernelLID
+}
+
+func (p *simPod) carries() bool { return p.link == up || p.link == unreadable }
+
+func (p *simPod) transmit(d *gsi.Datagram) {
+	w := p.agent.world
+	if p.open == nil || !p.carries() {
+		return
+	}
+	if d.LocalGID != p.gid() || w.infiniBand && d.PKeyIndex != uint16(p.pkey.Partition()) {
+		fail("isolation: %v sends as %v, at P_Key index %d", p, d.LocalGID, d.PKeyIndex)
+	}
+	if d.MAD.Version() == mad.VersionStandard && !p.udp && !p.agent.standard {
+		fail("wire modes: %v sends a %v in the class that the kernel has", p, d.MAD.Attr())
+	}
+	w.wire = append(w.wire, packet{d.LocalGID, d.RemoteGID, p.agent.lid, d.RemoteLID, p.pkey, d.MAD})
+}
+
+// deliver can lose a packet, or leave a copy on the wire.
+func (w *world) deliver(i int) {
+	in := w.wire[i]
+	if w.healthy || !w.oneIn(25) {
+		w.wire = slices.Delete(w.wire, i, i+1)
+	}
+	sender, receiver := in.IDs()
+	lost := !w.healthy && w.oneIn(15)
+	w.note("%v -> %v  %v %v>%v version %#x, lost %t", in.from, in.to, in.Attr(), sender, receiver, in.Version(), lost)
+	if lost {
+		return
+	}
+	if in.to == w.kernel.gid {
+		w.kernel.receive(&in)
+	} else if w.infiniBand {
+		w.agents[in.toLID-1].receive(&in, gsi.Datagram{RemoteLID: in.fromLID, PKeyIndex: uint16(in.pkey.Partition()), MAD: in.MAD})
+	} else if p := w.podAt(in.to.IP()); p.carries() {
+		p.receiveRoCE(&in)
+	}
+}
+
+func (p *simPod) receiveRoCE(in *packet) {
+	d := gsi.Datagram{RemoteGID: in.from, GIDIndex: p.gidIndex, Global: true, MAD: in.MAD}
+	if !p.udp {
+		p.agent.receive(in, d)
+	} else if p.open != nil {
+		d.LocalGID = in.to
+		p.step(&pod.Arrived{Port: p.port(), Datagram: d})
+	}
+}
+
+// receive is the device's port, which its pods share.
+func (a *agent) receive(in *packet, d gsi.Datagram) {
+	if in.Version() == mad.VersionStandard && !a.standard {
+		a.refuseAsKernel(in)
+		return
+	}
+	var pods []*simPod
+	var members []fabric.Member
+	for _, p := range a.pods {
+		if p.open != nil && !p.udp {
+			pods, members = append(pods, p), append(members, fabric.Member{Link: p.open, IDs: p.ids})
+		}
+	}
+	to, ok := fabric.NewDirectory(members).Find(&d)
+	if !ok {
+		return
+	}
+	p := pods[to.Member]
+	a.checkAddressee(in, p)
+	d.LocalGID = to.Address.GID
+	if p.carries() {
+		p.step(&pod.Arrived{Port: p.port(), Datagram: d})
+	}
+}
+
+// refuseAsKernel is ib_cm without a listener.
+func (a *agent) refuseAsKernel(in *packet) {
+	if in.Attr() != mad.AttrREQ {
+		return
+	}
+	sender, _ := in.IDs()
+	out := packet{from: in.to, to: in.from, fromLID: in.toLID, toLID: in.fromLID, pkey: in.pkey}
+	(&mad.REJ{IDPair: mad.IDPair{RemoteID: sender}, Subject: mad.SubjectREQ, Reason: mad.RejectInvalidServiceID}).Encode(&out.MAD)
+	out.Stamp(mad.VersionStandard, in.Header().TID, 0)
+	a.world.wire = append(a.world.wire, out)
+}
+
+const kernelLID = 9
+
+var kernelIP = netip.MustParseAddr("192.0.2.99")
+
+// kernelPeer has no agent: it hears only the standard class, and accepts everything on port 1.
+type kernelPeer struct {
+	world *world
+	gid   mad.GID
+	cm    *cep.Manager
+}
+
+func newKernelPeer(w *world) *kernelPeer {
+	k := &kernelPeer{world: w, gid: mad.GIDFromIP(kernelIP), cm: cep.New(cep.DefaultConfig(), w.dice)}
+	port := cep.Port{ID: 1, Adapter: kernelLID, PKey: 0x8001, Ethernet: !w.infiniBand, MTU: mad.MTU1024, Version: mad.VersionStandard}
+	if w.infiniBand {
+		k.gid, port.LID = gidOfLID(kernelLID), kernelLID
+	}
+	port.Addresses = []cep.Address{{GID: k.gid, IP: kernelIP}}
+	_ = k.cm.SetPort(port)
+	h, _ := k.cm.Create(1, cm.Options{})
+	_ = k.cm.Listen(h, cm.Listening{ServiceID: mad.SpaceTCP.Service(1)})
+	return k
+}
+
+func (k *kernelPeer) receive(in *packet) {
+	if in.Version() != mad.VersionStandard || k.world.infiniBand && in.pkey != 0x8001 {
+		return
+	}
+	path := cm.Path{LocalGID: k.gid, RemoteGID: in.from, HopLimit: 64}
+	if k.world.infiniBand {
+		path = cm.Path{LocalGID: k.gid, LocalLID: kernelLID, RemoteLID: in.fromLID}
+	}
+	k.cm.SetTime(k.world.now)
+	k.cm.Receive(&cep.Datagram{Port: 1, Path: path, MAD: in.MAD})
+	k.flush()
+}
+
+func (k *kernelPeer) expire() {
+	k.cm.SetTime(k.world.now)
+	k.cm.Expire(1000)
+	k.flush()
+}
+
+func (k *kernelPeer) flush() {
+	ready := &k.cm.Ready
+	for i := 0; i < len(ready.Events); i++ {
+		switch ev := ready.Events[i]; ev.Kind {
+		case cm.EventRequest:
+			_ = k.cm.Accept(ev.Endpoint, cm.Offer{}, cep.Terms{})
+		case cm.EventEstablished, cm.EventMRA:
+		default:
+			_ = k.cm.Destroy(ev.Endpoint)
+		}
+	}
+	for _, d := range ready.Send {
+		k.world.wire = append(k.world.wire, packet{k.gid, d.Path.RemoteGID, kernelLID, d.Path.RemoteLID, 0x8001, d.MAD})
+	}
+	k.cm.Advance()
+}
