@@ -72,9 +72,10 @@ func sameRecord(kind journal.Kind, live, stored []byte) bool {
 		const nextFrameAt = 13
 		copy(live[nextFrameAt:nextFrameAt+4], stored[nextFrameAt:])
 	case journal.Endpoint:
-		const inWindowAt, inWindow, gidIndexAt = 10, 1, 114
-		if len(live) > gidIndexAt {
-			live[gidIndexAt] = stored[gidIndexAt]
+		const inWindowAt, inWindow = 10, 1
+		const tableIndexesAt, tableIndexesEnd = 112, 115 // of the P_Key and the GID
+		if len(live) > tableIndexesEnd {
+			copy(live[tableIndexesAt:tableIndexesEnd], stored[tableIndexesAt:])
 		}
 		live[inWindowAt] = live[inWindowAt]&^inWindow | stored[inWindowAt]&inWindow
 	default:
