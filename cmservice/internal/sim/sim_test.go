@@ -228,6 +228,8 @@ func (w *world) finish() {
 	for _, p := range w.agents[0].pods {
 		p.delete()
 	}
+	// Peers must be told even if the first messages are lost.
+	w.wire = nil
 	w.settle(5 * time.Second)
 	w.checkTold(standing)
 
