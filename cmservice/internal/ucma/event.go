@@ -48,7 +48,7 @@ func (s *Space) Deliver(ev *cm.Event) {
 		s.newRequest(ev)
 		return
 	}
-	i := s.byHandle[ev.Endpoint]
+	i := s.withHandle(ev.Endpoint)
 	if i == nil {
 		return
 	}
@@ -126,7 +126,7 @@ func (s *Space) resolution(i *id, ev *cm.Event) {
 }
 
 func (s *Space) newRequest(ev *cm.Event) {
-	l := s.byHandle[ev.Listener]
+	l := s.withHandle(ev.Listener)
 	t := map[mad.Transport]ucmabi.QPType{mad.RC: ucmabi.QPRC, mad.UC: ucmabi.QPUC, mad.XRC: ucmabi.QPXRCTarget, mad.UD: ucmabi.QPUD}[ev.Info.Transport]
 	var i *id
 	if l != nil && (l.qpType == t || l.qpType == 0) && (l.src.family == unix.AF_IB || ev.Info.Local.IsValid()) {

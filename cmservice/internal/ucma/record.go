@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 )
@@ -80,7 +81,7 @@ func (s *Space) Restore(records *journal.Records) error {
 		}
 		s.addID(i)
 		s.nextID = i.number
-		if i.handle != 0 {
+		if i.handle != 0 && cep.Slot(i.handle) <= s.cm.Slots() {
 			s.attach(i, i.handle)
 		}
 		if i.bound {

@@ -3,6 +3,7 @@ package ucma
 import (
 	"maps"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
@@ -107,11 +108,11 @@ type id struct {
 	reuseAddr, afOnly, afOnlySet bool
 	tos, ackTimeout              uint8
 	tosSet, ackTimeoutSet        bool
-	qkey                         mad.QKey
-	psn                          mad.PSN
-	reported, backlog            uint32
 	// hasPrefetched means that the library may hold answers about this ID.
-	hasPrefetched bool
+	hasPrefetched     bool
+	qkey              mad.QKey
+	psn               mad.PSN
+	reported, backlog uint32
 }
 
 // Space holds one pod's IDs and event channels. A channel is named by the
@@ -124,8 +125,9 @@ type Space struct {
 	// ports is the pod's, and has other protocols' claims too.
 	ports *ports.Table
 
-	ids      map[IDNumber]*id
-	byHandle map[cm.Handle]*id
+	ids map[IDNumber]*id
+	// bySlot has the ID of each of cep's slots, or zero.
+	bySlot   []IDNumber
 	channels map[cep.Owner]*channel
 	// eventsOf has each ID's queued events, oldest first.
 	eventsOf  map[IDNumber][]*event
@@ -149,7 +151,7 @@ type Space struct {
 // New makes an empty space.
 func New(cfg Config, manager *cep.Manager, table *ports.Table, host Host, rand cep.Rand) *Space {
 	return &Space{cfg: cfg, cm: manager, ports: table, host: host, rand: rand, ids: map[IDNumber]*id{},
-		byHandle: map[cm.Handle]*id{}, channels: map[cep.Owner]*channel{}, eventsOf: map[IDNumber][]*event{}, listeners: map[IDNumber]bool{},
+		channels: map[cep.Owner]*channel{}, eventsOf: map[IDNumber][]*event{}, listeners: map[IDNumber]bool{},
 		closedListeners: map[mad.ServiceID]cep.Owner{}, groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
 }
 
@@ -158,14 +160,15 @@ func (s *Space) Usage() (ids, events int) { return len(s.ids), s.events }
 
 // Footprint estimates the bytes that the space holds.
 func (s *Space) Footprint() int {
-	const eachID, eachMapEntry, eachEvent, eachGroup = 240, 70, 520, 200
+	const eachID, eachMapEntry, eachEvent, eachGroup = 224, 45, 520, 200
 	return len(s.ids)*eachID + s.mostIDs*eachMapEntry + s.events*eachEvent + len(s.groups)*eachGroup
 }
 
 // Shrink gives back the room that a burst of IDs has left in the maps, if that is most of it.
 func (s *Space) Shrink() {
 	if len(s.ids) < s.mostIDs/2 {
-		s.ids, s.byHandle = maps.Collect(maps.All(s.ids)), maps.Collect(maps.All(s.byHandle))
+		s.ids = maps.Collect(maps.All(s.ids))
+		s.bySlot = slices.Clone(s.bySlot[:min(len(s.bySlot), int(s.cm.Slots())+1)])
 		s.eventsOf, s.mostIDs = maps.Collect(maps.All(s.eventsOf)), len(s.ids)
 	}
 }
@@ -199,10 +202,30 @@ func (s *Space) device(i *id) *Device {
 	return nil
 }
 
-func (s *Space) attach(i *id, h cm.Handle) { i.handle, s.byHandle[h] = h, i }
+// withHandle is nil for an endpoint that no ID has.
+func (s *Space) withHandle(h cm.Handle) *id {
+	slot := int(cep.Slot(h))
+	if slot >= len(s.bySlot) {
+		return nil
+	}
+	if i := s.ids[s.bySlot[slot]]; i != nil && i.handle == h {
+		return i
+	}
+	return nil
+}
+
+func (s *Space) attach(i *id, h cm.Handle) {
+	slot := int(cep.Slot(h))
+	for len(s.bySlot) <= slot {
+		s.bySlot = append(s.bySlot, 0)
+	}
+	i.handle, s.bySlot[slot] = h, i.number
+}
 
 func (s *Space) detach(i *id) {
-	delete(s.byHandle, i.handle)
+	if s.withHandle(i.handle) == i {
+		s.bySlot[cep.Slot(i.handle)] = 0
+	}
 	_ = s.cm.Destroy(i.handle) // an ID without an endpoint has nothing to destroy
 	i.handle = 0
 }
