@@ -193,7 +193,7 @@ func TestQuietNeighbour(t *testing.T) {
 	p99 := func() float64 {
 		var r load.Result
 		for range 1000 {
-			time.Sleep(2 * time.Millisecond) // which keeps this pod under the limit
+			time.Sleep(2 * time.Millisecond)
 			r.Connects = append(r.Connects, p.run(t, 1, 1, false).Connects...)
 		}
 		slices.Sort(r.Connects)

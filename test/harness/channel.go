@@ -134,3 +134,15 @@ func ResolveID(id uint32, address netip.AddrPort) []byte {
 	head, ip := sockaddr(address)
 	return Command(3, 64, 0, map[int]uint32{28: head, 32: ip, 56: id, 60: 2000})
 }
+
+// ResolveRoute follows ResolveID.
+func ResolveRoute(id uint32) []byte { return Command(4, 8, 0, map[int]uint32{0: id, 4: 2000}) }
+
+// ConnectID makes up a QP number.
+func ConnectID(id uint32) []byte {
+	const qpnAt, validAt, idAt = 0, 268, 272
+	return Command(6, 288, 0, map[int]uint32{qpnAt: id + 2, validAt: 1 << 24, idAt: id})
+}
+
+// GetEvent takes a channel's next event.
+func GetEvent() []byte { return Command(12, 8, 336, nil) }

@@ -51,8 +51,8 @@ type worker struct {
 	entries      map[Key]*entry
 	// former has the last agent's files, while they are being emptied.
 	former []file
-	// doomed is a file that no client sees, where IDs go to be destroyed.
-	doomed     file
+	// discarded is a file that no client sees, where IDs go to be destroyed.
+	discarded  file
 	destroying errgroup.Group
 	reports    []Report
 }
@@ -149,8 +149,8 @@ func (d *Driver) take() (ops []Op, last bool) {
 }
 
 func (w *worker) open(d *Driver) (err error) {
-	w.epoll, w.doomed = -1, -1
-	w.doomed, err = openFile()
+	w.epoll, w.discarded = -1, -1
+	w.discarded, err = openFile()
 	if err != nil {
 		return err
 	}
@@ -174,7 +174,7 @@ func (w *worker) close() {
 		f.close()
 	}
 	_ = w.destroying.Wait() // none of them fails
-	w.doomed.close()
+	w.discarded.close()
 	_ = unix.Close(w.epoll)
 }
 

@@ -194,12 +194,12 @@ func (w *worker) migrate(id ID, from file, to *keptFile) error {
 func (w *worker) destroy(e *entry) {
 	delete(w.entries, e.Key)
 	defer w.leave(e.file)
-	if e.Role != Connection || w.doomed.take(e.ID, e.file.file) != nil {
+	if e.Role != Connection || w.discarded.take(e.ID, e.file.file) != nil {
 		e.file.destroy(e.ID)
 		return
 	}
 	w.destroying.Go(func() error {
-		w.doomed.destroy(e.ID)
+		w.discarded.destroy(e.ID)
 		return nil
 	})
 }

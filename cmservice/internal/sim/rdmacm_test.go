@@ -82,7 +82,7 @@ func (c *rdmacmClient) run(written []byte, then func(unix.Errno, []byte)) {
 }
 
 func (c *rdmacmClient) getEvent() {
-	c.run(harness.Command(uint32(ucmabi.GetEvent), 8, eventSize, nil), func(errno unix.Errno, event []byte) {
+	c.run(harness.GetEvent(), func(errno unix.Errno, event []byte) {
 		if errno == 0 {
 			c.event(event)
 		} else {
@@ -134,7 +134,7 @@ func (c *rdmacmClient) event(b []byte) {
 		c.requested(id, b[privateAt:])
 	case e == nil || kind == ucmabi.AddrChange:
 	case kind == ucmabi.AddrResolved:
-		c.step(e, harness.Command(uint32(ucmabi.ResolveRoute), 8, 0, map[int]uint32{0: uint32(id), 4: 2000}), nil)
+		c.step(e, harness.ResolveRoute(uint32(id)), nil)
 	case kind == ucmabi.RouteResolved:
 		const sizeAt, validAt = 264, 268
 		e.move("route resolved", opening, asking)
