@@ -33,6 +33,7 @@ nri:
 settings: {}
 
 # Who may connect to whom. A change takes effect without a restart.
+# `rdma-cm-plugin policy check FILE` validates one.
 policy:
   default: allow
 
