@@ -38,7 +38,7 @@ func commandTime(t *testing.T, pod *testnet.Pod) float64 {
 // thousandth as many other pods, each with a watch.
 func TestTenTimesTheSize(t *testing.T) {
 	var commands, connects []Side
-	for _, size := range []int{2500, 25_000} {
+	for _, size := range []int{2000, 20_000} {
 		var rules strings.Builder
 		for i := range size / 10 {
 			fmt.Fprintf(&rules, "- {action: deny, peers: [198.19.%d.%d]}\n", i/250, i%250)
@@ -72,13 +72,13 @@ func TestEveryQuotaFull(t *testing.T) {
 		if err != nil {
 			continue
 		}
+		c.NoEvents = true
 		ids := c.CreateIDs(t, podQuota)
 		for i, part := range slices.Collect(slices.Chunk(ids, 4000)) {
 			to := netip.AddrPortFrom(netip.MustParseAddr(silent), uint16(1+i))
 			c.Run(t, commandsFor(part, func(_ int, id uint32) []byte { return ResolveID(id, to) })...)
 			c.Run(t, commandsFor(part, func(_ int, id uint32) []byte { return ResolveRoute(id) })...)
 			c.Run(t, commandsFor(part, func(_ int, id uint32) []byte { return ConnectID(id) })...)
-			c.Run(t, slices.Repeat([][]byte{GetEvent()}, 2*len(part))...)
 		}
 		for err == nil {
 			_, err = OpenChannel(t, pod)

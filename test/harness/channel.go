@@ -24,6 +24,8 @@ var le = binary.LittleEndian
 // Channel is a librdmacm event channel, as the released preload library speaks for one. It
 // sends many commands at a time, which no program could.
 type Channel struct {
+	// NoEvents gives new IDs no user ID, so that nothing is reported about them.
+	NoEvents            bool
 	eventSocket, socket net.Conn
 	in                  *bufio.Reader
 	seq                 uint32
@@ -94,7 +96,12 @@ func (c *Channel) Run(t testing.TB, commands ...[]byte) (replies []CommandResult
 
 // CreateIDs returns the IDs that the agent has granted, of those asked for.
 func (c *Channel) CreateIDs(t testing.TB, count int) (ids []uint32) {
-	for _, r := range c.Run(t, slices.Repeat([][]byte{CreateID()}, count)...) {
+	create := CreateID()
+	if c.NoEvents {
+		const userIDAt = 8
+		create[userIDAt] = 0
+	}
+	for _, r := range c.Run(t, slices.Repeat([][]byte{create}, count)...) {
 		if r.Errno == 0 {
 			ids = append(ids, le.Uint32(r.Response))
 		}
