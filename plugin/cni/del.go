@@ -121,7 +121,7 @@ func (c *call) unmark(rec *record.Record) error {
 	}
 	pod, err := rec.OpenNetns()
 	if err != nil {
-		return nil //nolint:nilerr // the mark has gone with the namespace
+		return nil // the mark has gone with the namespace
 	}
 	defer pod.Close()
 	return pod.Do(podmark.Clear)

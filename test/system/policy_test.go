@@ -76,7 +76,7 @@ func TestPolicyStopsHandshakes(t *testing.T) {
 	go func() { dialled <- Err(dial(t, p.ca, ipB+":1")) }()
 	request := Must(l.Next(ctx))(t)
 	write("disconnect: true\nrules: [{action: deny, direction: in}]")
-	rejection(t, <-dialled)
+	_ = rejection(t, <-dialled)
 	Fails(t, Err(request.Accept(ctx, nil, nil)))
 	Contains(t, cli(t, p.b.Node, "why"), "the policy no longer allows it")
 }

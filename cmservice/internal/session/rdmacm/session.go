@@ -97,7 +97,8 @@ func (s *Session) save() {
 
 func (s *Session) saveReply(p *process) {
 	record := binary.LittleEndian.AppendUint32(s.server.scratch[:0], p.seq)
-	s.server.scratch = append(record, p.reply...)
+	record = append(record, p.reply...)
+	s.server.scratch = record
 	s.server.host.Store(journal.Reply, session.SubKey(s.owner, p.number), s.server.scratch)
 }
 
