@@ -69,17 +69,54 @@ func TestRenamedDevice(t *testing.T) {
 }
 
 // A GID's index is free while its link is down, and another pod of the device can get it.
-func TestGIDIndexOfADownedLink(t *testing.T) {
-	r := newRuntime(t)
+// shareDevice returns a function that adds a pod on the one RDMA device.
+func shareDevice(t *testing.T, r *runtimeFor) func(name, address string) *host {
 	Sh(t, r.root, "rdma link add shared0 type rxe netdev pf0")
 	t.Cleanup(func() { Sh(t, r.root, "rdma link del shared0") })
-	add := func(name, address string) *host {
+	return func(name, address string) *host {
 		pod, conf := r.newPod(t, name)
 		network := r.network(t, "1.0.0", fmt.Sprintf(`{"type": "macvlan", "master": "pf0", "ipam": {"type": "static", "addresses": [{"address": "%s/24"}]}},`, address), `"pkey": 1`)
 		Must(r.cni.AddNetworkList(t.Context(), network, conf))(t)
 		t.Cleanup(func() { OK(t, r.cni.DelNetworkList(context.Background(), network, conf)) })
-		return &host{pod: pod, ns: pod.NS}
+		return &host{pod: pod, ns: pod.NS, ip: address}
 	}
+}
+
+func TestPodsOnOnePort(t *testing.T) {
+	add := shareDevice(t, newRuntime(t))
+	one := add("one", "192.0.2.3")
+	two := add("two", "192.0.2.4")
+	three := add("three", "192.0.2.5")
+	linked(t, one, two, three)
+	Fails(t, Err(one.pod.Run(Context(t), "ping", two.ip+":1")), "rejected")
+	Serve(t, Client(t, two.pod), ":1")
+	dialer := &client.Dialer{Client: Client(t, one.pod)}
+	Must(dialer.Dial(Context(t), two.ip+":1"))(t)
+	Fails(t, Err(dialer.Dial(Context(t), three.ip+":1")), "rejected")
+	Equal(t, "the ends at the dialler and at the third pod", fmt.Sprint(one.established(t, nodeapi.CEP), three.established(t, nodeapi.CEP)), "1 0")
+	Eventually(t, "the listener has its end", func() bool { return two.established(t, nodeapi.CEP) == 1 })
+}
+
+// A RoCE link that is down has no GIDs.
+func TestRestartWithTheLinkDown(t *testing.T) {
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	linked(t, a, b)
+	meet(t, a, b)
+	Serve(t, Client(t, b.pod), ":1")
+	conn := Must((&client.Dialer{Client: Client(t, a.pod)}).Dial(Context(t), b.ip+":1"))(t)
+	a.pod.Node.Stop(syscall.SIGKILL)
+	Sh(t, a.ns, "ip link set net1 down")
+	OK(t, a.pod.Node.Start())
+	Equal(t, "the connections after the restart", len(a.conns(t, "state=established")), 1)
+	Sh(t, a.ns, "ip link set net1 up")
+	linked(t, a)
+	OK(t, conn.Disconnect(Context(t)))
+	Equal(t, "the connections at the peer", len(b.conns(t, "state=established")), 0)
+}
+
+func TestGIDIndexOfADownedLink(t *testing.T) {
+	add := shareDevice(t, newRuntime(t))
 	indexes := func(h *host) (all []uint8) {
 		for _, a := range h.scope(t).Addresses {
 			all = append(all, a.GIDIndex)

@@ -120,6 +120,46 @@ func TestCompareFirstDial(t *testing.T) {
 	}})
 }
 
+// Each write to umad for an address that no longer answers ARP sleeps for a second.
+func TestCompareDeadNeighbours(t *testing.T) {
+	needCompare(t)
+	l := newLab(t)
+	pod, live, dying := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE), l.pod(t, 1, 2, softRoCE)
+	linked(t, pod, live, dying)
+	Serve(t, Client(t, live.pod), ":1")
+	Serve(t, Client(t, dying.pod), ":1")
+	dialer := &client.Dialer{Client: Client(t, pod.pod)}
+	const addresses = 16
+	slowestDial := func() (slowest float64) {
+		for range 30 {
+			time.Sleep(100 * time.Millisecond)
+			began := time.Now()
+			Must(dialer.Dial(Context(t), live.ip+":1"))(t)
+			slowest = max(slowest, time.Since(began).Seconds()*1000)
+		}
+		return slowest
+	}
+	slowestDial()
+	round := 0
+	Compare(t, "the slowest of 30 dials", "ms", 5, Side{Name: "alone", Run: slowestDial}, Side{Name: "beside dead peers", Run: func() float64 {
+		round++
+		other := Client(t, pod.pod)
+		for i := range addresses {
+			ip := fmt.Sprint("192.0.2.", 20*round+i)
+			Sh(t, dying.ns, "ip addr add %s/24 dev net1", ip)
+			Eventually(t, "the address is served", func() bool { return strings.Contains(fmt.Sprint(dying.scope(t).Addresses), ip+" ") })
+			Must((&client.Dialer{Client: other}).Dial(Context(t), ip+":1"))(t)
+		}
+		for i := range addresses {
+			Sh(t, dying.ns, "ip addr del 192.0.2.%d/24 dev net1", 20*round+i)
+			Sh(t, pod.ns, "ip neigh del 192.0.2.%d dev net1", 20*round+i)
+		}
+		OK(t, other.Close())
+		Eventually(t, "a DREQ waits for ARP", func() bool { return strings.Contains(Sh(t, pod.ns, "ip neigh"), "INCOMPLETE") })
+		return slowestDial()
+	}})
+}
+
 func TestCompareCNI(t *testing.T) {
 	needCompare(t)
 	l := newLab(t)
