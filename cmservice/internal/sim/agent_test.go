@@ -25,8 +25,8 @@ type agent struct {
 
 	running bool
 	budget  *budget.Budget
-	// fuse, unless zero, counts the effects down to the one that the process does not live to have.
-	fuse int
+	// effectsLeft, unless zero, counts the effects down to the one that the process does not live to have.
+	effectsLeft int
 }
 
 func settings() pod.Settings {
@@ -61,7 +61,7 @@ func (a *agent) killOrStart() {
 	case a.world.oneIn(4):
 		a.die()
 	default:
-		a.fuse = 1 + a.world.dice.IntN(12)
+		a.effectsLeft = 1 + a.world.dice.IntN(12)
 	}
 }
 
@@ -70,11 +70,11 @@ type killed struct{}
 
 // effect comes before each thing that the agent does to the world.
 func (a *agent) effect() {
-	if a.fuse == 0 {
+	if a.effectsLeft == 0 {
 		return
 	}
-	a.fuse--
-	if a.fuse == 0 {
+	a.effectsLeft--
+	if a.effectsLeft == 0 {
 		a.world.reached["killed in a flush"]++
 		panic(killed{})
 	}
@@ -99,7 +99,7 @@ func (a *agent) live(f func()) {
 
 func (a *agent) die() {
 	a.world.note("node %d is killed", a.lid)
-	a.running, a.fuse = false, 0
+	a.running, a.effectsLeft = false, 0
 	for _, p := range a.pods {
 		p.forget()
 	}
@@ -110,7 +110,7 @@ func (a *agent) start() {
 	a.running = true
 	a.budget = budget.New(budget.Limits{Pods: 3, Endpoints: 2 * podEndpoints, Memory: 1 << 30, Descriptors: 1 << 20})
 	if !a.world.healthy && a.world.oneIn(6) {
-		a.fuse = 1 + a.world.dice.IntN(6)
+		a.effectsLeft = 1 + a.world.dice.IntN(6)
 	}
 	for _, p := range a.pods {
 		a.live(p.restore)

@@ -208,7 +208,7 @@ func (w *world) finish() {
 	w.note("healing")
 	w.healthy = true
 	for _, a := range w.agents {
-		a.fuse = 0
+		a.effectsLeft = 0
 		if !a.running {
 			a.start()
 		}
