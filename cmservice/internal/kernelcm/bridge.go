@@ -63,6 +63,8 @@ type Bridge struct {
 	// services has what the pod listens on, and serviceOf each listener's.
 	services  map[mad.ServiceID]*service
 	serviceOf map[cep.Slot]*service
+	// putOff has the services that are to be reviewed again, so that the rest cost nothing.
+	putOff map[*service]bool
 	// starting counts each client's listeners that the kernel does not yet have.
 	starting map[cep.Owner]int
 	// waiting has the requests that no listener has room for yet, oldest first.
@@ -105,7 +107,8 @@ func NewBridge(manager *cep.Manager, host Host, rand cep.Rand) *Bridge {
 	return &Bridge{cm: manager, host: host, rand: rand, due: cep.Never,
 		links: map[Key]*link{}, byID: map[mad.CommID]*link{}, bySlot: map[cep.Slot]*link{}, members: map[GroupID]*link{},
 		files: map[Keeper]bool{}, queries: map[mad.CommID]*link{},
-		services: map[mad.ServiceID]*service{}, serviceOf: map[cep.Slot]*service{}, starting: map[cep.Owner]int{}}
+		services: map[mad.ServiceID]*service{}, serviceOf: map[cep.Slot]*service{}, putOff: map[*service]bool{},
+		starting: map[cep.Owner]int{}}
 }
 
 // SetTime moves the clock that later inputs see.
@@ -132,9 +135,7 @@ func (b *Bridge) after(d time.Duration) cep.Time { return b.now + cep.Time(d) }
 func (b *Bridge) Expire() {
 	b.due = cep.Never
 	b.offerWaiting()
-	for _, s := range b.services {
-		b.reviewService(s)
-	}
+	b.reviewPutOff()
 	b.confirmUnsure()
 }
 

@@ -34,6 +34,9 @@ type pod struct {
 	// ops and events are since the last call of took.
 	ops    []Op
 	events []cm.Event
+	// busy and mayListenAgain are the host's answers, and keeperQuestions counts another.
+	busy, mayListenAgain bool
+	keeperQuestions      int
 }
 
 const owner cep.Owner = 1
@@ -71,9 +74,12 @@ func (p *pod) restart() {
 func (p *pod) PortOf(netip.Addr, mad.PKey) (Port, bool) {
 	return Port{ID: 1, Ethernet: p.ethernet}, true
 }
-func (*pod) KeeperOf(o cep.Owner) Keeper               { return Keeper(o) }
-func (*pod) Busy() bool                                { return false }
-func (*pod) MayListenAgain(mad.ServiceID) bool         { return false }
+func (p *pod) KeeperOf(o cep.Owner) Keeper {
+	p.keeperQuestions++
+	return Keeper(o)
+}
+func (p *pod) Busy() bool                              { return p.busy }
+func (p *pod) MayListenAgain(mad.ServiceID) bool       { return p.mayListenAgain }
 func (*pod) Screen(*cep.Datagram) bool                 { return true }
 func (*pod) Listening(cep.Owner)                       {}
 func (*pod) Joined(GroupID, cm.Route, mad.QKey, error) {}

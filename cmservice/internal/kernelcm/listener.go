@@ -81,9 +81,10 @@ func (b *Bridge) service(id mad.ServiceID) *service {
 
 // reviewService brings the kernel's listener into line with cep's.
 func (b *Bridge) reviewService(s *service) {
+	delete(b.putOff, s)
 	if len(s.listeners) == 0 {
 		if s.link != nil && b.now < s.notBefore && b.host.MayListenAgain(s.id) {
-			b.wakeAt(s.notBefore)
+			b.reviewLater(s, s.notBefore)
 			return
 		}
 		b.stopListening(s)
@@ -94,10 +95,13 @@ func (b *Bridge) reviewService(s *service) {
 	switch {
 	case s.link != nil:
 		b.keepWith(s.link, owner)
+		if s.link.keeper != b.host.KeeperOf(owner) {
+			b.reviewLater(s, b.after(listenRetry))
+		}
 	case b.now < s.notBefore:
-		b.wakeAt(s.notBefore)
+		b.reviewLater(s, s.notBefore)
 	case b.host.Busy():
-		b.wakeAt(b.after(listenRetry))
+		b.reviewLater(s, b.after(listenRetry))
 	default:
 		s.link = b.newLink(Listener, b.host.KeeperOf(owner), uint64(s.id))
 		op := Op{Kind: OpListen, Key: s.link.key, Keeper: s.link.keeper, Service: s.id}
@@ -108,14 +112,20 @@ func (b *Bridge) reviewService(s *service) {
 	}
 }
 
-// ClientClosed ends the lingering of listeners whose program has gone.
-func (b *Bridge) ClientClosed() {
-	for _, s := range b.services {
-		if len(s.listeners) == 0 {
-			b.reviewService(s)
-		}
+func (b *Bridge) reviewLater(s *service, at cep.Time) {
+	b.putOff[s] = true
+	b.wakeAt(at)
+}
+
+func (b *Bridge) reviewPutOff() {
+	// A review may put its service off again.
+	for _, s := range slices.Collect(maps.Keys(b.putOff)) {
+		b.reviewService(s)
 	}
 }
+
+// ClientClosed ends the lingering of listeners whose program has gone.
+func (b *Bridge) ClientClosed() { b.reviewPutOff() }
 
 func (b *Bridge) stopListening(s *service) {
 	if s.link != nil {

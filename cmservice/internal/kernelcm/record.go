@@ -129,8 +129,8 @@ func (b *Bridge) restoreEndpoints() {
 		}
 	}
 	// By then the caller has had Follow show us cep's listeners.
-	if len(b.services) > 0 {
-		b.wakeAt(b.now)
+	for _, s := range b.services {
+		b.reviewLater(s, b.now)
 	}
 }
 
