@@ -5,6 +5,7 @@ package cmservice
 
 import (
 	"context"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -59,7 +60,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 	}
 	server := api.NewServer(api.Config{Node: a, Socket: cfg.socket, TCP: cfg.httpAddress, Pprof: cfg.pprof, Devices: cfg.Devices,
 		MaxEndpoints: cfg.maxEndpoints, MaxMemory: cfg.memoryLimit(), Log: log})
-	a.shared.ServeAPI = func(w *worker.Worker, c *worker.APIConn) { server.ServePod(w, c, c.Short) }
+	a.shared.ServeAPI = func(w *worker.Worker, conn net.Conn, short bool) { server.ServePod(w, conn, short) }
 
 	a.loadPolicy()
 	a.restore()
@@ -69,7 +70,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 		return err
 	}
 	log.Info("serving", zap.String("socket", cfg.socket), zap.String("version", cfg.Version),
-		zap.Int("pods", len(a.pods.all())), zap.Int("endpoints", a.shared.Budget.Usage().Endpoints))
+		zap.Int("pods", a.pods.count()), zap.Int("endpoints", a.shared.Budget.Usage().Endpoints))
 	if cfg.OnServing != nil {
 		cfg.OnServing()
 	}

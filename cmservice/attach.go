@@ -119,7 +119,7 @@ func (a *agent) newWorker(ns *netns.NS, at *record.Attachment) (*worker.Worker, 
 }
 
 func (a *agent) checkRoom() error {
-	if len(a.pods.all()) >= a.cfg.maxPods {
+	if a.pods.count() >= a.cfg.maxPods {
 		return fmt.Errorf("the node has its %d pods (setting max-pods)", a.cfg.maxPods)
 	}
 	return nil

@@ -37,6 +37,12 @@ func (r *registry) all() []*worker.Worker {
 	return slices.Clone(r.workers)
 }
 
+func (r *registry) count() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.workers)
+}
+
 // workerIn is nil if the namespace has none.
 func (r *registry) workerIn(id netns.ID) *worker.Worker {
 	r.mu.Lock()

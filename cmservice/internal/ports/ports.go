@@ -57,9 +57,6 @@ type Table struct {
 	ranges  map[mad.PortSpace]*ephemeralRange
 }
 
-// Len counts the ports in use.
-func (t *Table) Len() int { return len(t.entries) }
-
 // Footprint estimates the table's bytes.
 func (t *Table) Footprint() int {
 	const eachPort, eachPeer = 130, 200

@@ -161,6 +161,6 @@ func (s *Space) describe() string {
 			fmt.Fprintf(&b, "channel %d, ID %d: %x\n", owner, e.about.number, e.bytes)
 		}
 	}
-	fmt.Fprintln(&b, s.Memberships(), s.ports.Len(), s.ports.Footprint(), s.listeners)
+	fmt.Fprintln(&b, s.Memberships(), s.ports.Footprint(), s.listeners)
 	return b.String()
 }

@@ -6,12 +6,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )

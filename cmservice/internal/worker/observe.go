@@ -22,16 +22,14 @@ const (
 	apiConnMemory = 640 << 10
 )
 
-// APIConn is an inspection connection from inside a pod.
-type APIConn struct {
+// apiConn is an inspection connection from inside a pod.
+type apiConn struct {
 	net.Conn
-	// Short means that the agent is short of memory, and that the connection must make do with little.
-	Short   bool
 	release func()
 }
 
 // Close gives the pod its place back.
-func (c *APIConn) Close() error {
+func (c *apiConn) Close() error {
 	c.release()
 	return c.Conn.Close()
 }
@@ -59,7 +57,8 @@ func (w *Worker) welcomeAPI(fd int) {
 		s.apiConns--
 		s.apiMemory -= memory
 	}
-	w.node.ServeAPI(w, &APIConn{Conn: conn, Short: short, release: sync.OnceFunc(func() { w.post(release) })})
+	counted := &apiConn{Conn: conn, release: sync.OnceFunc(func() { w.post(release) })}
+	w.node.ServeAPI(w, counted, short)
 }
 
 // observers follow this pod alone, so that no pod pays for another's.

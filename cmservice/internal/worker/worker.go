@@ -8,6 +8,7 @@ import (
 	cryptorand "crypto/rand"
 	"errors"
 	"math/rand/v2"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -41,7 +42,8 @@ type Node struct {
 	Journals *journal.Dir
 	Log      *zap.Logger
 	// ServeAPI takes an inspection connection from inside a pod. It must not wait.
-	ServeAPI func(*Worker, *APIConn)
+	// short means that the agent is short of memory, so the connection must make do with little.
+	ServeAPI func(w *Worker, conn net.Conn, short bool)
 	// Ended is the last thing that a worker does while its namespace is still open. It gets the pod's counts.
 	Ended func(*Worker, *cep.Counters)
 }
