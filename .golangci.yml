@@ -38,25 +38,108 @@ linters:
             - {pkg: sync, desc: the core has no locks}
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/netns, desc: the core does no I/O}
             - {pkg: github.com/vishvananda/netlink, desc: the core does no I/O}
-        below-the-agent:
-          files: ["**/cmservice/internal/**/*.go", "!$test"]
-          deny:
-            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice$, desc: it is above}
-            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker, desc: only cmservice starts workers}
-            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api, desc: only cmservice serves the API}
-        below-the-core:
-          files: ["**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/fabric/*.go", "**/cmservice/internal/kernelcm/*.go", "**/cmservice/internal/resolver/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ucmabi/*.go", "**/cmservice/internal/qos/*.go", "!$test"]
-          deny:
-            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod, desc: it is above}
-        below-the-sessions:
-          files: ["**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/fabric/*.go", "**/cmservice/internal/kernelcm/*.go", "**/cmservice/internal/resolver/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ucmabi/*.go", "**/cmservice/internal/qos/*.go", "!$test"]
-          deny:
-            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session, desc: it is above}
-        apart-from-librdmacm:
-          files: ["**/cmservice/internal/session/*.go", "**/cmservice/internal/session/native/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/fabric/*.go", "**/cmservice/internal/kernelcm/*.go", "**/cmservice/internal/resolver/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ucmabi/*.go", "**/cmservice/internal/qos/*.go", "!$test"]
-          deny:
-            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma$, desc: only the core and its librdmacm session know it}
-            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric, desc: only the core and above know it}
+        # Each of the agent's packages may import only those of the others that its rule lists.
+        cmservice:
+          files: ["**/cmservice/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker
+          deny: &rest-of-the-agent
+            - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice, desc: docs/architecture.md has no such edge}
+        api:
+          files: ["**/cmservice/internal/api/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
+          deny: *rest-of-the-agent
+        worker:
+          files: ["**/cmservice/internal/worker/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
+          deny: *rest-of-the-agent
+        pod:
+          files: ["**/cmservice/internal/pod/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma$
+          deny: *rest-of-the-agent
+        native:
+          files: ["**/cmservice/internal/session/native/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session$
+          deny: *rest-of-the-agent
+        rdmacm:
+          files: ["**/cmservice/internal/session/rdmacm/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session$
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma$
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi
+          deny: *rest-of-the-agent
+        session:
+          files: ["**/cmservice/internal/session/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+          deny: *rest-of-the-agent
+        ucma:
+          files: ["**/cmservice/internal/ucma/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi
+          deny: *rest-of-the-agent
+        fabric:
+          files: ["**/cmservice/internal/fabric/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
+          deny: *rest-of-the-agent
+        kernelcm:
+          files: ["**/cmservice/internal/kernelcm/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi
+          deny: *rest-of-the-agent
+        resolver:
+          files: ["**/cmservice/internal/resolver/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
+          deny: *rest-of-the-agent
+        agent-leaves:
+          files: ["**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
+          deny: *rest-of-the-agent
         leaves:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]
           deny:
