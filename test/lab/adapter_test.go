@@ -214,7 +214,7 @@ func TestExclusiveMode(t *testing.T) {
 		OK(t, r.nodes[0].Start())
 		pingsOn(t, caller)
 		a.run(t, "disconnect", a.conns(t, "state=ESTABLISHED")[0].ID)
-		server.Status(t)
+		awaitDisconnect(t, server)
 	})
 	Equal(t, "the host after DEL", r.state(t), start)
 }

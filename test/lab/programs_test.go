@@ -165,8 +165,7 @@ func TestRpingOutlivesTheAgent(t *testing.T) {
 		Equal(t, "established after the restart", len(Get[[]nodeapi.Conn](t, n, "conns", "state=ESTABLISHED")), 1)
 	}
 	client.Kill()
-	server.Status(t)
-	Contains(t, server.Output(), "DISCONNECT EVENT")
+	awaitDisconnect(t, server)
 	for _, n := range l.nodes {
 		Eventually(t, "all is freed", func() bool { return Must(n.Status())(t).Endpoints == 0 })
 	}

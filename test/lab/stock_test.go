@@ -269,6 +269,14 @@ func pingsOn(t *testing.T, rping *Process) {
 	rping.Await(t, fmt.Sprintf("rdma-ping-%d:", strings.Count(rping.Output(), "\n")+20))
 }
 
+// awaitDisconnect waits until rping is told of a disconnect among its pings, and ends it.
+// It exits by itself only if it then sees a flushed completion, which is up to the device.
+func awaitDisconnect(t *testing.T, rping *Process) {
+	t.Helper()
+	rping.Await(t, "DISCONNECT EVENT")
+	rping.Kill()
+}
+
 func TestKernelConnectionsOutliveTheAgent(t *testing.T) {
 	pod, k := stock(t, "")
 	node := pod.pod.Node
@@ -320,8 +328,7 @@ func TestKernelConnectionsOutliveTheAgent(t *testing.T) {
 	pingsOn(t, podClient)
 	OK(t, node.Start())
 	podClient.Kill()
-	kernelServer.Status(t)
-	Contains(t, kernelServer.Output(), "DISCONNECT EVENT")
+	awaitDisconnect(t, kernelServer)
 	OK(t, c.Close())
 	callers[1].Kill()
 	Eventually(t, "all is freed", func() bool {
