@@ -19,6 +19,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
@@ -30,6 +31,12 @@ import (
 
 const loudIP, podQuota = "198.18.0.3", 262_144
 
+// stolenSeconds is for how long a hypervisor has kept this machine's cores waiting. No agent can make up for that.
+func stolenSeconds(t *testing.T) float64 {
+	proc := Must(procfs.NewDefaultFS())(t)
+	return Must(proc.Stat())(t).CPUTotal.Steal
+}
+
 // worstDelay connects and asks for /healthz in turn while something happens, and returns
 // the longest that either took, in milliseconds.
 func (p *pair) worstDelay(t *testing.T, what string, happen func()) float64 {
@@ -39,6 +46,7 @@ func (p *pair) worstDelay(t *testing.T, what string, happen func()) float64 {
 	var prober sync.WaitGroup
 	ctx, stop := context.WithCancel(t.Context())
 	probes := 0
+	stolenBefore := stolenSeconds(t)
 	prober.Go(func() {
 		for ; ctx.Err() == nil; probes++ {
 			connect = max(connect, p.run(t, 1, 1, false).Percentile(100))
@@ -51,7 +59,8 @@ func (p *pair) worstDelay(t *testing.T, what string, happen func()) float64 {
 	happen()
 	stop()
 	prober.Wait()
-	fmt.Printf("RESULT beside %s: the slowest of %d connects %.1f ms, of /healthz %.1f ms\n", what, probes, micros(connect)/1000, micros(health)/1000)
+	fmt.Printf("RESULT beside %s: the slowest of %d connects %.1f ms, of /healthz %.1f ms; the host took %.2f s of CPU time\n",
+		what, probes, micros(connect)/1000, micros(health)/1000, stolenSeconds(t)-stolenBefore)
 	return micros(max(connect, health)) / 1000
 }
 
