@@ -50,6 +50,9 @@ type Config struct {
 
 	// Node, if set, is shared with other managers that run on the same goroutine.
 	Node *Node
+	// OthersQueueTime, if set, sums the QueueTime of the node's managers on other goroutines.
+	// Early retries wait that much longer.
+	OthersQueueTime func() time.Duration
 	// Room, if set, can refuse a new endpoint that the other limits allow.
 	Room func() error
 	// Admit, if set, judges every request in either direction.

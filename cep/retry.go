@@ -12,21 +12,31 @@ const (
 	eachUnanswered = time.Millisecond
 )
 
-// load is shared by a node's pods, since a storm slows them all.
+// load is that of the managers that share a Node.
 type load struct {
 	unanswered int
 	roundTrip  time.Duration
 	answeredAt Time
 }
 
-// explains is how long the load accounts for a request's going unanswered.
-func (l *load) explains(asked Time, floor time.Duration) Time {
-	flowing := min(asked.add(busyTrips*l.roundTrip), l.answeredAt.add(max(floor, l.roundTrip)))
-	return max(flowing, asked.add(time.Duration(l.unanswered)*eachUnanswered))
+// QueueTime estimates how long the unanswered requests make another one wait.
+func (m *Manager) QueueTime() time.Duration {
+	return time.Duration(m.cfg.Node.load.unanswered) * eachUnanswered
+}
+
+// loadExplains is until when the load accounts for a request's going unanswered.
+func (m *Manager) loadExplains(asked Time) Time {
+	l := &m.cfg.Node.load
+	flowing := min(asked.add(busyTrips*l.roundTrip), l.answeredAt.add(max(m.cfg.RetryFloor, l.roundTrip)))
+	queueTime := m.QueueTime()
+	if m.cfg.OthersQueueTime != nil {
+		queueTime += m.cfg.OthersQueueTime()
+	}
+	return max(flowing, asked.add(queueTime))
 }
 
 func retry(m *Manager, e *endpoint, _ *arguments) error {
-	if later := min(m.cfg.Node.load.explains(e.since, m.cfg.RetryFloor), e.since.add(e.responseTimeout), e.giveUp); later > m.now {
+	if later := min(m.loadExplains(e.since), e.since.add(e.responseTimeout), e.giveUp); later > m.now {
 		// The storm may end sooner.
 		m.arm(e, min(later, m.now.add(max(m.cfg.RetryFloor, time.Duration(m.now-e.since)/2))))
 		return nil

@@ -44,13 +44,27 @@ func TestPeersShareWindows(t *testing.T) {
 func TestStormPutsEarlyRetriesOff(t *testing.T) {
 	const interval = 4429185024 // the spec's, on this fabric
 	for unanswered, want := range map[int]time.Duration{10: 200 * time.Millisecond, 1000: time.Second, 10_000: interval} {
-		f, asker := storm(t, 0, 10, unanswered/10)
-		for asker.m.Counters(1).Retries == 0 {
-			f.setTime(f.deadline())
-			asker.m.Expire(1)
-		}
-		if got := time.Duration(f.now); got != want {
+		got := firstRetry(storm(t, 0, 10, unanswered/10))
+		if got != want {
 			t.Errorf("with %d unanswered the first retry came after %v, want %v", unanswered, got, want)
 		}
 	}
+}
+
+func TestOtherManagersStormPutsEarlyRetriesOff(t *testing.T) {
+	f, asker := storm(t, 0, 1, 10)
+	asker.m.cfg.OthersQueueTime = func() time.Duration { return time.Second }
+	got, want := firstRetry(f, asker), 1010*time.Millisecond
+	if got != want {
+		t.Errorf("the first retry came after %v, want %v", got, want)
+	}
+}
+
+// firstRetry lets time pass until a request is sent again.
+func firstRetry(f *fabric, asker *node) time.Duration {
+	for asker.m.Counters(1).Retries == 0 {
+		f.setTime(f.deadline())
+		asker.m.Expire(1)
+	}
+	return time.Duration(f.now)
 }

@@ -1,9 +1,10 @@
-// Package budget is what a node's pods share: its endpoints, memory and descriptors.
+// Package budget is what a node's pods share: its endpoints, memory and descriptors, and how busy it is.
 // Each pod reports what it holds, and asks before it takes more. No pod waits for another.
 package budget
 
 import (
 	"sync/atomic"
+	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 )
@@ -16,6 +17,8 @@ type Usage struct {
 	Endpoints, Memory, Descriptors int
 	// WithClients is one for a pod that has a client.
 	WithClients int
+	// QueueTime is how long its unanswered requests make other pods' wait.
+	QueueTime time.Duration
 }
 
 const (
@@ -27,8 +30,8 @@ const (
 
 // Budget is a node's. It is safe for concurrent use.
 type Budget struct {
-	limits                                            Limits
-	pods, endpoints, memory, descriptors, withClients atomic.Int64
+	limits                                                       Limits
+	pods, endpoints, memory, descriptors, withClients, queueTime atomic.Int64
 }
 
 // New makes a budget of which nothing is used.
@@ -39,7 +42,8 @@ func (n *Budget) Limits() Limits { return n.limits }
 
 // Usage is the sum of what the pods last reported.
 func (n *Budget) Usage() Usage {
-	return Usage{int(n.endpoints.Load()), int(n.memory.Load()), int(n.descriptors.Load()), int(n.withClients.Load())}
+	return Usage{Endpoints: int(n.endpoints.Load()), Memory: int(n.memory.Load()), Descriptors: int(n.descriptors.Load()),
+		WithClients: int(n.withClients.Load()), QueueTime: time.Duration(n.queueTime.Load())}
 }
 
 // Overdrawn reports that memory which no pod had to ask for, such as unread events,
@@ -70,11 +74,12 @@ func (a *Account) Report(u Usage) {
 	add(&a.node.memory, u.Memory-a.reported.Memory)
 	add(&a.node.descriptors, u.Descriptors-a.reported.Descriptors)
 	add(&a.node.withClients, u.WithClients-a.reported.WithClients)
+	add(&a.node.queueTime, u.QueueTime-a.reported.QueueTime)
 	a.reported = u
 }
 
 // add spares busy pods the contention of a write that changes nothing.
-func add(total *atomic.Int64, change int) {
+func add[T int | time.Duration](total *atomic.Int64, change T) {
 	if change != 0 {
 		total.Add(int64(change))
 	}
@@ -83,6 +88,11 @@ func add(total *atomic.Int64, change int) {
 // HasBusyNeighbour reports whether another pod has a client.
 func (a *Account) HasBusyNeighbour() bool {
 	return int(a.node.withClients.Load()) > a.reported.WithClients
+}
+
+// OthersQueueTime is the sum of the other pods'.
+func (a *Account) OthersQueueTime() time.Duration {
+	return time.Duration(a.node.queueTime.Load()) - a.reported.QueueTime
 }
 
 // CheckEndpoints says why a pod that holds so many may not have another. A pod may

@@ -119,6 +119,7 @@ func New(cfg Config) *Pod {
 	}
 	limits := cfg.CM
 	limits.Admit, limits.Room = p.admit, p.checkRoom
+	limits.OthersQueueTime = cfg.Budget.OthersQueueTime
 	p.cm = cep.New(limits, cfg.Rand)
 	p.kernel = newKernelCM(p)
 	p.ids = ucma.New(ucma.Config{MaxIDs: limits.MaxEndpoints, V6Only: cfg.V6Only}, p.cm, &p.ports, host{p}, cfg.Rand)

@@ -62,7 +62,10 @@ func (p *Pod) descriptors() int {
 }
 
 func (p *Pod) report() {
-	p.cfg.Budget.Report(budget.Usage{Endpoints: p.cm.Usage().Endpoints, Memory: p.footprint(), Descriptors: p.descriptors(), WithClients: min(len(p.clients), 1)})
+	// A retry waits for RetryFloor anyway, so no pod alone can put off its neighbours'.
+	queueTime := min(p.cm.QueueTime(), p.cfg.CM.RetryFloor)
+	p.cfg.Budget.Report(budget.Usage{Endpoints: p.cm.Usage().Endpoints, Memory: p.footprint(), Descriptors: p.descriptors(),
+		WithClients: min(len(p.clients), 1), QueueTime: queueTime})
 }
 
 // CheckMemory says why the pod may not take more of the node's memory, or is nil.
