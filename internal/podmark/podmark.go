@@ -4,6 +4,8 @@
 package podmark
 
 import (
+	"errors"
+
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -11,7 +13,8 @@ import (
 // Name is the loopback interface's alternative name. The preload library knows it too.
 const Name = "rdma-cm-agent"
 
-// IsSet reports on the calling thread's namespace.
+// IsSet reports on the calling thread's namespace. Where the name is missing and the
+// caller is privileged, the kernel first runs modprobe, so Set and Clear do not ask.
 func IsSet() bool {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -26,16 +29,19 @@ var loopback = &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
 
 // Set marks the calling thread's namespace. It takes Linux 5.5.
 func Set() error {
-	if IsSet() {
+	err := netlink.LinkAddAltName(loopback, Name)
+	if errors.Is(err, unix.EEXIST) {
 		return nil
 	}
-	return netlink.LinkAddAltName(loopback, Name)
+	return err
 }
 
 // Clear takes the mark from the calling thread's namespace.
 func Clear() error {
-	if !IsSet() {
+	err := netlink.LinkDelAltName(loopback, Name)
+	// A kernel without alternative names has no mark.
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) {
 		return nil
 	}
-	return netlink.LinkDelAltName(loopback, Name)
+	return err
 }

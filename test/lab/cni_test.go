@@ -21,6 +21,7 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
+	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -148,6 +149,31 @@ func TestCycles(t *testing.T) {
 		OK(t, r.cni.DelNetworkList(t.Context(), network, conf))
 	}
 	Equal(t, "the host after all cycles", r.state(t), start)
+}
+
+// The kernel runs modprobe for some look-ups that fail, which takes longer than the rest of an ADD.
+func TestAddAndDelAskForNoModule(t *testing.T) {
+	r := newRuntime(t)
+	_, conf := r.newPod(t, "pod")
+	network := r.network(t, "1.1.0", "", fmt.Sprintf(`"deviceID": %q`, r.vfs[0]))
+	addAndDel := func() {
+		Must(r.cni.AddNetworkList(t.Context(), network, conf))(t)
+		OK(t, r.cni.DelNetworkList(t.Context(), network, conf))
+	}
+	addAndDel() // the first may load what it needs
+
+	const setting = "/proc/sys/kernel/modprobe"
+	dir := TempDir(t)
+	recorder, requests := filepath.Join(dir, "modprobe"), filepath.Join(dir, "requests")
+	OK(t, os.WriteFile(requests, nil, 0o600))
+	OK(t, os.WriteFile(recorder, []byte("#!/bin/sh\necho \"$3\" >>"+requests+"\n"), 0o700))
+	usual := Must(os.ReadFile(setting))(t)
+	OK(t, os.WriteFile(setting, []byte(recorder), 0))
+	defer func() { OK(t, os.WriteFile(setting, usual, 0)) }()
+	addAndDel()
+	// This one shows that the recorder works.
+	_, _ = unix.Socket(unix.AF_X25, unix.SOCK_SEQPACKET, 0)
+	Equal(t, "the modules asked for", string(Must(os.ReadFile(requests))(t)), "net-pf-9\n")
 }
 
 // stepCounter kills the plugin when it logs its nth step, or a little into that step.
