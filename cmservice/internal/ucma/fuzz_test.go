@@ -11,14 +11,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -59,8 +58,8 @@ func (l *loopback) Join(m *Membership) error {
 	return nil
 }
 
-func (*loopback) Resolve(d resolver.Destination, _ time.Duration, done func(resolver.Route, error)) error {
-	done(resolver.Route{Port: 1, Source: d.To, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
+func (*loopback) Resolve(_ resolver.Destination, _ time.Duration, done func(resolver.Route, error)) error {
+	done(resolver.Route{Port: 1, Source: own, Path: cm.Path{LocalGID: own.As16(), RemoteGID: own.As16(), PKey: mad.DefaultPKey, MTU: mad.MTU1024}}, nil)
 	return nil
 }
 
