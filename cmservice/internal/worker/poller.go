@@ -143,12 +143,17 @@ func (p *poller) poll(timeout time.Duration) []unix.EpollEvent {
 	return p.events[:n]
 }
 
-func (p *poller) park(timeout time.Duration) (ready []unix.EpollEvent) {
+func (p *poller) park(timeout time.Duration) []unix.EpollEvent {
 	// Waiting would let other goroutines go first, and there may be many.
-	ready = p.poll(0)
+	ready := p.poll(0)
 	if len(ready) > 0 {
 		return ready
 	}
+	return p.sleep(timeout)
+}
+
+// sleep waits in Go's scheduler, without a thread.
+func (p *poller) sleep(timeout time.Duration) []unix.EpollEvent {
 	var deadline time.Time
 	if timeout != forever {
 		deadline = time.Now().Add(timeout)
@@ -156,12 +161,14 @@ func (p *poller) park(timeout time.Duration) (ready []unix.EpollEvent) {
 	_ = p.parking.SetReadDeadline(deadline) // the file is open, and pollable
 	armed := false
 	_ = p.parkingRaw.Read(func(uintptr) (done bool) { // the only error is the deadline
-		if !armed {
-			armed = true
-			_ = unix.EpollCtl(p.parkingFd, unix.EPOLL_CTL_MOD, p.epoll, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT})
-			return false
+		if armed {
+			return true
 		}
-		return true
+		armed = true
+		_ = unix.EpollCtl(p.parkingFd, unix.EPOLL_CTL_MOD, p.epoll, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT})
+		// The kernel does not announce an event from before the arming, if the last
+		// sleep has left our set on the parking set's ready list.
+		return len(p.poll(0)) > 0
 	})
 	_ = unix.EpollCtl(p.parkingFd, unix.EPOLL_CTL_MOD, p.epoll, &unix.EpollEvent{Events: unix.EPOLLONESHOT})
 	return p.poll(0)
