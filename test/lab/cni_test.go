@@ -151,7 +151,7 @@ func TestCycles(t *testing.T) {
 	Equal(t, "the host after all cycles", r.state(t), start)
 }
 
-// The kernel runs modprobe for some look-ups that fail, which takes longer than the rest of an ADD.
+// The kernel runs modprobe for some look-ups that fail, which takes about as long as the rest of an ADD.
 func TestAddAndDelAskForNoModule(t *testing.T) {
 	r := newRuntime(t)
 	_, conf := r.newPod(t, "pod")
