@@ -145,6 +145,9 @@ func (m *Manager) addListener(l *listener) {
 	slices.SortStableFunc(m.services[l.ServiceID], func(a, b *listener) int { return len(b.pattern) - len(a.pattern) })
 }
 
+// HasListener reports whether a service has a listener or a registration, whatever its filter.
+func (m *Manager) HasListener(service mad.ServiceID) bool { return len(m.services[service]) > 0 }
+
 func (m *Manager) match(service mad.ServiceID, datagram bool, p *port, path *cm.Path, private []byte) *listener {
 	k := requestKey(p.Adapter, path, private)
 	for _, l := range m.services[service] {

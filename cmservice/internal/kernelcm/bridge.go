@@ -26,8 +26,8 @@ type Host interface {
 	KeeperOf(cep.Owner) Keeper
 	// Busy reports that the driver is too far behind to be given a new ID.
 	Busy() bool
-	// MayListenAgain reports a service whose listener has gone, while its program has not.
-	MayListenAgain(mad.ServiceID) bool
+	// ExpectsListener reports a service that has no listener, and may be about to get one.
+	ExpectsListener(mad.ServiceID) bool
 	// Screen sees each message before cep does, and returns false to take it for itself.
 	Screen(*cep.Datagram) bool
 	// Listening says that a client's listeners are now as ready as they can be.
@@ -67,6 +67,9 @@ type Bridge struct {
 	putOff map[*service]bool
 	// starting counts each client's listeners that the kernel does not yet have.
 	starting map[cep.Owner]int
+	// ahead counts the listeners made ahead of their program in the second that ends at aheadUntil.
+	ahead      int
+	aheadUntil cep.Time
 	// waiting has the requests that no listener has room for yet, oldest first.
 	waiting []*request
 	// queries has the SIDR requests that cep has yet to answer, by their peerID.

@@ -34,9 +34,9 @@ type pod struct {
 	// ops and events are since the last call of took.
 	ops    []Op
 	events []cm.Event
-	// busy and mayListenAgain are the host's answers, and keeperQuestions counts another.
-	busy, mayListenAgain bool
-	keeperQuestions      int
+	// busy and expectsListener are the host's answers, and keeperQuestions counts another.
+	busy, expectsListener bool
+	keeperQuestions       int
 }
 
 const owner cep.Owner = 1
@@ -79,7 +79,7 @@ func (p *pod) KeeperOf(o cep.Owner) Keeper {
 	return Keeper(o)
 }
 func (p *pod) Busy() bool                              { return p.busy }
-func (p *pod) MayListenAgain(mad.ServiceID) bool       { return p.mayListenAgain }
+func (p *pod) ExpectsListener(mad.ServiceID) bool      { return p.expectsListener }
 func (*pod) Screen(*cep.Datagram) bool                 { return true }
 func (*pod) Listening(cep.Owner)                       {}
 func (*pod) Joined(GroupID, cm.Route, mad.QKey, error) {}

@@ -14,8 +14,10 @@ import (
 const (
 	// listenRetry is the pause after the kernel has refused a listener.
 	listenRetry = time.Second
-	// listenLinger is how long the kernel keeps listening for a program that may listen again.
+	// listenLinger is how long the kernel listens for a program that is expected to.
 	listenLinger = time.Minute
+	// maxAheadPerSecond bounds the work that is wasted on programs that bind in order to dial.
+	maxAheadPerSecond = 16
 )
 
 // service is a port that the pod listens on. The kernel has one listener for it,
@@ -67,9 +69,36 @@ func (b *Bridge) followListener(slot cep.Slot, snap *cep.Snapshot) {
 	b.serviceOf[slot], s.listeners[slot] = s, snap.Owner
 	b.reviewService(s)
 	if !known && s.link != nil && !s.link.created {
-		s.starters = append(s.starters, snap.Owner)
-		b.starting[snap.Owner]++
+		b.addStarter(s, snap.Owner)
 	}
+}
+
+// ListenAhead has the kernel listen for a client that is expected to.
+func (b *Bridge) ListenAhead(owner cep.Owner, id mad.ServiceID) {
+	if b.now >= b.aheadUntil {
+		b.ahead, b.aheadUntil = 0, b.after(time.Second)
+	}
+	if b.services[id] != nil || b.ahead >= maxAheadPerSecond || b.host.Busy() {
+		return
+	}
+	b.ahead++
+	s := b.service(id)
+	s.notBefore = b.after(listenLinger)
+	b.startListening(s, owner)
+	b.addStarter(s, owner)
+	b.reviewLater(s, s.notBefore)
+}
+
+// Review frees the port of a service that is no longer expected, in time for a dial from it.
+func (b *Bridge) Review(id mad.ServiceID) {
+	if s := b.services[id]; s != nil {
+		b.reviewService(s)
+	}
+}
+
+func (b *Bridge) addStarter(s *service, owner cep.Owner) {
+	s.starters = append(s.starters, owner)
+	b.starting[owner]++
 }
 
 func (b *Bridge) service(id mad.ServiceID) *service {
@@ -83,12 +112,7 @@ func (b *Bridge) service(id mad.ServiceID) *service {
 func (b *Bridge) reviewService(s *service) {
 	delete(b.putOff, s)
 	if len(s.listeners) == 0 {
-		if s.link != nil && b.now < s.notBefore && b.host.MayListenAgain(s.id) {
-			b.reviewLater(s, s.notBefore)
-			return
-		}
-		b.stopListening(s)
-		delete(b.services, s.id)
+		b.reviewUnused(s)
 		return
 	}
 	owner := s.listeners[slices.Min(slices.Collect(maps.Keys(s.listeners)))]
@@ -103,13 +127,31 @@ func (b *Bridge) reviewService(s *service) {
 	case b.host.Busy():
 		b.reviewLater(s, b.after(listenRetry))
 	default:
-		s.link = b.newLink(Listener, b.host.KeeperOf(owner), uint64(s.id))
-		op := Op{Kind: OpListen, Key: s.link.key, Keeper: s.link.keeper, Service: s.id}
-		if space, _, _ := s.id.Port(); isDatagramSpace(space) {
-			op.Transport = mad.UD
-		}
-		b.submit(op)
+		b.startListening(s, owner)
 	}
+}
+
+// reviewUnused ends a service without listeners, unless one is on its way.
+func (b *Bridge) reviewUnused(s *service) {
+	switch {
+	case s.link != nil && b.cm.HasListener(s.id):
+		// It is new in this turn, at whose end Follow shows it to us.
+		b.reviewLater(s, b.after(listenRetry))
+	case s.link != nil && b.now < s.notBefore && b.host.ExpectsListener(s.id):
+		b.reviewLater(s, s.notBefore)
+	default:
+		b.stopListening(s)
+		delete(b.services, s.id)
+	}
+}
+
+func (b *Bridge) startListening(s *service, owner cep.Owner) {
+	s.link = b.newLink(Listener, b.host.KeeperOf(owner), uint64(s.id))
+	op := Op{Kind: OpListen, Key: s.link.key, Keeper: s.link.keeper, Service: s.id}
+	if space, _, _ := s.id.Port(); isDatagramSpace(space) {
+		op.Transport = mad.UD
+	}
+	b.submit(op)
 }
 
 func (b *Bridge) reviewLater(s *service, at cep.Time) {
@@ -154,8 +196,8 @@ func (b *Bridge) listenerReport(l *link, r *Report) {
 		b.started(s)
 	case Failed:
 		b.stopListening(s)
-		// One that no client kept is simply made anew.
-		if !l.created {
+		// One that no client kept is simply made anew, and one that nobody uses yet is not missed.
+		if !l.created && len(s.listeners) > 0 {
 			s.notBefore = b.after(listenRetry)
 			b.explainRefusal(s, r.Err)
 		}

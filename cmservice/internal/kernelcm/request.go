@@ -18,7 +18,7 @@ const (
 	maxWait    = time.Minute
 	// offerInterval is how often they are offered again.
 	offerInterval = 20 * time.Millisecond
-	// ListenGrace is how long a request waits for a listener that may come back.
+	// ListenGrace is how long a request waits for a listener that is expected.
 	ListenGrace = 200 * time.Millisecond
 	// retries is what Linux puts in each REQ, and responseTimeout too.
 	retries, responseTimeout = 15, 20
@@ -88,7 +88,7 @@ func (b *Bridge) offer(q *request) bool {
 		b.release(q.link)
 		return true
 	}
-	if waited < ListenGrace && b.host.MayListenAgain(q.service) {
+	if waited < ListenGrace && b.host.ExpectsListener(q.service) {
 		return false
 	}
 	l, sent := q.link, len(b.cm.Ready.Send)

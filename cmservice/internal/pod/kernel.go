@@ -107,7 +107,7 @@ func (k *kernelCM) KeeperOf(owner cep.Owner) kernelcm.Keeper {
 
 func (k *kernelCM) Busy() bool { return k.busy }
 
-func (k *kernelCM) MayListenAgain(id mad.ServiceID) bool { return k.pod.ids.MayListenAgain(id) }
+func (k *kernelCM) ExpectsListener(id mad.ServiceID) bool { return k.pod.ids.ExpectsListener(id) }
 
 func (k *kernelCM) Screen(d *cep.Datagram) bool {
 	s := k.pod.linkedScope(d.Port)

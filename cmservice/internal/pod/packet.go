@@ -10,7 +10,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -87,9 +86,8 @@ func (p *Pod) takeMessage(s *scope, d *cep.Datagram) (decision string) {
 		return "held while an agent is looked for"
 	}
 	if p.isEarly(d) {
-		p.early = append(p.early, *d)
-		p.arm(releaseEarlyTimer, kernelcm.ListenGrace)
-		return "held for its listener to come back"
+		p.holdEarly(d)
+		return "held for an expected listener"
 	}
 	p.cm.Receive(d)
 	return ""
@@ -108,31 +106,6 @@ func (p *Pod) isForAnother(s *scope, msg *mad.MAD) bool {
 		return false
 	}
 	return !slices.ContainsFunc(s.link.Addresses, func(a gsi.Address) bool { return a.IP == to }) && !p.isLocal(to)
-}
-
-// isEarly reports a REQ for a port that a running librdmacm program has given up.
-// Some programs, perftest among them, close a listener, tell the peer to go on, and
-// listen on the same port again. With the kernel they win that race; a few trips to
-// the agent can lose it. So such a REQ waits a moment before it is refused.
-func (p *Pod) isEarly(d *cep.Datagram) bool {
-	const maxEarly = 64
-	return d.MAD.Attr() == mad.AttrREQ && len(p.early) < maxEarly && p.ids.MayListenAgain(d.MAD.ServiceID())
-}
-
-// releaseEarly passes on the requests whose listener has come, or all of them.
-func (p *Pod) releaseEarly(all bool) {
-	var still []cep.Datagram
-	for i := range p.early {
-		if d := &p.early[i]; all || !p.ids.MayListenAgain(d.MAD.ServiceID()) {
-			p.cm.Receive(d)
-		} else {
-			still = append(still, *d)
-		}
-	}
-	p.early = still
-	if len(still) == 0 {
-		p.timers[releaseEarlyTimer] = cep.Never
-	}
 }
 
 // send puts one of cep's datagrams on the wire.

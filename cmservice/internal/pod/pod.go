@@ -91,6 +91,7 @@ type Pod struct {
 	// dirty have changed in this turn, absent have no socket, and closing have endpoints left.
 	dirty, absent, closing []*client
 
+	// early has the requests that wait for an expected listener.
 	early   []cep.Datagram
 	history history
 	// retired has the counts of scopes that are gone, and those that were cleared.

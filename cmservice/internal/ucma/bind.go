@@ -14,14 +14,23 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
-func (s *Space) bindIP(c *call) unix.Errno { return s.bind(c.id, parseSockaddr(c.in[8:36]), nil) }
+func (s *Space) bindIP(c *call) unix.Errno { return s.bindOnly(c.id, parseSockaddr(c.in[8:36])) }
 
 func (s *Space) bindAny(c *call) unix.Errno {
 	a := parseSockaddr(c.in[8:136])
 	if int(le.Uint16(c.in[4:])) != sizeOfFamily(a.family) || le.Uint16(c.in[6:]) != 0 {
 		return unix.EINVAL
 	}
-	return s.bind(c.id, a, nil)
+	return s.bindOnly(c.id, a)
+}
+
+// bindOnly is a bind that is not part of a listen or a resolve, so either may follow.
+func (s *Space) bindOnly(i *id, a sockaddr) unix.Errno {
+	errno := s.bind(i, a, nil)
+	if errno == 0 && a.port == 0 {
+		s.expectOnChosenPort(i)
+	}
+	return errno
 }
 
 // deviceWith finds the device that has an address.
@@ -137,6 +146,7 @@ func (s *Space) rebind(i *id, change func()) {
 
 func (s *Space) unbind(i *id) {
 	if i.bound {
+		s.stopExpecting(i)
 		i.bound = false
 		s.ports.Remove(i.claim())
 	}
@@ -175,6 +185,7 @@ func (s *Space) listen(c *call) unix.Errno {
 	i.state = listening
 	s.listeners[i.number] = true
 	delete(s.closedListeners, i.service(&i.src))
+	s.stopExpecting(i)
 	return 0
 }
 

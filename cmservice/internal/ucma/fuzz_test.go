@@ -47,6 +47,8 @@ func (l *loopback) Devices() []Device                              { return l.de
 func (*loopback) IsLocal(ip netip.Addr) bool                       { return ip.IsLoopback() }
 func (*loopback) Terms(*cm.Path) cep.Terms                         { return cep.Terms{} }
 func (*loopback) HasRoom() bool                                    { return true }
+func (*loopback) ExpectListener(cep.Owner, mad.ServiceID)          {}
+func (*loopback) StopExpecting(mad.ServiceID)                      {}
 func (*loopback) Pending(cep.Owner)                                {}
 func (*loopback) Invalidate(cep.Owner)                             {}
 func (*loopback) Leave(GroupNumber)                                {}
@@ -137,7 +139,7 @@ func FuzzCommands(f *testing.F) {
 			l.CloseChannel(1, 16)
 			l.CloseChannel(2, 16)
 			l.settle()
-			left := len(l.ids) + len(l.groups) + len(l.groupsOf) + l.events + len(l.eventsOf) + len(l.channels) + len(l.listeners) + l.ports.Footprint() + len(slices.DeleteFunc(l.bySlot, func(n IDNumber) bool { return n == 0 }))
+			left := len(l.ids) + len(l.groups) + len(l.groupsOf) + l.events + len(l.eventsOf) + len(l.channels) + len(l.listeners) + len(l.chosenPorts) + l.ports.Footprint() + len(slices.DeleteFunc(l.bySlot, func(n IDNumber) bool { return n == 0 }))
 			stored := len(l.records[journal.Group]) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent])
 			if left+stored+len(m.Owners()) > 0 {
 				t.Fatalf("%d things are left, and %d records", left, stored)

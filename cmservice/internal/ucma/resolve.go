@@ -50,6 +50,7 @@ func (s *Space) resolve(i *id, src, dst sockaddr, timeoutMS uint32) unix.Errno {
 	if i.src.family != dst.family {
 		return unix.EINVAL
 	}
+	s.stopExpecting(i)
 	s.rebind(i, func() { i.dst = dst })
 	i.timeout = time.Duration(timeoutMS) * time.Millisecond
 	return s.lookUp(i)

@@ -42,6 +42,10 @@ type Host interface {
 	HasRoom() bool
 	// Terms gives the agent's part of a request over a path.
 	Terms(*cm.Path) cep.Terms
+	// ExpectListener says that a channel may listen on a service at any moment, and
+	// StopExpecting that it now does, or will not.
+	ExpectListener(cep.Owner, mad.ServiceID)
+	StopExpecting(mad.ServiceID)
 	// Pending says that a channel's queue has gained an event.
 	Pending(cep.Owner)
 	// Invalidate says that answers prefetched for a channel no longer hold.
@@ -138,9 +142,11 @@ type Space struct {
 	nextGroup GroupNumber
 	// closedListeners has the services whose listener was destroyed, and its channel.
 	closedListeners map[mad.ServiceID]cep.Owner
-	events          int
-	nextID          IDNumber
-	serial          uint64
+	// chosenPorts has the services that BIND chose for an ID, until the ID uses the port.
+	chosenPorts map[mad.ServiceID]IDNumber
+	events      int
+	nextID      IDNumber
+	serial      uint64
 
 	scratch         []byte
 	running, asking call
@@ -151,7 +157,8 @@ type Space struct {
 func New(cfg Config, manager *cep.Manager, table *ports.Table, host Host, rand cep.Rand) *Space {
 	return &Space{cfg: cfg, cm: manager, ports: table, host: host, rand: rand, ids: map[IDNumber]*id{},
 		channels: map[cep.Owner]*channel{}, eventsOf: map[IDNumber][]*event{}, listeners: map[IDNumber]bool{},
-		closedListeners: map[mad.ServiceID]cep.Owner{}, groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
+		closedListeners: map[mad.ServiceID]cep.Owner{}, chosenPorts: map[mad.ServiceID]IDNumber{},
+		groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
 }
 
 // Usage counts the IDs, and the events on all channels.
@@ -160,7 +167,7 @@ func (s *Space) Usage() (ids, events int) { return len(s.ids), s.events }
 // Footprint estimates the bytes that the space holds.
 func (s *Space) Footprint() int {
 	const eachID, eachMapEntry, eachEvent, eachGroup = 224, 45, 520, 200
-	return len(s.ids)*eachID + s.mostIDs*eachMapEntry + s.events*eachEvent + len(s.groups)*eachGroup
+	return len(s.ids)*eachID + (s.mostIDs+len(s.chosenPorts))*eachMapEntry + s.events*eachEvent + len(s.groups)*eachGroup
 }
 
 // Shrink gives back the room that a burst of IDs has left in the maps, if that is most of it.
@@ -168,6 +175,7 @@ func (s *Space) Shrink() {
 	if len(s.ids) < s.mostIDs/2 {
 		s.ids = maps.Collect(maps.All(s.ids))
 		s.bySlot = slices.Clone(s.bySlot[:min(len(s.bySlot), int(s.cm.Slots())+1)])
+		s.chosenPorts = maps.Collect(maps.All(s.chosenPorts))
 		s.eventsOf, s.mostIDs = maps.Collect(maps.All(s.eventsOf)), len(s.ids)
 	}
 }
@@ -237,8 +245,8 @@ func (s *Space) destroy(i *id) {
 			s.destroy(request)
 		}
 	}
-	if i.state == listening && len(s.closedListeners) < maxClosedListeners {
-		s.closedListeners[i.service(&i.src)] = i.channel
+	if i.state == listening {
+		s.expectOnClosedPort(i)
 	}
 	s.leaveAll(i)
 	s.unbind(i)
@@ -256,8 +264,3 @@ func (s *Space) requestOf(e *event) *id {
 	}
 	return s.ids[e.bytes.id()]
 }
-
-const maxClosedListeners = 64
-
-// MayListenAgain reports a service whose listener has gone, while its program has not.
-func (s *Space) MayListenAgain(service mad.ServiceID) bool { return s.closedListeners[service] != 0 }

@@ -2,7 +2,7 @@
  * cmtrace OWN_IPV4 OWN_IPV6 QUIET_MS reads librdmacm calls, one on each line,
  * and prints what each gives. With QUIET_MS it then prints the events that come
  * until there has been none for that long, ordered by ID; without, "next" prints
- * one. Nothing that differs between two runs is printed.
+ * one. Only "port" and "peerport" print what differs between two runs.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -128,6 +128,12 @@ static int names(struct rdma_cm_id *id)
 	return 0;
 }
 
+static int print_port(__be16 port)
+{
+	printf(" %d", ntohs(port));
+	return 0;
+}
+
 static int option(struct rdma_cm_id *id, int name, int value, size_t size) { return rdma_set_option(id, RDMA_OPTION_ID, name, &value, size); }
 
 #define IS(word) (strcmp(verb, word) == 0)
@@ -167,6 +173,8 @@ static int call(const char *verb, int slot, const char *word, int number)
 	if (IS("option")) return option(id, n, 0, number);
 	if (IS("attr")) return attributes(id, n);
 	if (IS("names")) return names(id);
+	if (IS("port")) return print_port(rdma_get_src_port(id));
+	if (IS("peerport")) return print_port(rdma_get_dst_port(id));
 	fprintf(stderr, "no such call: %s\n", verb);
 	exit(2);
 }
