@@ -38,6 +38,8 @@ modprobe -a igb igbvf rdma_rxe ib_umad ib_uverbs rdma_ucm
 ip link set lo up
 PF=$(ls /sys/bus/pci/drivers/igb/*/net)
 ip link set "$PF" name pf0 up
+# Else pf0 answers ARP for the VFs beside it, and their RoCE packets go astray.
+echo 1 > /proc/sys/net/ipv4/conf/pf0/arp_ignore
 echo 7 > /sys/class/net/pf0/device/sriov_numvfs
 (
 %[2]s
