@@ -89,9 +89,20 @@ func (c *cluster) boot() {
 			events, _ := c.try("kubectl", "", "get", "events,pods", "-A")
 			logs, _ := c.try("kubectl", "", "-n", "kube-system", "logs", "ds/rdma-cm-plugin", "--all-containers", "--tail", "30")
 			t.Logf("%s\n%s\n%s\n%s", qemu.Output(), Sh(t, c.ns, "tail -n 15 %s/*.log || true", c.dir), events, logs)
+			c.logConnections()
 		}
 	})
 	Eventually(t, "the node is ready", func() bool { return strings.Contains(c.run("kubectl get nodes"), " Ready ") })
+}
+
+// logConnections tells a stalled handshake from an rping that has failed and not ended.
+func (c *cluster) logConnections() {
+	for _, command := range []string{agent + " conns", agent + " why", agent + " stats",
+		"kubectl logs --tail 20 rping-server", "kubectl logs --tail 20 rping-client"} {
+		words := strings.Fields(command)
+		out, _ := c.try(words[0], "", words[1:]...) // the pod may not be there
+		c.t.Logf("%s:\n%s", command, out)
+	}
 }
 
 // pod starts one of the pods of examples/rping.yaml, changed by the given replacements.
