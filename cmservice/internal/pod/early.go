@@ -9,8 +9,8 @@ import (
 // maxEarly bounds the requests that wait for a listener. One more is refused at once.
 const maxEarly = 64
 
-// ExpectListener has the kernel's CM listen ahead of the program, as it would refuse an early request itself.
-func (h host) ExpectListener(owner cep.Owner, service mad.ServiceID) {
+// StartExpecting has the kernel's CM listen ahead of the program, as it would refuse an early request itself.
+func (h host) StartExpecting(owner cep.Owner, service mad.ServiceID) {
 	if h.pod.kernel.active {
 		h.pod.kernel.bridge.ListenAhead(owner, service)
 	}
@@ -20,8 +20,7 @@ func (h host) StopExpecting(service mad.ServiceID) { h.pod.kernel.bridge.Review(
 
 // isEarly reports a request for a port that a librdmacm program may be about to listen on.
 func (p *Pod) isEarly(d *cep.Datagram) bool {
-	isRequest := d.MAD.Attr() == mad.AttrREQ || d.MAD.Attr() == mad.AttrSIDRReq
-	return isRequest && len(p.early) < maxEarly && p.ids.ExpectsListener(d.MAD.ServiceID())
+	return isRequest(d.MAD.Attr()) && len(p.early) < maxEarly && p.ids.ExpectsListener(d.MAD.ServiceID())
 }
 
 func (p *Pod) holdEarly(d *cep.Datagram) {

@@ -93,10 +93,13 @@ func (p *Pod) takeMessage(s *scope, d *cep.Datagram) (decision string) {
 	return ""
 }
 
+// isRequest reports the messages that look for a listener.
+func isRequest(attr mad.Attr) bool { return attr == mad.AttrREQ || attr == mad.AttrSIDRReq }
+
 // isForAnother reports a request for an IP address that the pod does not have. On
 // InfiniBand pods can share a GID, and a listener on every address would take it.
 func (p *Pod) isForAnother(s *scope, msg *mad.MAD) bool {
-	if s.link.Ethernet || msg.Attr() != mad.AttrREQ && msg.Attr() != mad.AttrSIDRReq {
+	if s.link.Ethernet || !isRequest(msg.Attr()) {
 		return false
 	}
 	_, _, byPort := msg.ServiceID().Port()

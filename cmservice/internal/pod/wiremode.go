@@ -117,7 +117,7 @@ func (p *Pod) dispatch(d *cep.Datagram) {
 	case version == cep.Delegated:
 		p.logWay(d, "given to the kernel's CM")
 		p.kernel.bridge.Send(d)
-	case version == mad.VersionPrivate && (attr == mad.AttrREQ || attr == mad.AttrSIDRReq):
+	case version == mad.VersionPrivate && isRequest(attr):
 		if s := p.linkedScope(d.Port); s != nil {
 			p.chooseWay(s, d)
 		}

@@ -18,7 +18,7 @@ func (s *Space) ExpectsListener(service mad.ServiceID) bool {
 func (s *Space) expectOnChosenPort(i *id) {
 	service := i.service(&i.src)
 	s.chosenPorts[service] = i.number
-	s.host.ExpectListener(i.channel, service)
+	s.host.StartExpecting(i.channel, service)
 }
 
 // expectOnClosedPort follows the end of a listener.

@@ -47,7 +47,7 @@ func (l *loopback) Devices() []Device                              { return l.de
 func (*loopback) IsLocal(ip netip.Addr) bool                       { return ip.IsLoopback() }
 func (*loopback) Terms(*cm.Path) cep.Terms                         { return cep.Terms{} }
 func (*loopback) HasRoom() bool                                    { return true }
-func (*loopback) ExpectListener(cep.Owner, mad.ServiceID)          {}
+func (*loopback) StartExpecting(cep.Owner, mad.ServiceID)          {}
 func (*loopback) StopExpecting(mad.ServiceID)                      {}
 func (*loopback) Pending(cep.Owner)                                {}
 func (*loopback) Invalidate(cep.Owner)                             {}

@@ -42,9 +42,9 @@ type Host interface {
 	HasRoom() bool
 	// Terms gives the agent's part of a request over a path.
 	Terms(*cm.Path) cep.Terms
-	// ExpectListener says that a channel may listen on a service at any moment, and
+	// StartExpecting says that a channel may listen on a service at any moment, and
 	// StopExpecting that it now does, or will not.
-	ExpectListener(cep.Owner, mad.ServiceID)
+	StartExpecting(cep.Owner, mad.ServiceID)
 	StopExpecting(mad.ServiceID)
 	// Pending says that a channel's queue has gained an event.
 	Pending(cep.Owner)
