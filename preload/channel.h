@@ -1,119 +1,166 @@
 /*
- * The preload library points librdmacm at the node's agent. It carries the
- * commands of rdma_user_cm.h over a socket and knows next to nothing of what
- * they mean; docs/pod-protocol.md has the framing.
+ * The preload library points librdmacm at the node's agent. It carries the commands
+ * of rdma_user_cm.h, and knows next to nothing of what they mean: the agent tells it
+ * which it may queue without waiting.
  *
- * The program's descriptor is the channel's event socket: a datagram socket that the
- * agent keeps readable while events wait. It is not a connection, so it stays
- * the same across an agent restart, and poll, O_NONBLOCK and signals work on it
- * as they do on the kernel's device.
+ * The program's descriptor is the channel's event socket, where each event is a
+ * datagram. It is not a connection to the agent, so it stays the same across a
+ * restart, and poll, O_NONBLOCK and signals work on it as on the kernel's device.
+ *
+ * Errors are errno values, except where a function stands in for one of libc's.
  */
 #ifndef RDMA_CM_PRELOAD_CHANNEL_H
 #define RDMA_CM_PRELOAD_CHANNEL_H
 
-#include <pthread.h>
-#include <stdatomic.h>
+#include "protocol.h"
+
 #include <stdbool.h>
-#include <stdint.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/types.h>
 #include <sys/un.h>
 
-enum { MAX_FRAME = 2048, MAX_REPLY = 16384, EVENT_SIZE = 336, MAX_PREFETCHED = 32 };
-
 static inline size_t u16_at(const uint8_t *b) { return (size_t)b[0] | (size_t)b[1] << 8; }
 static inline uint32_t u32_at(const uint8_t *b) { return (uint32_t)(u16_at(b) | u16_at(b + 2) << 16); }
-
-/* What the agent has sent before the program asked. The lock is never held across a wait. */
-struct prefetch {
-	pthread_mutex_t lock;
-	/* A tree of each ID's prefetched answers. */
-	void *answers;
-	/* Prefetched events, in a circle. The event socket holds a signal of ours while there are any. */
-	uint32_t taken, count;
-	/* While paused, events are neither prefetched nor passed on. A fork pauses for good. */
-	int pauses;
-	_Atomic bool forked;
-	uint8_t events[MAX_PREFETCHED][EVENT_SIZE];
-};
-
-struct keeper {
-	uint64_t token;
-	int fd, users;
-	ino_t inode;
-	pid_t process;
-};
-
-struct channel {
-	/* Held across a trip to the agent. */
-	pthread_mutex_t lock;
-	uint64_t token;
-	/* The event socket's inode, which tells it from whatever reuses its descriptor. */
-	ino_t inode;
-	int users;
-	struct keeper *keeper;
-	/* The threads that wait in the event socket. One that was cancelled stays counted, which is harmless. */
-	_Atomic int sleepers;
-	/* This process's connection to the agent, or -1. */
-	_Atomic int conn;
-	uint32_t process_number, seq;
-	bool known;
-	struct prefetch prefetch;
-	/* The last reply, and room for an empty frame on either side. */
-	uint8_t input[6 + MAX_REPLY];
-};
+/* Counters wrap around. */
+static inline bool reached(uint32_t count, uint32_t value) { return (int32_t)(count - value) >= 0; }
 
 struct span {
 	const uint8_t *at;
 	size_t size;
 };
 
-/* Its spans are valid until the channel's next trip. */
+/* The inode tells a descriptor from whatever reuses its number. */
+struct descriptor {
+	int fd;
+	ino_t inode;
+};
+
+/* What a process's channels in one network namespace share. The lock in its memory
+ * guards all that can change here and in those channels, but for the users. */
+struct queue {
+	struct queue *next;
+	int users;
+	uint64_t token, keeper_token;
+	struct memory *memory;
+	/* The agent sends events through sender, and leaves the kernel CM's file in keeper. */
+	struct descriptor memfd, sender, keeper;
+	/* This process's connection to the agent. Its fd is -1 while there is none. */
+	struct descriptor conn;
+	/* known means that an agent has taken its hello, and refused that one has since turned it away. */
+	bool known;
+	_Atomic bool refused;
+	bool inherited;
+	/* The ID numbers that are left of a block, and the block's generation. */
+	uint32_t next_number, numbers_left, numbers_generation;
+	/* The last reply or event. */
+	uint8_t input[MAX_MESSAGE];
+};
+
+struct channel {
+	int users;
+	uint64_t token;
+	/* That of the event socket. */
+	ino_t inode;
+	struct queue *queue;
+	/* NULL until the agent has opened the channel. */
+	struct slot *slot;
+	/* A tree of what the agent has granted for each ID. */
+	void *grants;
+};
+
+/* Offsets count from the start of the command's 8-byte header. */
+enum { MAX_COMMAND = 512, MAX_OPTION = 1024 };
+struct command {
+	/* Padded with zeros, to MAX_COMMAND at least. */
+	uint8_t bytes[MAX_COMMAND + MAX_OPTION];
+	size_t size, room;
+	uint32_t number;
+	void *response;
+};
+
+struct call {
+	enum call_kind kind;
+	uint64_t argument;
+	struct span command;
+};
+
+/* Its spans are valid until the queue is unlocked. */
 struct reply {
 	int error;
-	uint8_t epoch;
-	bool remove_signal, refetch;
-	uint32_t changed;
-	struct span response, events, answers;
+	struct span response, grant;
+};
+
+/* Why a channel cannot be opened, as a sentence for the user. */
+struct reason {
+	char text[256];
 };
 
 /* table.c: which descriptors are channels. channel_get takes a reference. */
-int channel_open(int flags, char *why, size_t why_size);
+int channel_open(int flags, struct reason *why);
 struct channel *channel_get(int fd);
 void channel_put(struct channel *c);
 bool channel_maybe(int fd);
 void channel_alias(int old_fd, int new_fd);
 void channel_forget(int fd);
+
+/* socket.c: descriptors and their names. */
+uint64_t random_word(void);
 socklen_t event_socket_name(uint64_t token, struct sockaddr_un *name);
 int open_event_socket(uint64_t token, int flags);
 ino_t inode_of(int fd);
+struct descriptor describe(int fd);
+void close_if_ours(struct descriptor *d);
 
-/* keeper.c, with the table locked. keeper_put returns a descriptor to close, or -1. */
-struct keeper *keeper_get(void);
-int keeper_put(struct keeper *k);
+/* queue.c: a process's queues. The first three want the table locked. */
+struct queue *queue_get(int event_socket);
+bool queue_put(struct queue *q);
+void queues_in_child(void);
+void queue_free(struct queue *q);
+void queue_lock(struct queue *q);
+void queue_unlock(struct queue *q);
+int queue_open_channel(struct channel *c, int event_socket, struct reason *why);
+void queue_close_channel(struct channel *c);
 
-/* conn.c: talking to the agent, with the channel locked. Errors are errno values. */
-uint64_t random_word(void);
-int conn_open(struct channel *c, int event_socket, char *why, size_t why_size);
-void conn_close(struct channel *c);
-int conn_call(struct channel *c, int event_socket, uint64_t from, const void *command, size_t size, struct reply *r);
-int conn_resync(struct channel *c, int event_socket);
+/* call.c: calls to the agent, with the queue locked. */
+bool call_has_room(const struct queue *q, const struct call *call);
+int call_enqueue(struct channel *c, const struct call *call);
+int call_and_wait(struct channel *c, const struct call *call, struct reply *r, struct reason *why);
+int wake_if_asleep(struct queue *q);
+int wake(struct queue *q);
 
-/* prefetch.c: answering without the agent. */
-bool prefetch_event(struct channel *c, int event_socket, void *response, size_t room);
-bool prefetch_answer(struct channel *c, uint32_t command, uint32_t id, uint32_t argument, void *response, size_t room);
-bool prefetch_wanted(struct channel *c, uint32_t *taken);
-void prefetch_store(struct channel *c, int event_socket, const struct reply *r);
-void prefetch_signal_again(struct channel *c, int event_socket);
-bool prefetch_is_stuck(struct channel *c);
-void prefetch_pause(struct channel *c, int by);
-void prefetch_forget_answers(struct channel *c);
-void prefetch_forget(struct channel *c);
-void prefetch_before_fork(struct channel *c);
-void prefetch_in_child(struct channel *c);
+/* grant.c: what the agent has allowed, with the queue locked. */
+void grant_store(struct channel *c, struct span grant);
+void grant_forget(struct channel *c, uint32_t id);
+void grant_forget_all(struct channel *c);
+bool grant_answer(struct channel *c, uint32_t id, uint32_t argument, const struct command *cmd);
+uint32_t grant_new_id(struct channel *c, const struct command *cmd);
+bool grant_use(struct channel *c, uint32_t id, const struct command *cmd, uint32_t *reported);
 
-/* command.c: what write does on a channel. */
-ssize_t channel_write(struct channel *c, int fd, const void *buf, size_t size);
+/* event.c: the event socket. All but event_wait want the queue locked. */
+int event_take(struct channel *c, int event_socket, void *response, size_t room);
+bool event_is_announced(const struct channel *c, uint32_t id);
+void event_discard_withdrawn(struct channel *c, int event_socket);
+int event_wait(int event_socket);
+
+/* command.c: what write does on a channel. It returns false if fd turns out not to be one. */
+bool channel_write(int fd, const void *buf, size_t size, ssize_t *result);
+
+/* A cancelled thread must leave no lock held and no reference behind. */
+static inline int defer_cancellation(void)
+{
+	int state;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+	return state;
+}
+
+static inline void allow_cancellation(int state) { pthread_setcancelstate(state, NULL); }
+
+/* Before glibc 2.34 these are in libpthread, which only a program with librdmacm must have. */
+#pragma weak pthread_testcancel
+#pragma weak pthread_mutexattr_init
+#pragma weak pthread_mutexattr_setpshared
+#pragma weak pthread_mutexattr_setrobust
+#pragma weak pthread_mutex_consistent
 
 #endif

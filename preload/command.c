@@ -1,17 +1,20 @@
-/* What write does on a channel. The agent cannot follow the program's pointers,
- * so this file knows where commands keep them, and no more. */
+/* What write does on a channel. The agent cannot follow the program's pointers, and the
+ * library keeps a grant for each ID. So this file knows where commands have those, and no more. */
 #include "channel.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-/* From rdma_user_cm.h. Offsets count from the start of the 8-byte header. */
+/* From rdma_user_cm.h. */
 enum {
 	CREATE_ID = 0,
 	DESTROY_ID = 1,
+	RESOLVE_IP = 3,
+	RESOLVE_ROUTE = 4,
 	QUERY_ROUTE = 5,
+	CONNECT = 6,
+	ACCEPT = 8,
+	DISCONNECT = 10,
 	INIT_QP_ATTR = 11,
 	GET_EVENT = 12,
 	SET_OPTION = 14,
@@ -19,23 +22,25 @@ enum {
 	LEAVE_MCAST = 17,
 	MIGRATE_ID = 18,
 	QUERY = 19,
+	RESOLVE_ADDR = 21,
 	JOIN_MCAST = 22,
 
 	HEADER = 8,
-	AT_ID = 16,
 	AT_ARGUMENT = 20,
 	AT_OPTION_SIZE = 28,
-	MAX_COMMAND = 512,
-	MAX_OPTION = 1024,
+	/* The fields after this much of an event came later, and are optional. */
+	LEAST_EVENT = 324,
 };
 
-struct command {
-	uint8_t bytes[MAX_COMMAND + MAX_OPTION];
-	size_t size, room;
-	uint32_t number;
-	void *response;
-	uint64_t from;
-};
+/* It is 0, which no ID is, for a command that no grant can be for. */
+static uint32_t id_of(const struct command *cmd)
+{
+	static const uint16_t offsets[] = {[DESTROY_ID] = 16, [RESOLVE_IP] = 64,   [RESOLVE_ROUTE] = 8, [CONNECT] = 280,
+					   [ACCEPT] = 288,    [DISCONNECT] = 8,    [INIT_QP_ATTR] = 16, [SET_OPTION] = 16,
+					   [MIGRATE_ID] = 16, [QUERY] = 16,        [RESOLVE_ADDR] = 8};
+	size_t at = cmd->number < sizeof offsets / sizeof *offsets ? offsets[cmd->number] : 0;
+	return at ? u32_at(cmd->bytes + at) : 0;
+}
 
 static void *pointer_at(const uint8_t *b)
 {
@@ -52,10 +57,9 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 	cmd->size = HEADER + (u32_at(buf + 4) & 0xffff);
 	cmd->room = u32_at(buf + 4) >> 16;
 	cmd->response = NULL;
-	cmd->from = 0;
 	if (cmd->size > size || cmd->size > MAX_COMMAND)
 		return EINVAL;
-	memset(cmd->bytes, 0, AT_OPTION_SIZE + 4);
+	memset(cmd->bytes, 0, MAX_COMMAND);
 	memcpy(cmd->bytes, buf, cmd->size);
 
 	switch (cmd->number) {
@@ -86,168 +90,155 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 		return 0;
 	}
 	cmd->response = pointer_at(cmd->bytes + HEADER + (cmd->number == CREATE_ID ? 8 : 0));
+	if (cmd->number == GET_EVENT && cmd->room < LEAST_EVENT)
+		return ENOSPC;
 	return cmd->response ? 0 : EFAULT;
 }
 
-static bool answer_locally(struct channel *c, int fd, const struct command *cmd)
+static int ask_agent(struct channel *c, int fd, const struct command *cmd, uint64_t argument)
 {
-	if (cmd->number == GET_EVENT)
-		return prefetch_event(c, fd, cmd->response, cmd->room);
-	return (cmd->number == QUERY || cmd->number == INIT_QP_ATTR) &&
-	       prefetch_answer(c, cmd->number, u32_at(cmd->bytes + AT_ID), u32_at(cmd->bytes + AT_ARGUMENT), cmd->response, cmd->room);
-}
-
-/* One trip at a time, or the count of signals goes wrong. After a fork that takes a
- * record lock too, which a process gives up if it dies. */
-struct lock_state {
-	int cancellation;
-	bool shared;
-};
-
-static void lock_record(int fd, short type)
-{
-	while (syscall(SYS_fcntl, fd, F_SETLKW, &(struct flock){.l_type = type}) < 0 && (errno == EINTR || errno == EDEADLK))
-		continue;
-}
-
-static struct lock_state lock_channel(struct channel *c, int fd)
-{
-	/* A thread cancelled halfway would leave the lock held and the connection out of step. */
-	struct lock_state t;
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &t.cancellation);
-	pthread_mutex_lock(&c->lock);
-	t.shared = c->prefetch.forked;
-	if (t.shared)
-		lock_record(fd, F_WRLCK);
-	if (prefetch_is_stuck(c))
-		conn_resync(c, fd);
-	return t;
-}
-
-static void unlock_channel(struct channel *c, int fd, struct lock_state t)
-{
-	/* Another thread has forked meanwhile, and the child did not wait for us. */
-	if (!t.shared && c->prefetch.forked) {
-		t.shared = true;
-		lock_record(fd, F_WRLCK);
-		conn_resync(c, fd);
-	}
-	if (t.shared)
-		lock_record(fd, F_UNLCK);
-	pthread_mutex_unlock(&c->lock);
-	pthread_setcancelstate(t.cancellation, NULL);
-}
-
-static int ask_agent(struct channel *c, int fd, const struct command *cmd)
-{
-	struct reply r = {0};
-	int error = conn_call(c, fd, cmd->from, cmd->bytes, cmd->size, &r);
-	if (error == 0)
-		error = r.error;
-	if (error == 0 && cmd->response)
+	struct reply r;
+	int error = call_and_wait(c, &(struct call){CALL_RUN, argument, {cmd->bytes, cmd->size}}, &r, NULL);
+	if (error != 0)
+		return error;
+	if (r.error == 0 && cmd->response)
 		memcpy(cmd->response, r.response.at, r.response.size < cmd->room ? r.response.size : cmd->room);
-	/* A signal without an event must not keep the descriptor readable. */
-	char signal_byte;
-	if (r.refetch || (error == EAGAIN && recv(fd, &signal_byte, 1, MSG_PEEK | MSG_DONTWAIT) >= 0))
-		conn_resync(c, fd);
+	if (cmd->number == DESTROY_ID)
+		grant_forget(c, id_of(cmd));
+	grant_store(c, r.grant);
+	event_discard_withdrawn(c, fd);
+	return r.error;
+}
+
+/* No event of the ID may be left when the program goes on. The agent sends none once it
+ * can see the command, and must withdraw one that it has announced before. */
+static int finish_destroy(struct channel *c, int fd, uint32_t id)
+{
+	grant_forget(c, id);
+	if (!event_is_announced(c, id))
+		return 0;
+	struct reply r;
+	int error = call_and_wait(c, &(struct call){.kind = CALL_SYNC}, &r, NULL);
+	event_discard_withdrawn(c, fd);
 	return error;
+}
+
+/* It returns false if the agent must be asked. */
+static bool enqueue(struct channel *c, int fd, const struct command *cmd, int *error)
+{
+	struct call call = {CALL_RUN, 0, {cmd->bytes, cmd->size}};
+	/* CREATE_ID answers with the ID, and DESTROY_ID with the count of its events. */
+	uint32_t response = 0;
+	if (!call_has_room(c->queue, &call))
+		return false;
+	if (cmd->number == CREATE_ID) {
+		response = grant_new_id(c, cmd);
+		call.argument = response;
+		if (response == 0)
+			return false;
+	} else if (!grant_use(c, id_of(cmd), cmd, &response)) {
+		return false;
+	}
+	*error = call_enqueue(c, &call);
+	if (*error == 0 && cmd->number == DESTROY_ID)
+		*error = finish_destroy(c, fd, id_of(cmd));
+	if (*error == 0 && cmd->response)
+		memcpy(cmd->response, &response, sizeof response);
+	return true;
 }
 
 static int run(struct channel *c, int fd, const struct command *cmd)
 {
-	struct lock_state t = lock_channel(c, fd);
-	int error = 0;
-	/* The reply that another thread has just had may hold our answer. */
-	if (!answer_locally(c, fd, cmd)) {
-		/* These two count the events that the program has had, and remove the rest. */
-		bool counts_events = cmd->number == DESTROY_ID || cmd->number == LEAVE_MCAST;
-		prefetch_pause(c, counts_events);
-		error = ask_agent(c, fd, cmd);
-		prefetch_pause(c, -counts_events);
-	}
-	unlock_channel(c, fd, t);
-	return error;
+	int error;
+	/* The agent has closed the channel. */
+	if (c->slot->token != c->token)
+		return ENODEV;
+	if (cmd->number == GET_EVENT)
+		return event_take(c, fd, cmd->response, cmd->room);
+	if (cmd->response && grant_answer(c, id_of(cmd), u32_at(cmd->bytes + AT_ARGUMENT), cmd))
+		return 0;
+	if (enqueue(c, fd, cmd, &error))
+		return error;
+	return ask_agent(c, fd, cmd, 0);
 }
 
-static void resync(struct channel *c, int fd)
-{
-	struct lock_state t = lock_channel(c, fd);
-	conn_resync(c, fd);
-	unlock_channel(c, fd, t);
-}
-
-/* An ID takes its events along, so its old channel gives back those that it has
- * prefetched, and may have none left afterwards. */
-static int migrate(struct channel *c, int fd, struct command *cmd)
+/* An ID takes its events along, so the program must take none from its old channel meanwhile. */
+static int migrate(struct channel *c, int fd, const struct command *cmd)
 {
 	int old_fd = (int)u32_at(cmd->bytes + AT_ARGUMENT);
 	struct channel *old = channel_get(old_fd);
 	if (!old)
 		return EINVAL;
-	cmd->from = old->token;
-	prefetch_pause(old, 1);
-	resync(old, old_fd);
-	int error = run(c, fd, cmd);
-	resync(old, old_fd);
-	prefetch_pause(old, -1);
+	struct queue *first = c->queue->token < old->queue->token ? c->queue : old->queue;
+	struct queue *second = first == c->queue ? old->queue : c->queue;
+	queue_lock(first);
+	if (second != first)
+		queue_lock(second);
+	grant_forget(old, id_of(cmd));
+	int error = ask_agent(c, fd, cmd, old->token);
+	event_discard_withdrawn(old, old_fd);
+	if (second != first)
+		queue_unlock(second);
+	queue_unlock(first);
 	channel_put(old);
 	return error;
 }
 
-/* A signal wakes one sleeper, however many events it stands for, so each wakes the next. */
-static void wake_next(struct channel *c, int fd)
+static int run_locked(struct channel *c, int fd, const struct command *cmd)
 {
-	if (c->sleepers > 0 || c->prefetch.forked) {
-		struct lock_state t = lock_channel(c, fd);
-		prefetch_signal_again(c, fd);
-		unlock_channel(c, fd, t);
-	}
-}
-
-static int get_event(struct channel *c, int fd, const struct command *cmd)
-{
-	/* EAGAIN means that another thread took the event. */
-	int error = EAGAIN;
-	bool blocking = !(syscall(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK);
-	while (error == EAGAIN) {
-		/* This waits, fails or is interrupted just as the kernel's device would. */
-		char signal_byte;
-		c->sleepers++;
-		ssize_t signals = recv(fd, &signal_byte, 1, MSG_PEEK);
-		c->sleepers--;
-		if (signals < 0) {
-			/* In the kernel a wait that has begun outlasts another thread's close. */
-			if (errno == EBADF && blocking)
-				pause();
-			return errno;
-		}
-		error = answer_locally(c, fd, cmd) ? 0 : run(c, fd, cmd);
-	}
-	wake_next(c, fd);
+	if (cmd->number == MIGRATE_ID)
+		return migrate(c, fd, cmd);
+	queue_lock(c->queue);
+	int error = run(c, fd, cmd);
+	queue_unlock(c->queue);
 	return error;
 }
 
-static int execute(struct channel *c, int fd, struct command *cmd)
+enum { NOT_A_CHANNEL = -1 };
+
+/* It does not wait for an event, and has no cancellation point. */
+static int try_write(int fd, const void *buf, size_t size)
 {
-	if (answer_locally(c, fd, cmd))
-		return 0;
-	switch (cmd->number) {
-	case GET_EVENT:
-		return get_event(c, fd, cmd);
-	case MIGRATE_ID:
-		return migrate(c, fd, cmd);
-	default:
-		return run(c, fd, cmd);
+	int cancellation = defer_cancellation();
+	struct channel *c = channel_get(fd);
+	int error = NOT_A_CHANNEL;
+	if (c) {
+		struct command cmd;
+		error = parse(&cmd, buf, size);
+		if (error == 0)
+			error = run_locked(c, fd, &cmd);
+		channel_put(c);
 	}
+	allow_cancellation(cancellation);
+	return error;
 }
 
-ssize_t channel_write(struct channel *c, int fd, const void *buf, size_t size)
+/* EAGAIN from try_write then means that another thread has taken the event. */
+static int await_event(int fd, const void *buf, size_t size)
 {
-	struct command cmd;
+	int error = EAGAIN;
+	while (error == EAGAIN) {
+		error = event_wait(fd);
+		if (error == EAGAIN)
+			return error;
+		if (error == 0)
+			error = try_write(fd, buf, size);
+	}
+	if (error != EBADF && error != NOT_A_CHANNEL)
+		return error;
+	/* In the kernel a wait that has begun outlasts another thread's close. */
+	pause();
+	return EINTR;
+}
+
+bool channel_write(int fd, const void *buf, size_t size, ssize_t *result)
+{
 	int before = errno;
-	int error = parse(&cmd, buf, size);
-	if (error == 0)
-		error = execute(c, fd, &cmd);
-	errno = error ? error : before;
-	return error ? -1 : (ssize_t)size;
+	pthread_testcancel();
+	int error = try_write(fd, buf, size);
+	if (error == EAGAIN && u32_at(buf) == GET_EVENT)
+		error = await_event(fd, buf, size);
+	errno = error > 0 ? error : before;
+	*result = error ? -1 : (ssize_t)size;
+	return error != NOT_A_CHANNEL;
 }

@@ -38,8 +38,8 @@ static bool is_device(const char *path) { return path && strcmp(path, "/dev/infi
 static int open_device(int flags)
 {
 	static atomic_flag told = ATOMIC_FLAG_INIT;
-	char why[256] = "no agent serves this pod; attach it to an rdma-cm-plugin network, and check that the node's agent runs";
-	int fd = channel_open(flags, why, sizeof why);
+	struct reason why = {"no agent serves this pod; attach it to an rdma-cm-plugin network, and check that the node's agent runs"};
+	int fd = channel_open(flags, &why);
 	if (fd >= 0 || (errno != ECONNREFUSED && errno != ENODEV))
 		return fd;
 	const char *fallback = getenv("RDMA_CM_FALLBACK");
@@ -48,7 +48,7 @@ static int open_device(int flags)
 	/* librdmacm opens the device several times for one call of the program's. */
 	if (!atomic_flag_test_and_set(&told)) {
 		char line[300];
-		syscall(SYS_write, STDERR_FILENO, line, snprintf(line, sizeof line, "rdma-cm-plugin: %s\n", why));
+		syscall(SYS_write, STDERR_FILENO, line, snprintf(line, sizeof line, "rdma-cm-plugin: %s\n", why.text));
 	}
 	errno = ENODEV;
 	return -1;
@@ -137,24 +137,24 @@ HOOK(int, __fxstat64, int version, int fd, struct stat *st) STAT_BODY(__fxstat64
 
 HOOK(ssize_t, write, int fd, const void *buf, size_t size)
 {
-	struct channel *c = channel_get(fd);
-	if (!c)
-		return NEXT(write) ? NEXT(write)(fd, buf, size) : syscall(SYS_write, fd, buf, size);
-	ssize_t n = channel_write(c, fd, buf, size);
-	int saved = errno;
-	channel_put(c);
-	errno = saved;
-	return n;
+	ssize_t result;
+	if (channel_maybe(fd) && channel_write(fd, buf, size, &result))
+		return result;
+	return NEXT(write) ? NEXT(write)(fd, buf, size) : syscall(SYS_write, fd, buf, size);
 }
 
-/* The event socket goes first: the agent looks for it when the conn.closes. */
+/* The event socket goes first: the agent looks for it when it hears of the close. */
 HOOK(int, close, int fd)
 {
 	struct channel *c = channel_get(fd);
+	/* libc's close is a cancellation point, where the reference would be lost. */
+	int cancellation = c ? defer_cancellation() : 0;
 	channel_forget(fd);
 	int rc = NEXT(close) ? NEXT(close)(fd) : (int)syscall(SYS_close, fd);
-	if (c)
+	if (c) {
 		channel_put(c);
+		allow_cancellation(cancellation);
+	}
 	return rc;
 }
 

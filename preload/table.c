@@ -2,59 +2,58 @@
 #include "channel.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
-#include <stdatomic.h>
-#include <stddef.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 /* Pages are made on demand and never freed, so that every write and close of
  * the program can look without a lock, also from a signal handler. */
 enum { PAGE = 1024, PAGES = 1024 };
-typedef _Atomic(struct channel *) slot;
-static _Atomic(slot *) pages[PAGES];
+typedef _Atomic(struct channel *) entry;
+static _Atomic(entry *) pages[PAGES];
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 /* A vfork child shares this memory, and must not forget its parent's channels. */
 static pid_t owner;
 
-static slot *find(int fd)
+static entry *find(int fd)
 {
-	slot *page = fd >= 0 && fd < PAGE * PAGES ? pages[fd / PAGE] : NULL;
+	entry *page = fd >= 0 && fd < PAGE * PAGES ? pages[fd / PAGE] : NULL;
 	return page ? &page[fd % PAGE] : NULL;
 }
 
 bool channel_maybe(int fd)
 {
-	slot *s = find(fd);
+	entry *s = find(fd);
 	return s && *s;
 }
 
-ino_t inode_of(int fd)
+static void channel_free(struct channel *c)
 {
-	struct stat st;
-	return syscall(SYS_fstat, fd, &st) == 0 && S_ISSOCK(st.st_mode) ? st.st_ino : 0;
+	int cancellation = defer_cancellation();
+	if (c->queue) {
+		queue_close_channel(c);
+		pthread_mutex_lock(&table_lock);
+		bool unused = queue_put(c->queue);
+		pthread_mutex_unlock(&table_lock);
+		if (unused)
+			queue_free(c->queue);
+	}
+	grant_forget_all(c);
+	free(c);
+	allow_cancellation(cancellation);
 }
 
+/* It keeps errno. */
 void channel_put(struct channel *c)
 {
+	int before = errno;
 	pthread_mutex_lock(&table_lock);
-	bool last = --c->users == 0;
-	int keeper = last ? keeper_put(c->keeper) : -1;
+	c->users--;
+	bool unused = c->users == 0;
 	pthread_mutex_unlock(&table_lock);
-	if (keeper >= 0)
-		syscall(SYS_close, keeper);
-	if (last) {
-		conn_close(c);
-		prefetch_forget(c);
-		free(c);
-	}
+	if (unused)
+		channel_free(c);
+	errno = before;
 }
 
 static struct channel *hold(int fd)
@@ -99,8 +98,8 @@ static bool remember(int fd, struct channel *c)
 	channel_forget(fd);
 	pthread_mutex_lock(&table_lock);
 	if (fd < PAGE * PAGES && !pages[fd / PAGE])
-		pages[fd / PAGE] = calloc(PAGE, sizeof(slot));
-	slot *s = find(fd);
+		pages[fd / PAGE] = calloc(PAGE, sizeof(entry));
+	entry *s = find(fd);
 	if (s)
 		*s = c;
 	pthread_mutex_unlock(&table_lock);
@@ -117,35 +116,18 @@ void channel_alias(int old_fd, int new_fd)
 		channel_put(c);
 }
 
-static void each_channel(void (*visit)(struct channel *))
-{
-	for (int page = 0; page < PAGES; page++)
-		for (int i = 0; pages[page] && i < PAGE; i++)
-			if (pages[page][i])
-				visit(pages[page][i]);
-}
-
-static void before_fork(void)
-{
-	pthread_mutex_lock(&table_lock);
-	each_channel(prefetch_before_fork);
-}
-
+static void before_fork(void) { pthread_mutex_lock(&table_lock); }
 static void in_parent(void) { pthread_mutex_unlock(&table_lock); }
 
-/* The child shares the event sockets, and makes connections of its own when it needs them. */
-static void inherit(struct channel *c)
-{
-	pthread_mutex_init(&c->lock, NULL);
-	conn_close(c);
-	c->process_number = (uint32_t)random_word();
-	prefetch_in_child(c);
-}
-
+/* Another thread may have been halfway through a tree of grants, so those are let go, not freed. */
 static void in_child(void)
 {
 	owner = getpid();
-	each_channel(inherit);
+	for (int page = 0; page < PAGES; page++)
+		for (int i = 0; pages[page] && i < PAGE; i++)
+			if (pages[page][i])
+				pages[page][i]->grants = NULL;
+	queues_in_child();
 	pthread_mutex_unlock(&table_lock);
 }
 
@@ -166,59 +148,49 @@ static void watch_forks(void)
 		dynamic_atfork(before_fork, in_parent, in_child);
 }
 
-socklen_t event_socket_name(uint64_t token, struct sockaddr_un *name)
+static int attach(struct channel *c, int fd, struct reason *why)
 {
-	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
-	int size = snprintf(name->sun_path + 1, sizeof name->sun_path - 1, "rdma-cm/%016" PRIx64, token);
-	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)size);
+	pthread_mutex_lock(&table_lock);
+	c->queue = queue_get(fd);
+	int error = c->queue ? 0 : errno;
+	pthread_mutex_unlock(&table_lock);
+	if (error == 0)
+		error = queue_open_channel(c, fd, why);
+	return error == ETIMEDOUT ? ECONNREFUSED : error;
 }
 
-int open_event_socket(uint64_t token, int flags)
+/* It sets stale if the agent has turned out not to know the queue any more. */
+static int try_open(int flags, struct reason *why, bool *stale)
 {
-	struct sockaddr_un name;
-	socklen_t size = event_socket_name(token, &name);
-	int fd = socket(AF_UNIX, SOCK_DGRAM | (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0) | (flags & O_NONBLOCK ? SOCK_NONBLOCK : 0), 0);
-	if (fd >= 0 && bind(fd, (struct sockaddr *)&name, size) < 0) {
-		int error = errno;
-		syscall(SYS_close, fd);
-		errno = error;
-		return -1;
-	}
-	return fd;
-}
-
-/* With no agent this fails with ECONNREFUSED, and leaves the telling to the caller. */
-int channel_open(int flags, char *why, size_t why_size)
-{
-	watch_forks();
 	struct channel *c = calloc(1, sizeof *c);
 	if (!c)
 		return -1;
-	pthread_mutex_init(&c->lock, NULL);
-	pthread_mutex_init(&c->prefetch.lock, NULL);
 	c->token = random_word();
-	c->process_number = 1;
 	c->users = 1;
-	c->conn = -1;
 	int fd = open_event_socket(c->token, flags);
-	int error = fd < 0 ? errno : 0;
-	if (error == 0) {
-		pthread_mutex_lock(&table_lock);
-		c->keeper = keeper_get();
-		error = c->keeper ? 0 : errno;
-		pthread_mutex_unlock(&table_lock);
-	}
-	if (error == 0)
-		error = conn_open(c, fd, why, why_size);
+	int error = fd < 0 ? errno : attach(c, fd, why);
 	c->inode = inode_of(fd);
 	if (error == 0 && !remember(fd, c))
 		error = EMFILE;
-	if (error != 0) {
-		if (fd >= 0)
-			syscall(SYS_close, fd);
-		channel_put(c);
-		errno = error;
-		return -1;
-	}
+	if (error == 0)
+		return fd;
+	*stale = c->queue && c->queue->refused;
+	if (fd >= 0)
+		syscall(SYS_close, fd);
+	channel_put(c);
+	errno = error;
+	return -1;
+}
+
+/* It returns a descriptor, or -1 and errno. With no agent that is ECONNREFUSED, and the telling is left to the caller. */
+int channel_open(int flags, struct reason *why)
+{
+	int cancellation = defer_cancellation();
+	bool stale = false;
+	watch_forks();
+	int fd = try_open(flags, why, &stale);
+	if (stale)
+		fd = try_open(flags, why, &stale);
+	allow_cancellation(cancellation);
 	return fd;
 }

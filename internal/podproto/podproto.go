@@ -70,21 +70,27 @@ type Dialect uint8
 const (
 	// Verbs is Request and Frame.
 	Verbs Dialect = iota + 1
-	// Commands is the kernel's rdma_user_cm.h.
+	// Commands is the kernel's rdma_user_cm.h, one command at a time. The first release's library speaks it.
 	Commands
+	// Queued is the same commands, queued in memory that the library shares with the agent.
+	Queued
 )
+
+// IsKnown reports whether it is one of those.
+func (d Dialect) IsKnown() bool { return d >= Verbs && d <= Queued }
 
 // Hello is a client's first frame.
 type Hello struct {
 	Version uint8
 	Dialect Dialect
 	Resume  bool
-	Token   Token
+	// Token names the session, or for Queued the process's queue.
+	Token Token
 	// Position is, for Verbs, how many frames the client has received. For
 	// Commands it names this connection, of which a forked child has its own.
 	Position uint32
 	// Keeper names, as EventSocket does, a socket that the process never reads. It is
-	// optional, and for Commands only: a Verbs client's event socket is such a socket.
+	// optional, and not for Verbs: a Verbs client's event socket is such a socket.
 	Keeper Token
 }
 

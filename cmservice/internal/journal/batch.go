@@ -22,6 +22,8 @@ const (
 	KernelFile
 	Group
 	Scope
+	// Queue is one process's queue of librdmacm commands.
+	Queue
 
 	numKinds
 )

@@ -1,33 +1,19 @@
 package kernelcm
 
 import (
-	"bytes"
 	"errors"
-	"fmt"
-	"os"
-	"path/filepath"
-	"strconv"
-	"strings"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow"
 )
 
 // A keeper is a datagram socket that its client never reads. A file that is sent
 // to it stays open, in its queue, for as long as the client lives. The next agent
-// borrows the socket from the client's process, and finds the file there. The
-// client takes no part in either, so it may be busy, asleep or stopped.
+// borrows the socket from the client's process, and finds the file there.
 
 // maxKept bounds what is read from a keeper, which its client can fill with anything.
 const maxKept = 16
-
-// canBorrow reports whether this kernel has pidfd_getfd, which came with Linux 5.6.
-var canBorrow = sync.OnceValue(func() bool {
-	_, err := unix.PidfdGetfd(-1, 0, 0)
-	return errors.Is(err, unix.EBADF)
-})
 
 // giveToKeeper runs inside the pod. A file that no agent could take back is not
 // given: its IDs would live on with nobody to serve them.
@@ -35,7 +21,7 @@ func giveToKeeper(keeper Keeper, f file) error {
 	if keeper == 0 {
 		return errors.New("its preload library is from an earlier release, or the agent cannot see its process")
 	}
-	if !canBorrow() {
+	if !borrow.Possible() {
 		return errors.New("the agent may not call pidfd_getfd, which takes Linux 5.6")
 	}
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
@@ -80,109 +66,16 @@ func (b borrowed) discard(messages int) {
 	}
 }
 
-// keeperSearch finds keepers among the descriptors of a pod's processes.
-type keeperSearch struct {
-	pod netns.ID
-	// wanted has those not yet found, by what their link under /proc says.
-	wanted map[string]Keeper
-	found  map[Keeper]borrowed
-}
-
-// borrowKeepers runs inside the pod. It tries the clients' own processes, and then
-// the pod's others, since a client may have forked and exited.
+// borrowKeepers runs inside the pod.
 func borrowKeepers(kept []KeptFile) map[Keeper]borrowed {
-	s := keeperSearch{wanted: map[string]Keeper{}, found: map[Keeper]borrowed{}}
-	s.pod = namespaceAt("/proc/thread-self/ns/net")
-	sockets, _ := os.ReadFile("/proc/thread-self/net/unix")
-	links := socketLinks(sockets)
+	var wanted []borrow.Wanted
 	for _, k := range kept {
-		for _, link := range links[k.Keeper.EventSocket()] {
-			s.wanted[link] = k.Keeper
-		}
+		wanted = append(wanted, borrow.Wanted{Token: k.Keeper, PID: k.PID})
 	}
-	searched := map[int]bool{}
-	search := func(pid int) {
-		if len(s.wanted) > 0 && !searched[pid] {
-			searched[pid] = true
-			s.searchProcess(pid)
-		}
+	keepers := map[Keeper]borrowed{}
+	for keeper, found := range borrow.Sockets(wanted) {
+		keepers[keeper] = borrowed(found.Socket)
+		_ = unix.Close(found.Memory) // a keeper has none, unless its client has made one up
 	}
-	for _, k := range kept {
-		search(int(k.PID))
-	}
-	if len(s.wanted) == 0 {
-		return s.found
-	}
-	processes, _ := filepath.Glob("/proc/[0-9]*")
-	for _, dir := range processes {
-		if namespaceAt(dir+"/ns/net") == s.pod {
-			pid, _ := strconv.Atoi(filepath.Base(dir))
-			search(pid)
-		}
-	}
-	return s.found
-}
-
-// socketLinks reads /proc/net/unix, and gives for each name what /proc/PID/fd
-// shows for its sockets. A name can hold a newline, so this is only a hint.
-func socketLinks(table []byte) map[string][]string {
-	const inodeColumn, nameColumn = 6, 7
-	links := map[string][]string{}
-	for line := range bytes.Lines(table) {
-		if columns := strings.Fields(string(line)); len(columns) == nameColumn+1 {
-			name := columns[nameColumn]
-			links[name] = append(links[name], "socket:["+columns[inodeColumn]+"]")
-		}
-	}
-	return links
-}
-
-func namespaceAt(path string) netns.ID {
-	var st unix.Stat_t
-	_ = unix.Stat(path, &st) // a process that has exited is in none
-	return netns.ID(st.Ino)
-}
-
-func (s *keeperSearch) searchProcess(pid int) {
-	process, err := unix.PidfdOpen(pid, 0)
-	if err != nil {
-		return
-	}
-	defer unix.Close(process)
-	dir := fmt.Sprintf("/proc/%d/fd/", pid)
-	entries, _ := os.ReadDir(dir)
-	for _, entry := range entries {
-		link, _ := os.Readlink(dir + entry.Name())
-		keeper, wanted := s.wanted[link]
-		if !wanted {
-			continue
-		}
-		number, _ := strconv.Atoi(entry.Name())
-		fd, err := unix.PidfdGetfd(process, number, 0)
-		if err != nil {
-			continue
-		}
-		if !s.isKeeper(fd, keeper) {
-			_ = unix.Close(fd)
-			continue
-		}
-		s.found[keeper] = borrowed(fd)
-		delete(s.wanted, link)
-	}
-}
-
-// isKeeper asks the socket itself, so that a pod cannot point us at another's.
-func (s *keeperSearch) isKeeper(fd int, keeper Keeper) bool {
-	address, _ := unix.Getsockname(fd)
-	name, isUnix := address.(*unix.SockaddrUnix)
-	kind, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE)
-	if !isUnix || name.Name != keeper.EventSocket() || kind != unix.SOCK_DGRAM {
-		return false
-	}
-	ns, err := unix.IoctlRetInt(fd, unix.SIOCGSKNS)
-	if err != nil {
-		return false
-	}
-	defer unix.Close(ns)
-	return namespaceAt(fmt.Sprintf("/proc/self/fd/%d", ns)) == s.pod
+	return keepers
 }

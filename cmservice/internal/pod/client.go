@@ -37,14 +37,25 @@ type client struct {
 	checkPause time.Duration
 }
 
+var (
+	errNoRecord     = cm.ErrStaleHandle.With("the agent has no record of this client; its journal was lost")
+	errNoAttachment = cm.ErrNoPort.With("the pod has no RDMA attachment any more")
+)
+
 func (p *Pod) clientFor(h *podproto.Hello, process nodeapi.Process) (*client, error) {
 	switch c := p.byToken[h.Token]; {
 	case c != nil && c.dialect == h.Dialect:
 		return c, nil
 	case h.Resume || c != nil:
-		return nil, cmp.Or(p.evictionOf(h.Token), cm.ErrStaleHandle.With("the agent has no record of this client; its journal was lost"))
+		return nil, cmp.Or(p.evictionOf(h.Token), errNoRecord)
+	}
+	return p.newClient(session.Record{Token: h.Token, Dialect: h.Dialect, Keeper: h.Keeper, Process: process})
+}
+
+func (p *Pod) newClient(record session.Record) (*client, error) {
+	switch {
 	case len(p.scopes) == 0:
-		return nil, cm.ErrNoPort.With("the pod has no RDMA attachment any more")
+		return nil, errNoAttachment
 	case len(p.clients) >= p.cfg.MaxClients:
 		return nil, p.tooManyClients()
 	}
@@ -52,15 +63,18 @@ func (p *Pod) clientFor(h *podproto.Hello, process nodeapi.Process) (*client, er
 	for p.lastOwner == 0 || p.clients[p.lastOwner] != nil {
 		p.lastOwner++
 	}
-	return p.addClient(p.lastOwner, session.Record{Token: h.Token, Dialect: h.Dialect, Keeper: h.Keeper, Process: process}), nil
+	return p.addClient(p.lastOwner, record), nil
 }
 
 func (p *Pod) addClient(owner cep.Owner, record session.Record) *client {
 	c := &client{owner: owner, token: record.Token, dialect: record.Dialect, process: record.Process}
-	if c.dialect == podproto.Verbs {
+	switch c.dialect {
+	case podproto.Verbs:
 		c.session, c.keeper = p.native.Open(owner, record), record.Token // a Go client never reads its event socket
-	} else {
+	case podproto.Commands:
 		c.session, c.keeper = p.rdmacm.Open(owner, record), record.Keeper
+	case podproto.Queued:
+		c.session, c.keeper = p.queued.Open(owner, record), record.Keeper
 	}
 	c.hasKeeper = c.keeper != 0
 	if c.process.PID == 0 {
@@ -106,7 +120,7 @@ func (p *Pod) check(c *client) {
 func (p *Pod) checkAbsent() {
 	var still []*client
 	for _, c := range p.absent {
-		c.isAbsent = c.session != nil && len(c.conns) == 0
+		c.isAbsent = c.session != nil && !c.session.InUse()
 		if !c.isAbsent {
 			continue
 		}
@@ -118,13 +132,14 @@ func (p *Pod) checkAbsent() {
 		}
 	}
 	p.absent = still
+	p.queued.Poll()
 }
 
 // EventSocketGone answers one of Ready.Checks.
 type EventSocketGone podproto.Token
 
 func (in EventSocketGone) apply(p *Pod) {
-	if c := p.byToken[podproto.Token(in)]; c != nil && len(c.conns) == 0 {
+	if c := p.byToken[podproto.Token(in)]; c != nil && !c.session.InUse() {
 		p.closeClient(c)
 	}
 }
@@ -142,6 +157,7 @@ func (p *Pod) closeClient(c *client) {
 	delete(p.clients, c.owner)
 	delete(p.byToken, c.token)
 	p.startClosing(c)
+	p.retryHeldBack(c.owner)
 	p.kernel.releaseKeeper(c.keeper)
 }
 

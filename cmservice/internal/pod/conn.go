@@ -6,11 +6,13 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
 // ConnID is the caller's name for a client's socket. It may be used again once Ready.Closed has had it.
@@ -20,7 +22,9 @@ type ConnID int32
 type conn struct {
 	id      ConnID
 	process nodeapi.Process
-	// client and stream are nil before the hello, and after the end.
+	// offered is what came with the hello, until that has been read.
+	offered *podqueue.Shared
+	// client and stream are nil before the hello, and after the end. A queue's socket has no one client.
 	client *client
 	stream session.Stream
 	// partial is the start of a frame.
@@ -29,6 +33,8 @@ type conn struct {
 	greeting []byte
 	// isWritable and isClosed mean that Ready.Writable and Ready.Closed have it.
 	isWritable, isClosed bool
+	// isHeldBack means that Pod.heldBack has it.
+	isHeldBack bool
 }
 
 // Connected is a new socket.
@@ -81,13 +87,18 @@ func (in *Received) apply(p *Pod) {
 func (p *Pod) handle(c *conn, frame []byte) error {
 	p.ready.Requests++
 	if c.stream == nil {
+		defer p.releaseOffer(c)
 		return p.hello(c, frame)
 	}
 	err := c.stream.Handle(frame)
-	p.releaseEarly(false)
-	// The next request must find its session up to date.
-	p.deliverEvents()
+	p.followRequest()
 	return err
+}
+
+// followRequest sees that the next request finds its session up to date.
+func (p *Pod) followRequest() {
+	p.releaseEarly(false)
+	p.deliverEvents()
 }
 
 func (p *Pod) hello(c *conn, frame []byte) error {
@@ -98,8 +109,12 @@ func (p *Pod) hello(c *conn, frame []byte) error {
 		p.greet(c, cm.ErrInvalid.With("the client speaks protocol version %d, and the agent %d", h.Version, podproto.Version))
 		return nil
 	}
-	if r.Err() != nil || h.Dialect != podproto.Verbs && h.Dialect != podproto.Commands {
+	if r.Err() != nil || !h.Dialect.IsKnown() {
 		return podproto.ErrFrame
+	}
+	if h.Dialect == podproto.Queued {
+		p.greet(c, p.connectQueue(c, &h))
+		return nil
 	}
 	owner, err := p.clientFor(&h, c.process)
 	if err == nil {
@@ -151,13 +166,32 @@ func (p *Pod) Write(id ConnID, write func(ConnID, []byte) int) {
 	if len(c.greeting) > 0 || c.stream == nil {
 		return
 	}
-	// Listening is not done until the kernel's CM listens too, which marks the socket again.
-	if p.kernel.bridge.Starting(c.client.owner) {
+	// Listening is not done until the kernel's CM listens too.
+	if p.kernel.bridge.Starting(c.stream.Owner()) {
+		p.holdBack(c)
 		return
 	}
 	if output := c.stream.Output(); len(output) > 0 {
 		c.stream.Wrote(write(id, output))
 	}
+}
+
+func (p *Pod) holdBack(c *conn) {
+	if !c.isHeldBack {
+		c.isHeldBack = true
+		p.heldBack = append(p.heldBack, c)
+	}
+}
+
+// retryHeldBack has Write look again at the replies about a client.
+func (p *Pod) retryHeldBack(owner cep.Owner) {
+	p.heldBack = slices.DeleteFunc(p.heldBack, func(c *conn) bool {
+		c.isHeldBack = !c.isClosed && c.stream.Owner() != owner
+		if !c.isHeldBack && !c.isClosed {
+			p.markWritable(c)
+		}
+		return !c.isHeldBack
+	})
 }
 
 // Disconnected says that the client has closed a socket.
@@ -184,9 +218,12 @@ func (p *Pod) closeConn(c *conn) {
 	}
 	c.isClosed = true
 	p.ready.Closed = append(p.ready.Closed, c.id)
-	if c.client != nil {
+	p.releaseOffer(c)
+	if c.stream != nil {
 		c.stream.Close()
-		c.client.conns = slices.DeleteFunc(c.client.conns, func(other *conn) bool { return other == c })
-		c.client, c.stream = nil, nil
 	}
+	if c.client != nil {
+		c.client.conns = slices.DeleteFunc(c.client.conns, func(other *conn) bool { return other == c })
+	}
+	c.client, c.stream = nil, nil
 }

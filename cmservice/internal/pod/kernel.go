@@ -120,13 +120,7 @@ func (k *kernelCM) Screen(d *cep.Datagram) bool {
 	return !held
 }
 
-func (k *kernelCM) Listening(owner cep.Owner) {
-	if c := k.pod.clients[owner]; c != nil {
-		for _, socket := range c.conns {
-			k.pod.markWritable(socket)
-		}
-	}
-}
+func (k *kernelCM) Listening(owner cep.Owner) { k.pod.retryHeldBack(owner) }
 
 func (k *kernelCM) Joined(group kernelcm.GroupID, route cm.Route, qkey mad.QKey, err error) {
 	if err != nil {

@@ -18,6 +18,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/native"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/queued"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/rdmacm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -71,6 +72,7 @@ type Pod struct {
 	kernel *kernelCM
 	native *native.Server
 	rdmacm *rdmacm.Server
+	queued *queued.Server
 	// delivered and dispatched count those of cep's events and datagrams that have been passed on.
 	delivered, dispatched int
 
@@ -85,6 +87,8 @@ type Pod struct {
 	conns   map[ConnID]*conn
 	clients map[cep.Owner]*client
 	byToken map[podproto.Token]*client
+	// heldBack have a reply that waits for the kernel's CM to listen.
+	heldBack []*conn
 	// evicted has why the last few clients were closed, for when they come back.
 	evicted   []eviction
 	lastOwner cep.Owner
@@ -102,9 +106,11 @@ type Pod struct {
 	shrinkDue bool
 	// mostHeld is the most endpoints and IDs that the pod has had since it last shrank.
 	mostHeld int
-	overhead Overhead
-	timers   [numTimers]cep.Time
-	scratch  []byte
+	// hasPlenty means that the quotas were far away at the end of the last turn.
+	hasPlenty bool
+	overhead  Overhead
+	timers    [numTimers]cep.Time
+	scratch   []byte
 }
 
 // New makes a core without scopes.
@@ -123,9 +129,10 @@ func New(cfg Config) *Pod {
 	limits.OthersQueueTime = cfg.Budget.OthersQueueTime
 	p.cm = cep.New(limits, cfg.Rand)
 	p.kernel = newKernelCM(p)
-	p.ids = ucma.New(ucma.Config{MaxIDs: limits.MaxEndpoints, V6Only: cfg.V6Only}, p.cm, &p.ports, host{p}, cfg.Rand)
+	p.ids = ucma.New(ucma.Config{MaxIDs: limits.MaxEndpoints, MaxOwnEvents: cfg.MaxUnread / 2, V6Only: cfg.V6Only}, p.cm, &p.ports, host{p}, cfg.Rand)
 	p.native = native.NewServer(p.cm, &p.ports, host{p})
 	p.rdmacm = rdmacm.NewServer(p.ids, host{p})
+	p.queued = queued.NewServer(p.ids, host{p})
 	return p
 }
 

@@ -16,7 +16,7 @@ type NewPolicy struct{ Judge *policy.Judge }
 
 func (in NewPolicy) apply(p *Pod) {
 	p.cfg.Policy = in.Judge
-	p.routes.Forget() // a route's partition can come from the policy
+	p.forgetRoutes() // a route's partition can come from the policy
 	p.startPolicyPass()
 }
 

@@ -47,14 +47,14 @@ func (p *Pod) footprint() int {
 		_, held := s.peers.Footprint()
 		size += held
 	}
-	size += p.cm.Footprint() + p.ids.Footprint() + p.ports.Footprint() + p.native.Footprint()
+	size += p.cm.Footprint() + p.ids.Footprint() + p.ports.Footprint() + p.native.Footprint() + p.queued.Footprint()
 	size += len(p.conns)*eachConn + len(p.clients)*eachClient + p.kernel.bridge.Connections()*eachKernelID
 	return size + p.cacheFootprint() + p.overhead.Memory
 }
 
-// descriptors has one for each client's socket, and one for each keeper's file in the kernel's CM.
+// descriptors has one for each client's socket, each queue's sender, and each keeper's file in the kernel's CM.
 func (p *Pod) descriptors() int {
-	count := p.overhead.Descriptors + len(p.conns)
+	count := p.overhead.Descriptors + len(p.conns) + p.queued.Queues()
 	if p.kernel.active {
 		count += len(p.kernel.keepers)
 	}
@@ -148,6 +148,10 @@ func (p *Pod) checkUnread() error {
 
 // evictSlowestClient closes the client that is furthest behind, if the pod keeps too much for them.
 func (p *Pod) evictSlowestClient() bool {
+	if p.checkUnread() == nil {
+		return false
+	}
+	p.queued.CollectTaken()
 	err := p.checkUnread()
 	if err == nil || len(p.clients) == 0 {
 		return false

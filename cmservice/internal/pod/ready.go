@@ -12,6 +12,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
 // Ready is the work that the inputs so far have left for the caller, who must do it in
@@ -25,9 +26,12 @@ type Ready struct {
 	KernelOps []kernelcm.Op
 	// Links come after Packets, so that a scope's last DREQs still have their port.
 	Links []LinkChange
+	// SendEvents comes next.
 	// Writable have output, for Write. Closed are to be closed after that.
 	Writable, Closed []ConnID
 	Signals          []Signal
+	// Released are no longer the core's.
+	Released []*podqueue.Shared
 	// Checks are clients without a socket. Answer with EventSocketGone for each that has no event socket either.
 	Checks []podproto.Token
 	// Answer each of LookUps with Resolved.
@@ -77,7 +81,7 @@ type StalePath struct {
 // HasReady reports whether there has been an input since Advance.
 func (p *Pod) HasReady() bool { return p.stepped }
 
-// Ready ends the turn. Only Write and Advance may follow it.
+// Ready ends the turn. Only SendEvents, Write and Advance may follow it.
 func (p *Pod) Ready() *Ready {
 	p.passOnAll()
 	p.collectEndings()
@@ -90,6 +94,10 @@ func (p *Pod) Ready() *Ready {
 		c.flush()
 	}
 	p.dirty = emptied(p.dirty)
+	if p.queued.Queues() > 0 {
+		p.followPlenty()
+		p.queued.Flush()
+	}
 	p.ready.KernelOps = p.kernel.bridge.TakeOps()
 	p.armPeerTimer()
 	p.followMemory()

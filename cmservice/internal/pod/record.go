@@ -139,6 +139,7 @@ func (p *Pod) saveAll(pause func() bool) bool {
 	for _, s := range p.scopes {
 		p.saveScope(s)
 	}
+	p.queued.SaveAll()
 	for _, c := range p.clients {
 		c.session.SaveAll()
 		if !pause() {

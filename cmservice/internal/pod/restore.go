@@ -24,6 +24,9 @@ func (p *Pod) Restore(now cep.Time, saved *journal.Records) error {
 			p.records.Store(journal.Scope, port, nil)
 		}
 	}
+	if err := p.queued.Restore(saved); err != nil {
+		return err
+	}
 	if err := p.restoreClients(saved); err != nil {
 		return err
 	}
@@ -38,6 +41,7 @@ func (p *Pod) Restore(now cep.Time, saved *journal.Records) error {
 	if err := p.ids.Restore(saved); err != nil {
 		return err
 	}
+	p.queued.SkipPromisedNumbers()
 	p.deliverEvents()
 	p.ids.Relisten()
 	p.resumeClosing()
@@ -54,8 +58,8 @@ func (p *Pod) restoreClients(saved *journal.Records) error {
 		var record session.Record
 		c, owner := codec.Reader(saved[journal.Session][key]), cep.Owner(key)
 		record.Walk(&c)
-		known := record.Dialect == podproto.Verbs || record.Dialect == podproto.Commands
-		if c.Err() != nil || !known || owner <= p.lastOwner || p.byToken[record.Token] != nil {
+		fits := record.Dialect != podproto.Queued || p.queued.Check(&record) == nil
+		if c.Err() != nil || !record.Dialect.IsKnown() || !fits || owner <= p.lastOwner || p.byToken[record.Token] != nil {
 			return fmt.Errorf("client %d is damaged", key)
 		}
 		p.lastOwner = owner

@@ -29,7 +29,13 @@ type Routes interface {
 // RoutesChanged says that a link, an address or a route of the pod has changed.
 type RoutesChanged struct{}
 
-func (RoutesChanged) apply(p *Pod) { p.routes.Forget() }
+func (RoutesChanged) apply(p *Pod) { p.forgetRoutes() }
+
+// forgetRoutes takes back, too, what libraries have been told of the outcome of a command.
+func (p *Pod) forgetRoutes() {
+	p.routes.Forget()
+	p.queued.Revoke()
+}
 
 // Resolved answers one of Ready.LookUps.
 type Resolved struct{ *resolver.Result }

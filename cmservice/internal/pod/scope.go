@@ -168,7 +168,7 @@ func (p *Pod) followDevices() {
 				PortNum: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, Ethernet: l.Ethernet, Addresses: s.addresses()})
 		}
 	}
-	p.routes.Forget()
+	p.forgetRoutes()
 	p.ids.Review()
 }
 

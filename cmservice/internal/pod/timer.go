@@ -18,6 +18,7 @@ const (
 	drainTimer
 	peerTimer
 	shrinkTimer
+	queueTimer
 
 	numTimers
 )
@@ -82,6 +83,8 @@ func (p *Pod) fire(t timer) {
 		p.cm.Watch(p.cfg.PeerTimeout/4, p.cfg.PeerTimeout)
 	case shrinkTimer:
 		p.shrinkDue = true
+	case queueTimer:
+		p.queued.Poll()
 	}
 }
 

@@ -1,6 +1,6 @@
 // Package session is what a pod's core knows of its clients' protocols. A session is
 // one client: a Go program's Client (package native), or one librdmacm event channel
-// (package rdmacm). It outlives its sockets when the agent restarts. Nothing here does I/O.
+// (package queued, or rdmacm for the first release's library). It outlives its sockets when the agent restarts. Nothing here does I/O.
 package session
 
 import (
@@ -19,6 +19,8 @@ type Session interface {
 	// Connect takes a socket whose hello had this position. The session calls
 	// hasOutput whenever the stream has gained something to write.
 	Connect(position uint32, hasOutput func()) (Stream, error)
+	// InUse means that a process which has a socket to the agent holds the session.
+	InUse() bool
 	// EndsWithSocket means that nobody can come back for it once its socket has closed.
 	EndsWithSocket() bool
 	// Deliver takes an event of one of its endpoints. detail explains a timeout.
@@ -37,6 +39,8 @@ type Session interface {
 type Stream interface {
 	// Handle takes a frame. An error means that the client does not speak the protocol.
 	Handle(frame []byte) error
+	// Owner is the session that Output is about.
+	Owner() cep.Owner
 	// Output is what waits to be written, once the journal has the turn's records.
 	Output() []byte
 	// Wrote says how much of Output the socket has taken.
@@ -68,6 +72,11 @@ type Record struct {
 	// An rdmacm session's: the events that the library holds, and all that it has passed on.
 	Prefetched uint8
 	Taken      uint32
+	// A queued session's: its process's queue, its slot there, and whether the process
+	// has closed it. Taken is the number of its first waiting event.
+	Queue    podproto.Token
+	Slot     uint16
+	Released bool
 }
 
 // Walk is the stored format. A change to it needs a new journal version.
@@ -81,7 +90,14 @@ func (r *Record) Walk(c *codec.Coder) {
 	codec.Int(c, &r.Process.PID)
 	codec.Int(c, &r.Process.UID)
 	c.String(&r.Process.Command)
-	codec.Trailing(c, &r.Keeper)
+	if r.Dialect != podproto.Queued {
+		codec.Trailing(c, &r.Keeper)
+		return
+	}
+	codec.Int(c, &r.Keeper)
+	codec.Int(c, &r.Queue)
+	codec.Int(c, &r.Slot)
+	c.Bool(&r.Released)
 }
 
 // Save stores the record. It encodes into scratch, which it returns for the next call.

@@ -18,8 +18,11 @@ type channel struct {
 	queue list.List
 }
 
+// EventSerial grows along a channel's queue.
+type EventSerial uint64
+
 type event struct {
-	serial uint64
+	serial EventSerial
 	// about is the ID that counts the event as its own: for a request, the listener.
 	about *id
 	// place is the event's element of its channel's queue.
@@ -79,9 +82,7 @@ func (s *Space) CloseChannel(owner cep.Owner, limit int) (done bool) {
 func (s *Space) DiscardEvents(owner cep.Owner) {
 	for s.Queued(owner) > 0 {
 		first := s.channels[owner].queue.Front().Value.(*event)
-		for _, e := range s.extract(first.about, everyEvent) {
-			s.host.Store(journal.CMEvent, e.serial, nil)
-		}
+		s.extract(first.about, everyEvent)
 	}
 }
 
@@ -107,7 +108,7 @@ func (s *Space) dequeue(owner cep.Owner) *event {
 	own := s.eventsOf[e.about.number]
 	own[0] = nil
 	s.setEvents(e.about, own[1:])
-	s.host.Store(journal.CMEvent, e.serial, nil)
+	s.host.Store(journal.CMEvent, uint64(e.serial), nil)
 	s.events--
 	e.about.reported++
 	if g := s.groupOf(e); g != nil {
@@ -119,12 +120,14 @@ func (s *Space) dequeue(owner cep.Owner) *event {
 
 func everyEvent(*event) bool { return true }
 
-// extract takes some of an ID's events out of its channel.
+// extract takes some of an ID's events out of its channel, and out of the journal.
 func (s *Space) extract(i *id, which func(*event) bool) (taken []*event) {
 	var kept []*event
 	for _, e := range s.eventsOf[i.number] {
 		if which(e) {
 			s.channels[i.channel].queue.Remove(e.place)
+			s.host.Store(journal.CMEvent, uint64(e.serial), nil)
+			s.host.Removed(i.channel, e.serial)
 			taken = append(taken, e)
 		} else {
 			kept = append(kept, e)

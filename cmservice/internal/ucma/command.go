@@ -8,7 +8,6 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -16,12 +15,14 @@ import (
 // call is one command being run.
 type call struct {
 	channel cep.Owner
-	// in is the command's structure, padded with zeros; out is the room for the response.
-	in  [maxCommand]byte
-	out int
+	// in is the command's structure, of size bytes and padded with zeros; out is the room for the response.
+	in        [maxCommand]byte
+	size, out int
 	// option is what SET_OPTION points at; from is MIGRATE_ID's old channel.
 	option []byte
 	from   cep.Owner
+	// number is what the library has called a new ID, or zero.
+	number IDNumber
 	id     *id
 	result *Result
 }
@@ -40,6 +41,10 @@ type Result struct {
 	Response []byte
 	// Changed is the ID, if any, whose prefetched answers the command has made invalid.
 	Changed IDNumber
+	// Subject is the ID, if any, that the command was about and that still exists.
+	Subject IDNumber
+	// Rule is empty, or lets any new ID queue the same command.
+	Rule []byte
 	// Events and Answers are prefetched, before the program asks;
 	// docs/pod-protocol.md has their form.
 	Events, Answers []byte
@@ -47,7 +52,7 @@ type Result struct {
 
 // Reset empties the result, and keeps its buffers.
 func (r *Result) Reset() {
-	*r = Result{Response: r.Response[:0], Events: r.Events[:0], Answers: r.Answers[:0]}
+	*r = Result{Response: r.Response[:0], Rule: r.Rule[:0], Events: r.Events[:0], Answers: r.Answers[:0]}
 }
 
 const noID = -1
@@ -83,6 +88,9 @@ var commands = [ucmabi.NumCommands]struct {
 	ucmabi.JoinIPMulticast: {44, true, 4, (*Space).joinIP},
 	ucmabi.JoinMulticast:   {16, true, 4, (*Space).joinAny},
 	ucmabi.LeaveMulticast:  {noID, false, 4, (*Space).leave},
+	ucmabi.WriteEvent:      {0, false, 0, (*Space).writeEvent},
+	// As on a kernel from before this command.
+	ucmabi.ResolveIBService: {noID, false, 0, fails(unix.EINVAL)},
 }
 
 func fails(errno unix.Errno) func(*Space, *call) unix.Errno {
@@ -92,29 +100,44 @@ func fails(errno unix.Errno) func(*Space, *call) unix.Errno {
 // Execute runs what a program wrote to a channel. An option's value follows
 // its command; from is the channel that MIGRATE_ID's descriptor stands for.
 func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
+	s.execute(call{channel: channel, from: from, result: r}, written)
+}
+
+// header is the size of what precedes each command.
+const header = 8
+
+func (s *Space) execute(given call, written []byte) {
+	c, r := &s.running, given.result
+	*c = given
 	r.Reset()
-	const header = 8
 	if len(written) < header || ucmabi.Command(le.Uint32(written)) >= ucmabi.NumCommands || header+int(le.Uint16(written[4:])) > len(written) {
 		r.Errno = unix.EINVAL
 		return
 	}
 	cmd, end := ucmabi.Command(le.Uint32(written)), header+int(le.Uint16(written[4:]))
-	c := &s.running
-	*c = call{channel: channel, from: from, out: int(le.Uint16(written[6:])), option: written[end:], result: r}
+	c.size, c.out, c.option = end-header, int(le.Uint16(written[6:])), written[end:]
 	copy(c.in[:], written[header:end])
 	r.Errno = s.run(cmd, c)
 	if r.Errno != 0 {
 		r.Response = r.Response[:0]
 	}
 	r.Response = r.Response[:min(len(r.Response), c.out)]
-	if c.id == nil || cmd == ucmabi.Query || cmd == ucmabi.QueryRoute || cmd == ucmabi.InitQPAttr {
+	// A command on the wrong channel has failed, and the right one keeps its answers.
+	if c.id == nil || c.id.channel != c.channel {
 		return
 	}
-	// A command on the wrong channel fails, and the right one keeps its answers.
-	if c.id.hasPrefetched && c.id.channel == channel {
-		c.id.hasPrefetched, r.Changed = false, c.id.number
-	}
 	if s.ids[c.id.number] == c.id {
+		r.Subject = c.id.number
+	}
+	if cmd == ucmabi.Query || cmd == ucmabi.QueryRoute || cmd == ucmabi.InitQPAttr {
+		return
+	}
+	if c.id.hasPrefetched {
+		r.Changed = c.id.number
+		// An option leaves the library its rules.
+		c.id.hasPrefetched = cmd == ucmabi.SetOption
+	}
+	if r.Subject != 0 {
 		s.save(c.id)
 	}
 }
@@ -151,7 +174,12 @@ func (s *Space) createID(c *call) unix.Errno {
 	default:
 		return unix.EINVAL
 	}
-	c.id = s.newID(c.channel, space, t)
+	switch {
+	case c.number == 0:
+		c.id = s.newID(c.channel, space, t)
+	case s.ids[c.number] == nil:
+		c.id = s.newNumberedID(c.number, c.channel, space, t)
+	}
 	if c.id == nil {
 		return unix.ENOMEM
 	}
@@ -175,6 +203,7 @@ func (s *Space) migrateID(c *call) unix.Errno {
 		return unix.EINVAL
 	}
 	s.migrate(i, c.channel)
+	c.result.Subject = i.number
 	le.PutUint32(c.respond(4), i.reported)
 	return 0
 }
@@ -191,7 +220,6 @@ func (s *Space) migrate(i *id, channel cep.Owner) {
 	}
 	s.save(i)
 	for _, e := range events {
-		s.host.Store(journal.CMEvent, e.serial, nil)
 		s.enqueue(e)
 		if request := s.requestOf(e); request != nil {
 			s.migrate(request, channel)

@@ -14,6 +14,9 @@ import (
 
 func (i *id) effectiveQKey() mad.QKey { return cmp.Or(i.qkey, i.space.Service(0).QKey()) }
 
+// transports has the types of QP that can connect.
+var transports = map[ucmabi.QPType]mad.Transport{ucmabi.QPRC: mad.RC, ucmabi.QPUC: mad.UC, ucmabi.QPXRCInitiator: mad.XRC}
+
 func (s *Space) connect(c *call) unix.Errno {
 	i, p := c.id, parseConnParam(c.in[:], c.in[connParamSize+8:])
 	if !p.valid || i.state != routeResolved {
@@ -29,7 +32,7 @@ func (s *Space) connect(c *call) unix.Errno {
 		if i.qpType == ucmabi.QPUD {
 			return s.cm.Query(h, cm.Query{ServiceID: i.service(&i.dst), Path: i.path, PrivateData: p.PrivateData}, terms)
 		}
-		transport, ok := map[ucmabi.QPType]mad.Transport{ucmabi.QPRC: mad.RC, ucmabi.QPUC: mad.UC, ucmabi.QPXRCInitiator: mad.XRC}[i.qpType]
+		transport, ok := transports[i.qpType]
 		if !ok {
 			return unix.EINVAL
 		}

@@ -42,6 +42,21 @@ func (s *Space) getEvent(c *call) unix.Errno {
 	return 0
 }
 
+// writeEvent queues an event of the program's own. librdmacm reports with one, too,
+// that rdma_resolve_addrinfo has finished.
+func (s *Space) writeEvent(c *call) unix.Errno {
+	const kindAt, statusAt, argumentAt = 8, 12, 16
+	kind := ucmabi.Event(c.u32(kindAt))
+	switch {
+	case kind != ucmabi.User && kind != ucmabi.Internal, c.id.uid == 0:
+		return unix.EINVAL
+	case s.events >= s.cfg.MaxOwnEvents:
+		return unix.ENOMEM
+	}
+	s.report(c.id, kind, int32(c.u32(statusAt)), func(e *eventBytes) { copy(e[eventParam:], c.in[argumentAt:argumentAt+8]) })
+	return 0
+}
+
 // Deliver turns an event of cep into what Linux would report, if anything.
 func (s *Space) Deliver(ev *cm.Event) {
 	if ev.Listener != 0 {
@@ -125,9 +140,11 @@ func (s *Space) resolution(i *id, ev *cm.Event) {
 	}
 }
 
+var passiveTypes = map[mad.Transport]ucmabi.QPType{mad.RC: ucmabi.QPRC, mad.UC: ucmabi.QPUC, mad.XRC: ucmabi.QPXRCTarget, mad.UD: ucmabi.QPUD}
+
 func (s *Space) newRequest(ev *cm.Event) {
 	l := s.withHandle(ev.Listener)
-	t := map[mad.Transport]ucmabi.QPType{mad.RC: ucmabi.QPRC, mad.UC: ucmabi.QPUC, mad.XRC: ucmabi.QPXRCTarget, mad.UD: ucmabi.QPUD}[ev.Info.Transport]
+	t := passiveTypes[ev.Info.Transport]
 	var i *id
 	if l != nil && (l.qpType == t || l.qpType == 0) && (l.src.family == unix.AF_IB || ev.Info.Local.IsValid()) {
 		i = s.newID(l.channel, l.space, t)

@@ -49,6 +49,8 @@ func (*loopback) Terms(*cm.Path) cep.Terms                         { return cep.
 func (*loopback) HasRoom() bool                                    { return true }
 func (*loopback) StartExpecting(cep.Owner, mad.ServiceID)          {}
 func (*loopback) StopExpecting(mad.ServiceID)                      {}
+func (*loopback) WouldConnect(*cep.Admission) bool                 { return true }
+func (*loopback) Removed(cep.Owner, EventSerial)                   {}
 func (*loopback) Pending(cep.Owner)                                {}
 func (*loopback) Invalidate(cep.Owner)                             {}
 func (*loopback) Leave(GroupNumber)                                {}

@@ -148,9 +148,7 @@ func (s *Space) leave(c *call) unix.Errno {
 	case g.id.channel != c.channel:
 		return unix.EINVAL
 	}
-	for _, e := range s.extract(g.id, func(e *event) bool { return s.groupOf(e) == g }) {
-		s.host.Store(journal.CMEvent, e.serial, nil)
-	}
+	s.extract(g.id, func(e *event) bool { return s.groupOf(e) == g })
 	s.removeGroup(g)
 	le.PutUint32(c.respond(4), g.reported)
 	return 0

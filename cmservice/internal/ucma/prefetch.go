@@ -36,7 +36,7 @@ var (
 	toInit          = question{ucmabi.InitQPAttr, ucmabi.StateInit}
 	toRTR, toRTS    = question{ucmabi.InitQPAttr, ucmabi.StateRTR}, question{ucmabi.InitQPAttr, ucmabi.StateRTS}
 
-	questionsAfter = [ucmabi.TimeWaitExit + 1][]question{
+	questionsAfter = [ucmabi.NumEvents][]question{
 		ucmabi.AddrResolved:    {addr, gid, toInit},
 		ucmabi.RouteResolved:   {path, toInit},
 		ucmabi.ConnectRequest:  {addr, gid, path, toInit, toRTR, toRTS},
@@ -66,7 +66,11 @@ func (s *Space) Prefetch(channel cep.Owner, prefetched int, r *Result) int {
 // Taken says that the program has had the first events of a channel.
 func (s *Space) Taken(channel cep.Owner, count int) {
 	for range min(count, s.Queued(channel)) {
-		s.save(s.dequeue(channel).about)
+		e := s.dequeue(channel)
+		s.save(e.about)
+		if request := s.requestOf(e); request != nil {
+			s.cm.Claim(request.handle)
+		}
 	}
 }
 
@@ -88,6 +92,12 @@ func (s *Space) prepareEvent(e *event, r *Result) {
 func (s *Space) prefetchAnswers(i *id, questions []question, r *Result) {
 	b := le.AppendUint32(le.AppendUint32(r.Answers, uint32(i.number)), 0)
 	start := len(b)
+	b = s.appendAnswers(b, i, questions)
+	le.PutUint32(b[start-4:], uint32(len(b)-start))
+	r.Answers, i.hasPrefetched = b, true
+}
+
+func (s *Space) appendAnswers(b []byte, i *id, questions []question) []byte {
 	for _, q := range questions {
 		c := &s.asking
 		c.id, c.out, c.result = i, math.MaxUint16, &s.answer
@@ -97,8 +107,7 @@ func (s *Space) prefetchAnswers(i *id, questions []question, r *Result) {
 			b = append(le.AppendUint32(b, uint32(len(s.answer.Response))), s.answer.Response...)
 		}
 	}
-	le.PutUint32(b[start-4:], uint32(len(b)-start))
-	r.Answers, i.hasPrefetched = b, true
+	return b
 }
 
 // invalidate follows a change to an ID that no command made.

@@ -69,21 +69,21 @@ func (i *id) gids(d *Device) (local, remote mad.GID) {
 }
 
 func (s *Space) queryPath(c *call) unix.Errno {
-	const header = 8
+	const countSize = 8
 	i, d := c.id, s.device(c.id)
-	if c.out < header {
+	if c.out < countSize {
 		return unix.ENOSPC
 	}
 	if !i.hasPath() || d == nil {
-		c.respond(header)
+		c.respond(countSize)
 		return 0
 	}
 	r := i.path.Record()
 	r.PKey = d.visiblePKey()
-	b, record := c.respond(header+pathDataSize), r.Bytes()
+	b, record := c.respond(countSize+pathDataSize), r.Bytes()
 	le.PutUint32(b, 1)
-	le.PutUint32(b[header:], ucmabi.PrimaryPath)
-	copy(b[header+8:], record[:])
+	le.PutUint32(b[countSize:], ucmabi.PrimaryPath)
+	copy(b[countSize+8:], record[:])
 	return 0
 }
 

@@ -47,7 +47,7 @@ func (s *Space) saveEvent(e *event) {
 	codec.Int(&c, &e.about.number)
 	c.Padded(e.bytes[:])
 	s.scratch = c.Buf
-	s.host.Store(journal.CMEvent, e.serial, c.Buf)
+	s.host.Store(journal.CMEvent, uint64(e.serial), c.Buf)
 }
 
 // SaveAll stores every record again. The space may change while pause runs;
@@ -96,10 +96,10 @@ func (s *Space) Restore(records *journal.Records) error {
 	}
 	for _, serial := range slices.Sorted(maps.Keys(records[journal.CMEvent])) {
 		var about IDNumber
-		e, c := &event{serial: serial}, codec.Reader(records[journal.CMEvent][serial])
+		e, c := &event{serial: EventSerial(serial)}, codec.Reader(records[journal.CMEvent][serial])
 		codec.Int(&c, &about)
 		c.Padded(e.bytes[:])
-		e.about, s.serial = s.ids[about], serial
+		e.about, s.serial = s.ids[about], e.serial
 		if e.about == nil || c.Err() != nil {
 			return fmt.Errorf("librdmacm event %d is damaged", serial)
 		}

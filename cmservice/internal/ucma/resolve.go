@@ -22,7 +22,12 @@ func (s *Space) resolveIP(c *call) unix.Errno {
 	if src.family == 0 && le.Uint16(c.in[:]) != 0 {
 		return unix.EINVAL
 	}
-	return s.resolve(c.id, src, parseSockaddr(c.in[28:56]), c.u32(60))
+	dst, wasNew := parseSockaddr(c.in[28:56]), c.id.state == idle
+	errno := s.resolve(c.id, src, dst, c.u32(60))
+	if errno == 0 && wasNew {
+		c.allowSameResolve(ucmabi.ResolveIP, addressAt{0, &src}, addressAt{28, &dst}, span{})
+	}
+	return errno
 }
 
 func (s *Space) resolveAny(c *call) unix.Errno {
@@ -31,7 +36,12 @@ func (s *Space) resolveAny(c *call) unix.Errno {
 	if c.u32(12) != 0 || srcSize != 0 && srcSize != sizeOfFamily(src.family) || dstSize != sizeOfFamily(dst.family) {
 		return unix.EINVAL
 	}
-	return s.resolve(c.id, src, dst, c.u32(4))
+	wasNew := c.id.state == idle
+	errno := s.resolve(c.id, src, dst, c.u32(4))
+	if errno == 0 && wasNew {
+		c.allowSameResolve(ucmabi.ResolveAddr, addressAt{16, &src}, addressAt{144, &dst}, span{8, 8})
+	}
+	return errno
 }
 
 func (s *Space) resolve(i *id, src, dst sockaddr, timeoutMS uint32) unix.Errno {

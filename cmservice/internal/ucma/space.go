@@ -40,6 +40,8 @@ type Host interface {
 	ServiceLevel(port cep.PortID, source netip.Addr, class uint8) uint8
 	// HasRoom reports whether the node has memory for one more of the pod's IDs.
 	HasRoom() bool
+	// WouldConnect reports whether policy allows a request now, and the quotas have room to spare.
+	WouldConnect(*cep.Admission) bool
 	// Terms gives the agent's part of a request over a path.
 	Terms(*cm.Path) cep.Terms
 	// StartExpecting says that a channel may listen on a service at any moment, and
@@ -48,6 +50,8 @@ type Host interface {
 	StopExpecting(mad.ServiceID)
 	// Pending says that a channel's queue has gained an event.
 	Pending(cep.Owner)
+	// Removed says that an event has left a channel's queue without being taken.
+	Removed(cep.Owner, EventSerial)
 	// Invalidate says that answers prefetched for a channel no longer hold.
 	Invalidate(cep.Owner)
 	// Join starts a multicast join, whose outcome comes to Joined. Leave ends it, and
@@ -62,6 +66,8 @@ type Host interface {
 // Config has a pod's limits and defaults.
 type Config struct {
 	MaxIDs int
+	// MaxOwnEvents is how many events may wait when a program adds one of its own.
+	MaxOwnEvents int
 	// V6Only is the namespace's net.ipv6.bindv6only.
 	V6Only bool
 }
@@ -146,7 +152,7 @@ type Space struct {
 	chosenPorts map[mad.ServiceID]IDNumber
 	events      int
 	nextID      IDNumber
-	serial      uint64
+	serial      EventSerial
 
 	scratch         []byte
 	running, asking call
@@ -181,14 +187,31 @@ func (s *Space) Shrink() {
 }
 
 func (s *Space) newID(channel cep.Owner, space mad.PortSpace, t ucmabi.QPType) *id {
-	if len(s.ids) >= s.cfg.MaxIDs || !s.host.HasRoom() {
+	if !s.hasRoom() {
 		return nil
 	}
-	s.nextID++
-	for s.nextID == 0 || s.ids[s.nextID] != nil {
+	return s.newNumberedID(s.ReserveNumbers(1), channel, space, t)
+}
+
+func (s *Space) hasRoom() bool { return len(s.ids) < s.cfg.MaxIDs && s.host.HasRoom() }
+
+// ReserveNumbers returns the first of so many numbers in a row that no ID has, and that
+// it gives to no other until the numbers wrap around.
+func (s *Space) ReserveNumbers(count int) IDNumber {
+	for free := 0; free < count; free++ {
 		s.nextID++
+		if s.nextID == 0 || s.ids[s.nextID] != nil {
+			free = -1
+		}
 	}
-	i := &id{number: s.nextID, channel: channel, space: space, qpType: t, psn: max(mad.PSN(s.rand.Uint64())&mad.MaxPSN, 1)}
+	return s.nextID - IDNumber(count-1)
+}
+
+// SkipNumbers keeps the last agent's reservations, which end at last.
+func (s *Space) SkipNumbers(last IDNumber) { s.nextID = max(s.nextID, last) }
+
+func (s *Space) newNumberedID(number IDNumber, channel cep.Owner, space mad.PortSpace, t ucmabi.QPType) *id {
+	i := &id{number: number, channel: channel, space: space, qpType: t, psn: max(mad.PSN(s.rand.Uint64())&mad.MaxPSN, 1)}
 	s.addID(i)
 	return i
 }
@@ -239,7 +262,6 @@ func (s *Space) detach(i *id) {
 
 func (s *Space) destroy(i *id) {
 	for _, e := range s.extract(i, everyEvent) {
-		s.host.Store(journal.CMEvent, e.serial, nil)
 		// Nobody will ever hear of a request that the listener had not reported.
 		if request := s.requestOf(e); request != nil {
 			s.destroy(request)

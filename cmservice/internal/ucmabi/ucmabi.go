@@ -32,12 +32,14 @@ const (
 	Bind
 	ResolveAddr
 	JoinMulticast
+	ResolveIBService
+	WriteEvent
 	NumCommands
 )
 
 var commandNames = [NumCommands]string{"CREATE_ID", "DESTROY_ID", "BIND_IP", "RESOLVE_IP", "RESOLVE_ROUTE", "QUERY_ROUTE", "CONNECT", "LISTEN",
 	"ACCEPT", "REJECT", "DISCONNECT", "INIT_QP_ATTR", "GET_EVENT", "GET_OPTION", "SET_OPTION", "NOTIFY", "JOIN_IP_MCAST", "LEAVE_MCAST",
-	"MIGRATE_ID", "QUERY", "BIND", "RESOLVE_ADDR", "JOIN_MCAST"}
+	"MIGRATE_ID", "QUERY", "BIND", "RESOLVE_ADDR", "JOIN_MCAST", "RESOLVE_IB_SERVICE", "WRITE_CM_EVENT"}
 
 func (c Command) String() string {
 	if c < NumCommands {
@@ -67,6 +69,12 @@ const (
 	MulticastError
 	AddrChange
 	TimeWaitExit
+	AddrInfoResolved
+	AddrInfoError
+	// User and Internal are those that WriteEvent takes.
+	User
+	Internal
+	NumEvents
 )
 
 // QPType is libibverbs' enumeration.

@@ -14,7 +14,10 @@ import (
 
 // client is a client's socket. Its descriptor is its pod.ConnID.
 type client struct {
-	fd int
+	fd  int
+	pid int32
+	// hasSpoken means that its first bytes have been read.
+	hasSpoken bool
 	// full means that a write has found no room, and paused that the pod is over its rate.
 	full, paused bool
 }
@@ -48,13 +51,14 @@ func processAt(fd int) nodeapi.Process {
 }
 
 func (w *Worker) welcomeClient(fd int) {
-	c := &client{fd: fd}
+	process := processAt(fd)
+	c := &client{fd: fd, pid: process.PID}
 	if w.poller.watchFor(fd, c.events(), func(events uint32) { w.serveClient(c, events) }) != nil {
 		_ = unix.Close(fd)
 		return
 	}
 	w.sockets.clients[pod.ConnID(fd)] = c
-	w.step(pod.Connected{Conn: pod.ConnID(fd), Process: processAt(fd)})
+	w.step(pod.Connected{Conn: pod.ConnID(fd), Process: process})
 }
 
 func (w *Worker) serveClient(c *client, events uint32) {
@@ -70,7 +74,7 @@ func (w *Worker) serveClient(c *client, events uint32) {
 	}
 	buffer := readBuffers.Get().(*readBuffer)
 	defer readBuffers.Put(buffer)
-	switch n, errno := rawRead(c.fd, buffer.bytes[:]); {
+	switch n, errno := w.readClient(c, buffer.bytes[:]); {
 	case errno == unix.EAGAIN || errno == unix.EINTR:
 	case errno != 0 || n == 0:
 		w.step(pod.Disconnected(id))
@@ -80,6 +84,13 @@ func (w *Worker) serveClient(c *client, events uint32) {
 		buffer.input = pod.Received{Conn: id, Bytes: buffer.bytes[:n]}
 		w.step(&buffer.input)
 	}
+}
+
+func (w *Worker) readClient(c *client, b []byte) (int, unix.Errno) {
+	if !c.hasSpoken {
+		return w.readFirst(c, b)
+	}
+	return rawRead(c.fd, b)
 }
 
 // writeClient leaves an error other than a full socket to show at the next read.

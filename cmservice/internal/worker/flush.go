@@ -7,6 +7,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
 // World is all that a core's work acts on: a Worker's files, or a simulation. Where an
@@ -17,6 +18,8 @@ type World interface {
 	Send([]pod.Packet) []pod.Input
 	Submit([]kernelcm.Op) []pod.Input
 	ChangeLink(pod.LinkChange) []pod.Input
+	Deliver(*podqueue.Delivery) (sent int, gone bool)
+	Release(*podqueue.Shared)
 	// Write returns how much the socket has taken.
 	Write(pod.ConnID, []byte) int
 	Close(pod.ConnID)
@@ -40,11 +43,15 @@ func Flush(core *pod.Pod, now cep.Time, world World) {
 		for _, change := range r.Links {
 			answers = append(answers, world.ChangeLink(change)...)
 		}
+		core.SendEvents(world.Deliver)
 		for _, id := range r.Writable {
 			core.Write(id, world.Write)
 		}
 		for _, id := range r.Closed {
 			world.Close(id)
+		}
+		for _, shared := range r.Released {
+			world.Release(shared)
 		}
 		for _, signal := range r.Signals {
 			world.Signal(signal)

@@ -39,6 +39,7 @@ func (w *Worker) Restore(attachments []*record.Attachment, shared *journal.Recor
 		w.log.Error("the journal was not read whole", zap.Error(damage))
 	}
 	w.store.mode = mode
+	w.recoverQueues()
 	w.flush()
 	_ = w.listen() // it keeps trying, and SocketProblem has it
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
 const socketFlags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
@@ -30,6 +31,7 @@ type sockets struct {
 	retrying bool
 
 	clients map[pod.ConnID]*client
+	shared  map[*podqueue.Shared]*sharedFiles
 	// apiConns counts the inspection connections, and apiMemory what is set aside for them.
 	apiConns, apiMemory int
 }
@@ -37,7 +39,7 @@ type sockets struct {
 func (w *Worker) openSockets() (v6Only bool, err error) {
 	s := &w.sockets
 	s.listener, s.apiListener, s.signals, s.changes = -1, -1, -1, -1
-	s.clients = map[pod.ConnID]*client{}
+	s.clients, s.shared = map[pod.ConnID]*client{}, map[*podqueue.Shared]*sharedFiles{}
 	err = w.ns.Do(func() (err error) {
 		setting, _ := os.ReadFile("/proc/sys/net/ipv6/bindv6only")
 		v6Only = bytes.HasPrefix(setting, []byte("1"))
@@ -77,6 +79,9 @@ func (w *Worker) closeSockets() {
 	s := &w.sockets
 	for id := range s.clients {
 		w.closeClient(id)
+	}
+	for shared := range s.shared {
+		w.release(shared)
 	}
 	for _, fd := range []*int{&s.listener, &s.apiListener, &s.signals, &s.changes} {
 		w.discard(fd)

@@ -169,6 +169,10 @@ func (w *Worker) turn() {
 	ready := w.poller.wait(w.timeout())
 	w.now = w.node.Clock.Now()
 	w.turnBegan.Store(int64(w.now))
+	// What was queued is older than anything that another process has sent since.
+	if w.core.HasQueued() && !w.isOverRate() {
+		w.step(pod.ReadQueues{})
+	}
 	w.poller.dispatch(ready)
 	w.runPosted()
 	w.readInbox()
@@ -182,6 +186,9 @@ func (w *Worker) turn() {
 
 func (w *Worker) timeout() time.Duration {
 	deadline := min(w.core.Deadline(), w.store.deadline())
+	if w.core.HasQueued() {
+		deadline = min(deadline, w.meter.paidUntil-burst)
+	}
 	if deadline == cep.Never {
 		return forever
 	}

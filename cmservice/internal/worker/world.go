@@ -14,6 +14,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
 // world is the real World.
@@ -25,6 +26,10 @@ func (o world) Write(id pod.ConnID, b []byte) int            { return o.worker.w
 func (o world) Close(id pod.ConnID)                          { o.worker.closeClient(id) }
 func (o world) Signal(s pod.Signal)                          { o.worker.signal(s) }
 func (o world) HasEventSocket(token podproto.Token) bool     { return o.worker.hasEventSocket(token) }
+
+func (o world) Release(shared *podqueue.Shared) { o.worker.release(shared) }
+
+func (o world) Deliver(d *podqueue.Delivery) (sent int, gone bool) { return o.worker.deliver(d) }
 
 func (o world) Publish(changes []pod.IDChange) {
 	for _, c := range changes {

@@ -39,6 +39,9 @@ func (s *Session) Connect(received uint32, hasOutput func()) (session.Stream, er
 	return stream{s}, nil
 }
 
+// InUse implements session.Session.
+func (s *Session) InUse() bool { return s.hasOutput != nil }
+
 // EndsWithSocket is true: a Go client closes its socket only to end the session.
 func (*Session) EndsWithSocket() bool { return true }
 
@@ -132,6 +135,7 @@ func (s *Session) Close() {
 type stream struct{ session *Session }
 
 func (s stream) Handle(frame []byte) error { return s.session.handle(frame) }
+func (s stream) Owner() cep.Owner          { return s.session.owner }
 func (s stream) Output() []byte            { return s.session.frames.bytes[s.session.frames.written:] }
 func (s stream) Wrote(n int)               { s.session.frames.written += n }
 func (s stream) Close()                    { s.session.hasOutput = nil }

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
@@ -23,8 +24,9 @@ type processConn struct {
 	invalidated bool
 }
 
-func (c *processConn) Output() []byte { return c.out }
-func (c *processConn) Wrote(n int)    { c.out = c.out[:copy(c.out, c.out[n:])] }
+func (c *processConn) Owner() cep.Owner { return c.session.owner }
+func (c *processConn) Output() []byte   { return c.out }
+func (c *processConn) Wrote(n int)      { c.out = c.out[:copy(c.out, c.out[n:])] }
 
 func (c *processConn) Close() {
 	s := c.session

@@ -1,5 +1,6 @@
-// Package rdmacm serves the preload library, which passes on what librdmacm writes to
-// its device. Package ucma runs those commands; this one has their framing, their
+// Package rdmacm serves the first release's preload library, which a running program keeps
+// through an upgrade. It passes on what librdmacm writes to its device, one command at a time.
+// Package ucma runs those commands; this one has their framing, their
 // replay after a restart, and the events that the library fetches ahead of the program.
 // docs/pod-protocol.md describes it. It does no I/O.
 package rdmacm

@@ -53,6 +53,9 @@ func (s *Session) Connect(number uint32, hasOutput func()) (session.Stream, erro
 	return c, nil
 }
 
+// InUse implements session.Session.
+func (s *Session) InUse() bool { return len(s.conns) > 0 }
+
 // EndsWithSocket is false: a forked child may have the channel, and no socket yet.
 func (*Session) EndsWithSocket() bool { return false }
 

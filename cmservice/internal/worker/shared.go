@@ -1,0 +1,149 @@
+package worker
+
+import (
+	"errors"
+	"unsafe"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
+)
+
+// sharedFiles is the worker's side of a podqueue.Shared.
+type sharedFiles struct {
+	mapping []byte
+	sender  int
+	// room is the last podqueue.Delivery.Room that the sender was given.
+	room int
+}
+
+// mapMemory takes only what cannot fault later: ordinary memory, which cannot shrink.
+func mapMemory(fd int) ([]byte, error) {
+	// Only a memfd has seals, so no other file system gets to answer the calls that follow.
+	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
+	if err != nil || seals&unix.F_SEAL_SHRINK == 0 {
+		return nil, errors.New("its memory is not sealed against shrinking")
+	}
+	var file unix.Stat_t
+	var system unix.Statfs_t
+	if unix.Fstat(fd, &file) != nil || unix.Fstatfs(fd, &system) != nil || file.Size < int64(podqueue.Size) || system.Type != unix.TMPFS_MAGIC {
+		return nil, errors.New("its memory is too small, or is of huge pages")
+	}
+	return unix.Mmap(fd, 0, podqueue.Size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+}
+
+func isDatagramSocket(fd int) bool {
+	family, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DOMAIN)
+	kind, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE)
+	return family == unix.AF_UNIX && kind == unix.SOCK_DGRAM
+}
+
+// share takes over two descriptors from the pod. It returns nil if they will not do.
+func (w *Worker) share(sender, memory int, recoverable bool) *podqueue.Shared {
+	defer unix.Close(memory)
+	mapping, err := []byte(nil), errors.New("its sender is not a datagram socket")
+	if isDatagramSocket(sender) {
+		mapping, err = mapMemory(memory)
+	}
+	if err != nil {
+		w.log.Debug("cannot use a client's queue", zap.Error(err))
+		_ = unix.Close(sender)
+		return nil
+	}
+	shared := &podqueue.Shared{Memory: podqueue.At(mapping), Recoverable: recoverable}
+	w.sockets.shared[shared] = &sharedFiles{mapping: mapping, sender: sender}
+	return shared
+}
+
+func (w *Worker) release(shared *podqueue.Shared) {
+	files := w.sockets.shared[shared]
+	delete(w.sockets.shared, shared)
+	_ = unix.Munmap(files.mapping)
+	_ = unix.Close(files.sender)
+}
+
+// readFirst reads a client's first bytes, which the preload library's sender and memory come with.
+func (w *Worker) readFirst(c *client, b []byte) (int, unix.Errno) {
+	control := make([]byte, unix.CmsgSpace(2*4))
+	n, controlSize, _, _, err := unix.Recvmsg(c.fd, b, control, unix.MSG_CMSG_CLOEXEC)
+	if errno, failed := errors.AsType[unix.Errno](err); failed {
+		return 0, errno
+	}
+	c.hasSpoken = true
+	var fds []int
+	if headers, _ := unix.ParseSocketControlMessage(control[:controlSize]); len(headers) > 0 {
+		fds, _ = unix.ParseUnixRights(&headers[0])
+	}
+	if len(fds) != 2 {
+		for _, fd := range fds {
+			_ = unix.Close(fd)
+		}
+		return n, 0
+	}
+	if shared := w.share(fds[0], fds[1], borrow.PossibleFrom(c.pid)); shared != nil {
+		w.step(pod.Offered{Conn: pod.ConnID(c.fd), Shared: shared})
+	}
+	return n, 0
+}
+
+// recoverQueues takes back what the pod's processes had shared with the last agent.
+func (w *Worker) recoverQueues() {
+	var wanted []borrow.Wanted
+	for token, process := range w.core.MissingQueues() {
+		wanted = append(wanted, borrow.Wanted{Token: token, PID: process.PID})
+	}
+	if len(wanted) == 0 {
+		return
+	}
+	var found map[podproto.Token]borrow.Found
+	err := w.ns.Do(func() error {
+		found = borrow.Sockets(wanted)
+		return nil
+	})
+	if err != nil {
+		w.log.Warn("cannot look for the queues of the pod's programs", zap.Error(err))
+	}
+	for token, files := range found {
+		if shared := w.share(files.Socket, files.Memory, true); shared != nil {
+			w.step(pod.Recovered{Queue: token, Shared: shared})
+		}
+	}
+}
+
+// message is the kernel's struct mmsghdr.
+type message struct {
+	unix.Msghdr
+	length uint32
+}
+
+func (w *Worker) deliver(d *podqueue.Delivery) (sent int, gone bool) {
+	// The kernel doubles this, and charges a datagram for more than its bytes.
+	const eachDatagram = 1280
+	if len(d.Events) == 0 {
+		return 0, false
+	}
+	files := w.sockets.shared[d.From]
+	if d.Room > files.room {
+		files.room = d.Room
+		// The forced size needs CAP_NET_ADMIN on the host; the other is capped by a sysctl.
+		if unix.SetsockoptInt(files.sender, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, d.Room*eachDatagram) != nil {
+			_ = unix.SetsockoptInt(files.sender, unix.SOL_SOCKET, unix.SO_SNDBUF, d.Room*eachDatagram)
+		}
+	}
+	address := abstractAddress(d.To.EventSocket())
+	vectors, messages := make([]unix.Iovec, len(d.Events)), make([]message, len(d.Events))
+	for i, event := range d.Events {
+		vectors[i].Base = &event[0]
+		vectors[i].SetLen(len(event))
+		messages[i].Msghdr = unix.Msghdr{Name: &address[0], Namelen: uint32(len(address)), Iov: &vectors[i], Iovlen: 1}
+	}
+	n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(files.sender), uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	if errno != 0 {
+		return 0, errno == unix.ECONNREFUSED
+	}
+	return int(n), false
+}

@@ -1,0 +1,24 @@
+package podqueue
+
+import "github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+
+// Shared is what a process has given the agent. Whoever made it also has the process's
+// sender: the one socket that its event sockets take datagrams from.
+type Shared struct {
+	Memory *Memory
+	// Recoverable means that the next agent could take both from the process, without its help.
+	Recoverable bool
+}
+
+// Delivery is events for one channel, each a datagram: its number of 32 bits, what
+// GET_EVENT answers, and a Grant.
+type Delivery struct {
+	From   *Shared
+	To     podproto.Token
+	Events [][]byte
+	// Room is how many unread datagrams the sender must have room for.
+	Room int
+}
+
+// Deliver returns how many of the events it has sent, and whether the event socket is gone.
+type Deliver func(*Delivery) (sent int, gone bool)

@@ -1,0 +1,120 @@
+/* The event socket. An event there is its number, what GET_EVENT answers, and a grant.
+ * A datagram of one byte is from an agent that lacks our memory, and an empty one only wakes a thread. */
+#include "channel.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { NUMBER_SIZE = 4, FROM_NEW_AGENT = 1 };
+
+/* The number of the first event that the program may still have. */
+static uint32_t next_number(const struct channel *c)
+{
+	uint32_t taken = c->slot->taken, first_valid = c->slot->first_valid;
+	return reached(taken, first_valid) ? taken : first_valid;
+}
+
+static bool is_valid(const struct channel *c, const uint8_t *datagram, ssize_t size)
+{
+	return size >= NUMBER_SIZE && reached(u32_at(datagram), next_number(c));
+}
+
+/* Without a valid event the descriptor must not be readable. */
+static void discard_invalid(struct channel *c, int event_socket)
+{
+	for (;;) {
+		uint8_t start[NUMBER_SIZE];
+		ssize_t size = recv(event_socket, start, sizeof start, MSG_PEEK | MSG_DONTWAIT);
+		if (size < 0 || is_valid(c, start, size))
+			return;
+		recv(event_socket, start, sizeof start, MSG_DONTWAIT);
+		if (size == FROM_NEW_AGENT)
+			wake(c->queue);
+	}
+}
+
+void event_discard_withdrawn(struct channel *c, int event_socket)
+{
+	uint32_t next = next_number(c);
+	if (next != c->slot->taken) {
+		discard_invalid(c, event_socket);
+		c->slot->taken = next;
+	}
+}
+
+bool event_is_announced(const struct channel *c, uint32_t id)
+{
+	uint32_t announced = c->slot->announced;
+	for (uint32_t number = next_number(c); !reached(number, announced); number++)
+		if (c->slot->ids[number % WINDOW] == id)
+			return true;
+	return false;
+}
+
+/* It does not wait. */
+int event_take(struct channel *c, int event_socket, void *response, size_t room)
+{
+	struct queue *q = c->queue;
+	ssize_t size;
+	do {
+		size = recv(event_socket, q->input, sizeof q->input, MSG_DONTWAIT);
+		if (size < 0)
+			return errno;
+		if (size == FROM_NEW_AGENT && wake(q) != 0)
+			return ENODEV;
+	} while (size < NUMBER_SIZE + EVENT_SIZE || !is_valid(c, q->input, size));
+
+	uint32_t taken = u32_at(q->input) + 1;
+	c->slot->taken = taken;
+	memcpy(response, q->input + NUMBER_SIZE, room < EVENT_SIZE ? room : EVENT_SIZE);
+	grant_store(c, (struct span){q->input + NUMBER_SIZE + EVENT_SIZE, (size_t)size - NUMBER_SIZE - EVENT_SIZE});
+	if (reached(taken, c->slot->wake_at))
+		wake_if_asleep(q);
+	if (reached(c->slot->repeated, taken))
+		discard_invalid(c, event_socket);
+	return 0;
+}
+
+/* An event wakes one sleeper. If that one has been cancelled, it must wake another. */
+static void pass_on_wake_up(void *event_socket)
+{
+	int fd = *(int *)event_socket;
+	struct channel *c = channel_get(fd);
+	if (!c)
+		return;
+	queue_lock(c->queue);
+	discard_invalid(c, fd);
+	uint8_t byte;
+	if (recv(fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) >= 0) {
+		struct sockaddr_un name;
+		socklen_t size = event_socket_name(c->token, &name);
+		sendto(c->queue->sender.fd, "", 0, MSG_DONTWAIT, (struct sockaddr *)&name, size);
+		c->slot->repeated = c->slot->announced;
+	}
+	queue_unlock(c->queue);
+	channel_put(c);
+}
+
+/* pthread_cleanup_push is a macro that differs between glibc and musl. Both export these. */
+struct cleanup {
+	void *words[4];
+};
+extern void push_cleanup(struct cleanup *, void (*)(void *), void *) __asm__("_pthread_cleanup_push") __attribute__((weak));
+extern void pop_cleanup(struct cleanup *, int run) __asm__("_pthread_cleanup_pop") __attribute__((weak));
+
+/* It waits, fails, or is interrupted or cancelled just as the kernel's device would. So
+ * the caller must hold nothing. EBADF means that another thread has closed the channel. */
+int event_wait(int event_socket)
+{
+	long flags = syscall(SYS_fcntl, event_socket, F_GETFL);
+	if (flags >= 0 && flags & O_NONBLOCK)
+		return EAGAIN;
+	struct cleanup cleanup;
+	uint8_t byte;
+	push_cleanup(&cleanup, pass_on_wake_up, &event_socket);
+	int error = recv(event_socket, &byte, 1, MSG_PEEK) < 0 ? errno : 0;
+	pop_cleanup(&cleanup, 0);
+	return error;
+}

@@ -1,0 +1,192 @@
+/* What the agent has said beforehand about each ID: which commands will succeed, and
+ * how queries are answered. Without a grant, or without memory for it, the agent is asked. */
+#include "channel.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+struct grant {
+	/* Its seq is that of the last call on the ID, if that is the later. */
+	struct grant_header header;
+	/* A queued command has moved the ID on, so only lasting rules hold. */
+	bool used;
+	/* The rules, and then the answers. */
+	uint8_t *bytes;
+	size_t answers_size;
+};
+
+/* A key is an ID, which is also a grant's first field. */
+static int by_id(const void *a, const void *b) { return (u32_at(a) > u32_at(b)) - (u32_at(a) < u32_at(b)); }
+
+/* Once two processes use a queue, neither knows what the other has done with an ID. */
+static struct grant *find(struct channel *c, uint32_t id)
+{
+	struct grant **node = c->queue->memory->used_by_child ? NULL : tfind(&id, &c->grants, by_id);
+	return node ? *node : NULL;
+}
+
+static void free_grant(void *grant)
+{
+	free(((struct grant *)grant)->bytes);
+	free(grant);
+}
+
+void grant_forget(struct channel *c, uint32_t id)
+{
+	struct grant *g = find(c, id);
+	if (g) {
+		tdelete(g, &c->grants, by_id);
+		free_grant(g);
+	}
+}
+
+void grant_forget_all(struct channel *c) { tdestroy(c->grants, free_grant); }
+
+static struct grant *add(struct channel *c, struct grant_header header)
+{
+	grant_forget(c, header.id);
+	struct grant *g = c->queue->memory->used_by_child ? NULL : calloc(1, sizeof *g);
+	if (!g)
+		return NULL;
+	g->header = header;
+	if (tsearch(g, &c->grants, by_id))
+		return g;
+	free(g);
+	return NULL;
+}
+
+void grant_store(struct channel *c, struct span grant)
+{
+	struct grant_header header;
+	if (grant.size < sizeof header)
+		return;
+	memcpy(&header, grant.at, sizeof header);
+	size_t size = grant.size - sizeof header;
+	if (header.rules_size > size)
+		return;
+	struct grant *g = find(c, header.id);
+	/* It was made before the program's last command on the ID had run. */
+	if (g && !reached(header.seq, g->header.seq)) {
+		g->header.reported = header.reported;
+		return;
+	}
+	g = add(c, header);
+	if (!g)
+		return;
+	g->bytes = malloc(size);
+	if (!g->bytes) {
+		g->header.rules_size = 0;
+		return;
+	}
+	memcpy(g->bytes, grant.at + sizeof header, size);
+	g->answers_size = size - header.rules_size;
+}
+
+static bool is_revoked(const struct channel *c, const struct grant *g) { return g->header.generation != c->queue->memory->generation; }
+static bool is_outdated(const struct channel *c, const struct grant *g) { return g->used || g->header.version != c->slot->version; }
+
+bool grant_answer(struct channel *c, uint32_t id, uint32_t argument, const struct command *cmd)
+{
+	const struct grant *g = find(c, id);
+	if (!g || is_revoked(c, g) || is_outdated(c, g))
+		return false;
+	for (size_t at = 0; at + 12 <= g->answers_size;) {
+		const uint8_t *answer = g->bytes + g->header.rules_size + at;
+		size_t size = u32_at(answer + 8);
+		at += 12 + size;
+		if (at <= g->answers_size && u32_at(answer) == cmd->number && u32_at(answer + 4) == argument && size <= cmd->room) {
+			memcpy(cmd->response, answer + 12, size);
+			return true;
+		}
+	}
+	return false;
+}
+
+/* A condition is an offset of 16 bits, and the least and the most that the byte there may be. */
+static bool meets(const struct command *cmd, const uint8_t *conditions, size_t count)
+{
+	for (const uint8_t *condition = conditions; condition < conditions + 4 * count; condition += 4) {
+		size_t at = u16_at(condition);
+		if (at >= MAX_COMMAND || cmd->bytes[at] < condition[2] || cmd->bytes[at] > condition[3])
+			return false;
+	}
+	return true;
+}
+
+enum { NO_RULE = -1 };
+
+/* It returns the flags of a rule that has the wanted ones, and allows the command. */
+static int match(struct span rules, const struct command *cmd, int wanted)
+{
+	for (size_t at = 0; at + 4 <= rules.size;) {
+		const uint8_t *rule = rules.at + at;
+		size_t count = u16_at(rule + 2);
+		at += 4 + 4 * count;
+		if (at <= rules.size && rule[0] == cmd->number && (rule[1] & wanted) == wanted && meets(cmd, rule + 4, count))
+			return rule[1];
+	}
+	return NO_RULE;
+}
+
+/* The agent may be replacing these as they are read. */
+static int match_as_new(const struct memory *m, const struct command *cmd, int wanted)
+{
+	uint32_t version = m->rules_version;
+	uint32_t size = m->rules_used;
+	int flags = match((struct span){m->rules, size <= RULES_SIZE ? size : 0}, cmd, wanted);
+	atomic_thread_fence(memory_order_acquire);
+	return version == m->rules_version ? flags : NO_RULE;
+}
+
+static uint32_t take_number(struct queue *q)
+{
+	uint32_t generation = q->memory->generation;
+	if (q->numbers_left == 0 || q->numbers_generation != generation) {
+		q->next_number = atomic_exchange(&q->memory->next_block, 0);
+		q->numbers_left = q->next_number ? BLOCK : 0;
+		q->numbers_generation = generation;
+	}
+	if (q->numbers_left == 0)
+		return 0;
+	q->numbers_left--;
+	return q->next_number++;
+}
+
+/* It returns the number for a CREATE_ID that is queued next, or 0 if it may not be. */
+uint32_t grant_new_id(struct channel *c, const struct command *cmd)
+{
+	struct memory *m = c->queue->memory;
+	if (m->used_by_child || match_as_new(m, cmd, 0) == NO_RULE)
+		return 0;
+	uint32_t id = take_number(c->queue);
+	if (id != 0)
+		add(c, (struct grant_header){.id = id, .seq = m->seq + 1, .as_new = true});
+	return id;
+}
+
+static void drop_answers(struct grant *g)
+{
+	uint8_t *smaller = g->answers_size > 0 ? realloc(g->bytes, g->header.rules_size + 1u) : NULL;
+	if (smaller)
+		g->bytes = smaller;
+	g->answers_size = 0;
+}
+
+/* If it returns true, the command must be the next call that is queued. */
+bool grant_use(struct channel *c, uint32_t id, const struct command *cmd, uint32_t *reported)
+{
+	struct grant *g = find(c, id);
+	int flags = NO_RULE;
+	if (g && g->header.as_new)
+		flags = match_as_new(c->queue->memory, cmd, g->used ? RULE_LASTING : 0);
+	else if (g && !is_revoked(c, g))
+		flags = match((struct span){g->bytes, g->header.rules_size}, cmd, is_outdated(c, g) ? RULE_LASTING : 0);
+	if (flags == NO_RULE)
+		return false;
+	if (!(flags & RULE_KEEPS_RULES))
+		g->used = true;
+	g->header.seq = c->queue->memory->seq + 1;
+	drop_answers(g);
+	*reported = g->header.reported;
+	return true;
+}
