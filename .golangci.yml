@@ -62,6 +62,7 @@ linters:
           files: ["**/cmservice/internal/worker/*.go", "!$test"]
           list-mode: lax
           allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
@@ -93,8 +94,8 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session$
           deny: *rest-of-the-agent
-        rdmacm:
-          files: ["**/cmservice/internal/session/rdmacm/*.go", "!$test"]
+        rdmacm-and-queued:
+          files: ["**/cmservice/internal/session/rdmacm/*.go", "**/cmservice/internal/session/queued/*.go", "!$test"]
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
@@ -127,6 +128,7 @@ linters:
           files: ["**/cmservice/internal/kernelcm/*.go", "!$test"]
           list-mode: lax
           allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi
@@ -138,7 +140,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
           deny: *rest-of-the-agent
         agent-leaves:
-          files: ["**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
+          files: ["**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
           deny: *rest-of-the-agent
         leaves:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]

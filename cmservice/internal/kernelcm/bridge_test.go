@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -295,16 +294,6 @@ func FuzzRestore(f *testing.F) {
 		p.report(Report{Kind: Failed, Key: 9, Err: errNotKept})
 		p.wait(time.Hour)
 		Equal(t, "the IDs left", len(p.links)+len(p.records[journal.KernelID]), 0)
-	})
-}
-
-func FuzzSocketLinks(f *testing.F) {
-	f.Add("@rdma-cm/0123456789abcdef", []byte("Num RefCount Protocol Flags Type St Inode Path\n"))
-	f.Fuzz(func(t *testing.T, name string, before []byte) {
-		links := socketLinks(fmt.Appendf(nil, "%s\n0: 2 0 0 0002 01 42 %s\n", before, name))
-		if words := strings.Fields(name); len(words) == 1 && words[0] == name && !slices.Contains(links[name], "socket:[42]") {
-			t.Errorf("the socket is not among %q", links)
-		}
 	})
 }
 

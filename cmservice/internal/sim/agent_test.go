@@ -11,8 +11,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 )
 
-const podEndpoints = 24
-
 // agent is one node: an RDMA device with one port, and the agent's process.
 type agent struct {
 	world *world
@@ -20,6 +18,8 @@ type agent struct {
 	// standard means that the kernel has left the standard CM class to the agent.
 	standard bool
 	pods     []*simPod
+	// podEndpoints is either soon reached, or so far off that the library is promised room.
+	podEndpoints int
 	// deniedPort is what the policy denies, in both directions and at once; zero is nothing.
 	deniedPort uint16
 
@@ -29,7 +29,7 @@ type agent struct {
 	effectsLeft int
 }
 
-func settings() pod.Settings {
+func settings(podEndpoints int) pod.Settings {
 	cm := cep.DefaultConfig()
 	cm.MaxEndpoints, cm.Window, cm.ResponseTimeout = podEndpoints, 2, 17
 	// The slices are small, so that kills fall into long jobs.
@@ -108,7 +108,7 @@ func (a *agent) die() {
 func (a *agent) start() {
 	a.world.note("node %d starts", a.lid)
 	a.running = true
-	a.budget = budget.New(budget.Limits{Pods: 3, Endpoints: 2 * podEndpoints, Memory: 1 << 30, Descriptors: 1 << 20})
+	a.budget = budget.New(budget.Limits{Pods: 3, Endpoints: 2 * a.podEndpoints, Memory: 1 << 30, Descriptors: 1 << 20})
 	if !a.world.healthy && a.world.oneIn(6) {
 		a.effectsLeft = 1 + a.world.dice.IntN(6)
 	}

@@ -153,7 +153,7 @@ func (w *world) checkAgreement() {
 					fail("replay: %v still waits on %x, which is %s", program, e.name, e.phase)
 				}
 			}
-			if program.kind == "rdmacm" {
+			if program.kind != "native" {
 				ids += len(program.ends)
 			}
 		}

@@ -21,6 +21,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
@@ -189,7 +190,7 @@ func (p *simPod) restore() {
 		w.reached["restart with the link down"]++
 	}
 	p.account, p.ids, p.policySince = p.agent.budget.Open(), &fabric.IDSet{}, w.now
-	p.core = pod.New(pod.Config{Settings: settings(), Policy: p.agent.judge(), Routes: p, Budget: p.account, Rand: rand.NewPCG(w.dice.Uint64(), 0), Log: zap.NewNop()})
+	p.core = pod.New(pod.Config{Settings: settings(p.agent.podEndpoints), Policy: p.agent.judge(), Routes: p, Budget: p.account, Rand: rand.NewPCG(w.dice.Uint64(), 0), Log: zap.NewNop()})
 	p.restoring = true
 	p.core.Step(w.now, pod.Attach{Attachment: p.attachment, Stored: stored})
 	p.core.Step(w.now, p.survey(known))
@@ -197,6 +198,11 @@ func (p *simPod) restore() {
 	p.restoring = false
 	if err := p.core.Restore(w.now, cloneRecords(&p.journal)); err != nil {
 		fail("replay: %v cannot be restored: %v", p, err)
+	}
+	for _, program := range w.programs {
+		if l := program.library; program.pod == p && l != nil && l.recoverable {
+			p.core.Step(w.now, pod.Recovered{Queue: l.queueToken(), Shared: l.share()})
+		}
 	}
 	p.changed = true
 	worker.Flush(p.core, w.now, p)
@@ -255,6 +261,9 @@ func (p *simPod) expire() {
 }
 
 func (p *simPod) moves() (all []func()) {
+	if p.core != nil && p.core.HasQueued() {
+		all = append(all, func() { p.step(pod.ReadQueues{}) })
+	}
 	for i := range p.lookUps {
 		all = append(all, func() { p.answerLookUp(i) })
 	}
@@ -385,6 +394,24 @@ func (p *simPod) Signal(s pod.Signal) {
 	}
 }
 
+func (p *simPod) Deliver(d *podqueue.Delivery) (sent int, gone bool) {
+	program := p.programWith(d.To)
+	if program == nil {
+		return 0, true
+	}
+	for _, event := range d.Events {
+		p.agent.effect()
+		if !p.agent.world.healthy && p.agent.world.oneIn(30) {
+			break // the sender is full
+		}
+		program.library.datagrams = append(program.library.datagrams, slices.Clone(event))
+		sent++
+	}
+	p.agent.effect()
+	return sent, false
+}
+
+func (*simPod) Release(*podqueue.Shared)                   {}
 func (p *simPod) HasEventSocket(token podproto.Token) bool { return p.programWith(token) != nil }
 func (p *simPod) LookUp(l *resolver.LookUp)                { p.lookUps = append(p.lookUps, *l) }
 func (*simPod) Observe(*pod.Ready)                         {}

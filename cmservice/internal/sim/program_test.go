@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -104,6 +105,8 @@ type program struct {
 	token podproto.Token
 	kind  string
 	protocol
+	// library is the protocol, if that is the queued one.
+	library *queuedClient
 	// socket is nil while it has none. greeted means that the agent has taken its hello, and known that one ever has.
 	socket         *socket
 	greeted, known bool
@@ -138,10 +141,14 @@ func (w *world) useProgram() {
 
 func (w *world) startProgram() {
 	p := &program{world: w, pod: pick(w, w.pods), token: podproto.Token(w.dice.Uint64())}
-	if w.oneIn(2) {
+	switch w.dice.IntN(3) {
+	case 0:
 		p.kind, p.protocol = "native", &nativeClient{program: p}
-	} else {
+	case 1:
 		p.kind, p.protocol = "rdmacm", &rdmacmClient{program: p, prefetch: !w.oneIn(4)}
+	default:
+		p.library = newQueuedClient(p)
+		p.kind, p.protocol = "queued", p.library
 	}
 	w.programs = append(w.programs, p)
 	w.note("%v starts", p)
@@ -237,7 +244,7 @@ func (p *program) moves() (all []func()) {
 			first()
 		})
 	}
-	if p.greeted {
+	if p.greeted || p.library != nil {
 		all = append(all, p.protocol.moves()...)
 	}
 	return all
@@ -251,11 +258,15 @@ func (p *program) connect() {
 	p.socket = &socket{id: p.pod.lastConn}
 	p.pod.sockets = append(p.pod.sockets, p.socket)
 	hello := p.hello()
-	hello.Version, hello.Token, hello.Resume = podproto.Version, p.token, p.known
+	hello.Version, hello.Token, hello.Resume = podproto.Version, cmp.Or(hello.Token, p.token), p.known
 	w, at := podproto.Begin(nil)
 	hello.Walk(&w)
 	p.socket.toAgent = podproto.End(&w, at)
-	p.pod.step(pod.Connected{Conn: p.socket.id, Process: nodeapi.Process{PID: 1}})
+	inputs := []pod.Input{pod.Connected{Conn: p.socket.id, Process: nodeapi.Process{PID: 1}}}
+	if p.library != nil {
+		inputs = append(inputs, pod.Offered{Conn: p.socket.id, Shared: p.library.share()})
+	}
+	p.pod.step(inputs...)
 }
 
 // send loses the frame if there is no socket. The protocol must see to that.
@@ -282,7 +293,9 @@ func (p *program) read() {
 		p.resume()
 		return
 	}
-	if p.known && errors.Is(refusal.Err(), cm.ErrStaleHandle) {
+	// The library starts again with a new queue if it has no channel yet.
+	hadSession := p.known && (p.library == nil || p.library.slot != nil)
+	if hadSession && errors.Is(refusal.Err(), cm.ErrStaleHandle) {
 		fail("replay: %v has lost its session", p)
 	}
 	p.exit()

@@ -32,7 +32,8 @@ func TestSimulation(t *testing.T) {
 	}
 	t.Log(reached)
 	// A simulation that no longer gets anywhere would pass every check.
-	for _, what := range []string{"native up", "rdmacm up", "up on InfiniBand", "up after a kernel's refusal", "up with a kernel", "killed in a flush",
+	for _, what := range []string{"native up", "rdmacm up", "queued up", "queued without an agent", "event withdrawn", "ID made by the library",
+		"up on InfiniBand", "up after a kernel's refusal", "up with a kernel", "killed in a flush",
 		"restart with the link down", "request repeated", "command repeated", "ended by policy", "told by DEL"} {
 		if reached[what] == 0 && *histories >= 100 {
 			t.Errorf("no history reached %q", what)
@@ -76,7 +77,7 @@ func newWorld(seed uint64, reached map[string]int) *world {
 	w := &world{dice: rand.New(rand.NewPCG(seed, 0)), now: 1, reached: reached}
 	w.infiniBand = w.oneIn(3)
 	for node := range 2 {
-		a := &agent{world: w, lid: mad.LID(node + 1), standard: w.oneIn(2)}
+		a := &agent{world: w, lid: mad.LID(node + 1), standard: w.oneIn(2), podEndpoints: pick(w, []int{24, 4096})}
 		w.agents = append(w.agents, a)
 		for i := range 3 {
 			p := newSimPod(a, len(w.pods), i == 2 && !w.infiniBand)

@@ -39,7 +39,7 @@ func newLoopback() *loopback {
 	m := cep.New(cep.DefaultConfig(), random)
 	_ = m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionStandard, Addresses: addresses})
 	l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}, journal.Group: {}}}
-	l.Space = New(Config{MaxIDs: 16}, m, &ports.Table{}, l, random)
+	l.Space = New(Config{MaxIDs: 16, MaxOwnEvents: 16}, m, &ports.Table{}, l, random)
 	return l
 }
 

@@ -1,6 +1,7 @@
 /* channel OWN_IP PEER_IP checks an event channel's descriptor, through the
  * kernel's command ABI alone. The peer listens on port 1. */
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -15,7 +16,6 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
-#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -34,7 +34,7 @@
 #define STEP(check) (puts(#check), check())
 
 enum { ADDR_RESOLVED = 0, ROUTE_RESOLVED = 2, CONNECT_REQUEST = 4, CONNECT_RESPONSE = 5, DISCONNECTED = 10 };
-/* MANY is more events than the library borrows. */
+/* MANY is more events than the agent sends ahead. */
 enum { THREADS = 8, ROUNDS = 50, MANY = 80, RTR = 2 };
 static const char *own, *peer;
 static int channel;
@@ -112,7 +112,7 @@ static void readiness(void)
 	close(other);
 }
 
-/* Borrowed or not, events keep their order, go with their ID, and are counted when taken. */
+/* Sent or not, events keep their order, go with their ID, and are counted when taken. */
 static void many_events(void)
 {
 	int fd = open_channel(), other = open_channel(), status;
@@ -128,7 +128,7 @@ static void many_events(void)
 	}
 	CHECK(readable(fd, 0) == 0);
 
-	/* What the parent had borrowed is the child's too, and nobody gets it twice. */
+	/* What was sent to the parent is the child's too, and nobody gets it twice. */
 	for (int i = 0; i < 4; i++)
 		ids[i] = resolve(fd, own);
 	CHECK(expect(fd, ADDR_RESOLVED) == ids[0]);
@@ -182,19 +182,72 @@ static void outdated_answers(void)
 	close(client);
 }
 
-/* Borrowed events need no agent, and the next one neither repeats them nor rings for them. */
+static void await_edge(int epoll)
+{
+	struct epoll_event edge;
+	CHECK(epoll_wait(epoll, &edge, 1, -1) == 1 && edge.events == EPOLLIN);
+}
+
+static int watch_edges(int fd)
+{
+	int epoll = epoll_create1(0);
+	CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN | EPOLLOUT | EPOLLET}) == 0);
+	return epoll;
+}
+
+/* The descriptor is never writable, and each event is an edge, though none is taken. */
+static void edges(void)
+{
+	int fd = open_channel(), epoll = watch_edges(fd);
+	CHECK(poll(&(struct pollfd){fd, POLLIN | POLLOUT, 0}, 1, 0) == 0);
+	for (int i = 0; i < 20; i++) {
+		resolve(fd, own);
+		await_edge(epoll);
+	}
+	close(epoll);
+	close(fd);
+}
+
+static int count_descriptors(void)
+{
+	int count = 0;
+	DIR *d = opendir("/proc/self/fd");
+	while (readdir(d))
+		count++;
+	closedir(d);
+	return count;
+}
+
+static void one_descriptor_each(void)
+{
+	int fds[MANY], before = count_descriptors();
+	for (int i = 0; i < MANY; i++)
+		fds[i] = open_channel();
+	CHECK(count_descriptors() == before + MANY);
+	for (int i = 0; i < MANY; i++)
+		close(fds[i]);
+	CHECK(count_descriptors() == before);
+}
+
+/* Events that were sent need no agent, and nor do queued commands. The next agent repeats neither. */
 static void events_across_a_restart(void)
 {
 	int fd = open_channel();
 	uint32_t first = resolve(fd, own), second = resolve(fd, own);
 	CHECK(expect(fd, ADDR_RESOLVED) == first && expect(fd, ADDR_RESOLVED) == second);
+	int epoll = watch_edges(fd);
 	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, second, 1000) == 0);
-	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, first, 1000) == 0 && readable(fd, 0) == 1);
+	await_edge(epoll);
+	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, first, 1000) == 0);
+	await_edge(epoll);
+	close(epoll);
 	puts("holding events");
 	getchar();
 	CHECK(expect(fd, ROUTE_RESOLVED) == second && expect(fd, ROUTE_RESOLVED) == first);
+	uint32_t third = resolve(fd, own);
 	puts("took them");
 	getchar();
+	CHECK(expect(fd, ADDR_RESOLVED) == third);
 	CHECK(readable(fd, 0) == 0 && destroy(fd, first) == 2 && destroy(fd, second) == 2 && readable(fd, 0) == 0);
 	close(fd);
 }
@@ -300,23 +353,98 @@ static int is_in_call(long thread, long number)
 	return is;
 }
 
-/* A wait outlasts another thread's close, also when a ring without an event wakes it. */
-static void close_under_a_wait(void)
+static pthread_t start_waiter(void *(*wait)(void *), int *fd)
 {
-	static int fd;
-	struct sockaddr_un name;
-	socklen_t size = sizeof name;
 	pthread_t thread;
-	int bell = socket(AF_UNIX, SOCK_DGRAM, 0), copy = dup(fd = open_channel());
-	CHECK(getsockname(fd, (struct sockaddr *)&name, &size) == 0);
-	pthread_create(&thread, NULL, wait_for_ever, &fd);
+	waiter = 0;
+	pthread_create(&thread, NULL, wait, fd);
 	while (!is_in_call(waiter, SYS_recvfrom))
 		usleep(1000);
+	return thread;
+}
+
+static void *cancel(pthread_t thread)
+{
+	void *result;
+	pthread_cancel(thread);
+	pthread_join(thread, &result);
+	return result;
+}
+
+/* A wait outlasts another thread's close, also when an event then wakes it. */
+static void close_under_a_wait(void)
+{
+	int fd = open_channel(), copy = dup(fd);
+	pthread_t thread = start_waiter(wait_for_ever, &fd);
 	close(fd);
-	CHECK(sendto(bell, "", 1, 0, (struct sockaddr *)&name, size) == 1);
+	resolve(copy, own);
 	usleep(100000);
+	CHECK(cancel(thread) == PTHREAD_CANCELED);
 	close(copy);
-	close(bell);
+}
+
+static int bind_port(int fd, uint16_t port)
+{
+	uint32_t id;
+	CHECK(COMMAND(fd, CREATE_ID, create_id, 4, .uid = 42, .response = (uintptr_t)&id, .ps = RDMA_PS_TCP) == 0);
+	return COMMAND(fd, BIND_IP, bind_ip, 0, .addr = {.sin6_family = AF_INET6, .sin6_port = htons(port)}, .id = id);
+}
+
+static void *call_for_ever(void *fd)
+{
+	for (;;) {
+		bind_port(*(int *)fd, 2);
+		resolve(*(int *)fd, own);
+		take_one(fd);
+	}
+	return NULL;
+}
+
+/* A thread that is cancelled in any call leaves the channel to close, and its port to go. */
+static void cancellation(void)
+{
+	int before = count_descriptors();
+	for (int i = 0; i < ROUNDS; i++) {
+		int fd = open_channel();
+		pthread_t thread;
+		CHECK(bind_port(fd, 2) == 0);
+		if (i % 2 == 0) {
+			thread = start_waiter(wait_for_ever, &fd);
+		} else {
+			pthread_create(&thread, NULL, call_for_ever, &fd);
+			usleep(20 * i);
+		}
+		CHECK(cancel(thread) == PTHREAD_CANCELED);
+		close(fd);
+	}
+	CHECK(count_descriptors() == before);
+}
+
+static _Atomic int takers;
+
+static void *take_and_count(void *fd)
+{
+	waiter = syscall(SYS_gettid);
+	take_one(fd);
+	takers++;
+	return NULL;
+}
+
+/* The event wakes the first of two sleepers, which is cancelled at that moment. One of them must get it. */
+static void cancelled_sleeper(void)
+{
+	int fd = open_channel();
+	for (int i = 0; i < ROUNDS; i++) {
+		pthread_t first = start_waiter(take_and_count, &fd), second = start_waiter(take_and_count, &fd);
+		resolve(fd, own);
+		usleep(10 * i);
+		cancel(first);
+		while (takers == i)
+			usleep(1000);
+		cancel(second);
+		CHECK(takers == i + 1 && readable(fd, 0) == 0);
+	}
+	close(fd);
 }
 
 static void threads_and_fork(void)
@@ -355,6 +483,10 @@ int main(int argc, char **argv)
 	STEP(many_events);
 	STEP(outdated_answers);
 	STEP(close_under_a_wait);
+	STEP(cancellation);
+	STEP(cancelled_sleeper);
+	STEP(edges);
+	STEP(one_descriptor_each);
 	STEP(events_across_a_restart);
 
 	int epoll = epoll_create1(0);
