@@ -59,7 +59,7 @@ struct memory {
 	/* The agent ignores these three. They are here for a forked child. */
 	_Alignas(64) pthread_mutex_t lock;
 	uint32_t seq;
-	uint8_t used_by_child;
+	_Atomic uint8_t used_by_child;
 
 	_Alignas(4096) uint8_t rules[RULES_SIZE];
 	uint8_t ring[RING_SIZE];

@@ -82,7 +82,8 @@ static struct queue *queue_new(int event_socket)
 /* Half of the slots are left for closed channels that something still holds. */
 static bool takes_channels(const struct queue *q)
 {
-	return !q->inherited && !q->refused && q->users < SLOTS / 2 && inode_of(q->sender.fd) == q->sender.inode;
+	bool is_ours_alone = !q->inherited && !q->memory->used_by_child;
+	return is_ours_alone && !q->refused && q->users < SLOTS / 2 && inode_of(q->sender.fd) == q->sender.inode;
 }
 
 /* It returns the queue for a new channel, or NULL and errno. */

@@ -10,8 +10,10 @@ import (
 
 // The limits of one process's memory.
 const (
-	// RingSize is the room for queued calls, and RulesSize that for the rules of new IDs.
-	RingSize, RulesSize = 64 << 10, 28 << 10
+	// RingSize is the room for queued calls.
+	RingSize = 64 << 10
+	// RulesSize is the room for the rules of new IDs.
+	RulesSize = 28 << 10
 	// Slots is how many channels it has room for.
 	Slots = 4096
 	// Window is how many events of one channel can be sent and not yet taken.

@@ -36,6 +36,10 @@
 enum { ADDR_RESOLVED = 0, ROUTE_RESOLVED = 2, CONNECT_REQUEST = 4, CONNECT_RESPONSE = 5, DISCONNECTED = 10 };
 /* MANY is more events than the agent sends ahead. */
 enum { THREADS = 8, ROUNDS = 50, MANY = 80, RTR = 2 };
+
+/* A cancelled thread's frames stay poisoned, and the sanitizer would trip over them itself. */
+const char *__asan_default_options(void) { return "use_sigaltstack=0"; }
+
 static const char *own, *peer;
 static int channel;
 
@@ -478,9 +482,6 @@ int main(int argc, char **argv)
 	STEP(signals);
 	STEP(threads);
 	CHECK(readable(channel, 0) == 0);
-	STEP(sleepers);
-	STEP(threads_and_fork);
-	STEP(many_events);
 	STEP(outdated_answers);
 	STEP(close_under_a_wait);
 	STEP(cancellation);
@@ -488,6 +489,12 @@ int main(int argc, char **argv)
 	STEP(edges);
 	STEP(one_descriptor_each);
 	STEP(events_across_a_restart);
+	/* A queue that a child has used queues no more, so these come last. */
+	STEP(many_events);
+	STEP(sleepers);
+	STEP(threads_and_fork);
+	close(channel);
+	channel = open_channel();
 
 	int epoll = epoll_create1(0);
 	uint32_t id = connect_to_peer();
