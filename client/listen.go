@@ -38,6 +38,8 @@ type Listener struct {
 	// asking have not been answered; connected have not been handed over.
 	asking, connected []*Conn
 	err               error
+	// replyErr is the last failure of a reply, until Accept has returned it.
+	replyErr error
 }
 
 // Listen listens on "host:port" in librdmacm's TCP port space. Without a host
@@ -141,6 +143,12 @@ func (l *Listener) settled(c *Conn, established bool) {
 func (l *Listener) next(ctx context.Context, lists ...*[]*Conn) (*Conn, *[]*Conn, error) {
 	for {
 		l.mu.Lock()
+		if err := l.replyErr; err != nil {
+			l.replyErr = nil
+			signal(l.news)
+			l.mu.Unlock()
+			return nil, nil, err
+		}
 		for _, list := range lists {
 			if len(*list) > 0 {
 				c := (*list)[0]
@@ -177,11 +185,30 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 		if err != nil {
 			return nil, c.abort(mad.RejectNoQP, err)
 		}
-		// Only the peer's doing is passed over; a failure on this side would repeat.
-		if err := c.reply(ctx, qp, nil); err != nil && !errors.As(err, new(*RejectError)) && !errors.Is(err, cm.ErrState) {
+		offer, err := c.prepareReply(qp)
+		if err == nil {
+			go l.sendReply(c, offer)
+		} else if !isPeersDoing(err) {
 			return nil, err
 		}
 	}
+}
+
+// isPeersDoing picks the failures that Accept passes over. One on this side would repeat.
+func isPeersDoing(err error) bool {
+	return errors.As(err, new(*RejectError)) || errors.Is(err, cm.ErrState)
+}
+
+// sendReply runs beside Accept, which meanwhile readies the next QP. It ends with the session at the latest.
+func (l *Listener) sendReply(c *Conn, offer cm.Offer) {
+	err := c.sendReply(context.Background(), offer)
+	if err == nil || isPeersDoing(err) {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.replyErr = err
+	signal(l.news)
 }
 
 // Request is a caller that awaits an answer.
@@ -211,7 +238,11 @@ func (r *Request) Accept(ctx context.Context, qp QP, private []byte) (*Conn, err
 	if room := mad.AttrREP.PrivateDataSize(); len(private) > room {
 		return nil, cm.ErrPrivateData.With("%d bytes given, and a REP holds %d", len(private), room)
 	}
-	err := r.conn.reply(ctx, qp, private)
+	offer, err := r.conn.prepareReply(qp)
+	if err == nil {
+		offer.PrivateData = private
+		err = r.conn.sendReply(ctx, offer)
+	}
 	if err == nil {
 		err = r.conn.await(ctx, cm.EventEstablished)
 	}
@@ -235,33 +266,35 @@ func (c *Conn) defaultOffer() cm.Offer {
 	return cm.Offer{ResponderResources: i.ResponderResources, InitiatorDepth: i.InitiatorDepth, RNRRetryCount: 7, FlowControl: i.Transport.Reliable()}
 }
 
-// reply readies the QP and sends the REP.
-func (c *Conn) reply(ctx context.Context, qp QP, private []byte) error {
+// prepareReply readies the QP, which may be nil.
+func (c *Conn) prepareReply(qp QP) (cm.Offer, error) {
 	offer, attributes := c.defaultOffer(), c.Info().Connection
-	offer.PrivateData = private
-	if qp != nil {
-		if err := qp.Offer(attributes.LocalGUID, &offer); err != nil {
-			return c.abort(mad.RejectNoQP, err)
-		}
-		c.mu.Lock()
-		c.qp = qp
-		c.mu.Unlock()
-		attributes.ResponderResources = min(attributes.ResponderResources, offer.ResponderResources)
-		attributes.InitiatorDepth = min(attributes.InitiatorDepth, offer.InitiatorDepth)
-		if err := c.ready(attributes); err != nil {
-			return err
-		}
+	if qp == nil {
+		return offer, nil
 	}
+	if err := qp.Offer(attributes.LocalGUID, &offer); err != nil {
+		return offer, c.abort(mad.RejectNoQP, err)
+	}
+	c.mu.Lock()
+	c.qp = qp
+	c.mu.Unlock()
+	attributes.ResponderResources = min(attributes.ResponderResources, offer.ResponderResources)
+	attributes.InitiatorDepth = min(attributes.InitiatorDepth, offer.InitiatorDepth)
+	return offer, c.ready(attributes)
+}
+
+func (c *Conn) sendReply(ctx context.Context, offer cm.Offer) error {
 	c.engage(true)
-	if err := c.endpoint.Accept(ctx, offer); err != nil {
-		c.engage(false)
-		err = c.abort(mad.RejectNoQP, err)
-		if qp != nil {
-			qp.Reset() // the request may have ended before it had the QP
-		}
-		return err
+	err := c.endpoint.Accept(ctx, offer)
+	if err == nil {
+		return nil
 	}
-	return nil
+	c.engage(false)
+	err = c.abort(mad.RejectNoQP, err)
+	if c.qp != nil {
+		c.qp.Reset() // the request may have ended before it had the QP
+	}
+	return err
 }
 
 func (c *Conn) engage(on bool) {
