@@ -31,7 +31,7 @@ linters:
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/netns, desc: cep does no I/O}
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/gsi$, desc: cep does no I/O}
         core:
-          files: ["**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/discovery/*.go", "!$test"]
+          files: ["**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/tunnel/*.go", "!$test"]
           deny:
             - {pkg: os, desc: the core does no I/O}
             - {pkg: net$, desc: the core does no I/O}
@@ -123,6 +123,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/tunnel
           deny: *rest-of-the-agent
         kernelcm:
           files: ["**/cmservice/internal/kernelcm/*.go", "!$test"]
@@ -140,7 +141,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
           deny: *rest-of-the-agent
         agent-leaves:
-          files: ["**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
+          files: ["**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
           deny: *rest-of-the-agent
         leaves:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]

@@ -102,7 +102,7 @@ func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, erro
 		Rate: cfg.podRate, SharedRate: cfg.sharedPodRate,
 		Clock: clock, Journals: journals, Log: log, Ended: a.pods.remove,
 		Budget: budget.New(budget.Limits{Pods: cfg.maxPods, Endpoints: cfg.maxEndpoints, Memory: cfg.memoryLimit(), Descriptors: int(min(files.Cur, 1<<30))}),
-		Fabric: fabric.New(fabric.Config{Pool: a.pool, WantStandard: cfg.wireMode == "auto", KernelCM: cfg.kernelCM}),
+		Fabric: fabric.New(fabric.Config{Pool: a.pool, WantStandard: cfg.wireMode == "auto", KernelCM: cfg.kernelCM, Tunnels: cfg.udpTunnels}),
 	}
 	return a, nil
 }

@@ -35,7 +35,7 @@ type Config struct {
 	Devices func(ctx context.Context, namespace, pod, resource string) ([]string, error)
 
 	socket, stateDir, policyFile, httpAddress, wireMode string
-	pprof, kernelCM                                     bool
+	pprof, kernelCM, udpTunnels                         bool
 
 	cm                                      cep.Config
 	responseTimeout, reqRetries, repRetries int
@@ -101,6 +101,7 @@ func NewConfig() *Config {
 	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
 	f.StringVar(&c.wireMode, "wire-mode", "auto", "auto takes the standard CM class where the kernel has not; private never does")
 	f.BoolVar(&c.kernelCM, "kernel-cm", true, "use the kernel's CM for multicast, and for peers without an agent where it has the standard class")
+	f.BoolVar(&c.udpTunnels, "udp-tunnels", true, "on RoCE, send bursts of messages to other agents in plain UDP, where that gets through")
 	duration(&c.agentProbe, "agent-probe", ms, 10*time.Second, false, "how long the first request to a peer waits to learn if it has an agent")
 	duration(&c.modeProbe, "mode-probe", 10*ms, 10*time.Second, false, "how long to look for an agent behind a kernel's reject")
 	number(&c.responseTimeout, "response-timeout", 10, 22, "time to answer a message, as n in 4.096 µs × 2^n")

@@ -204,6 +204,8 @@ type Status struct {
 	MemoryBytes int64 `json:"memoryBytes"`
 	// Full says why the agent would refuse another pod.
 	Full string `json:"full,omitempty"`
+	// Tunnelled counts the messages that have been sent in plain UDP, and not through QP 1.
+	Tunnelled uint64 `json:"tunnelled"`
 }
 
 // Storage is the condition of the state directory.

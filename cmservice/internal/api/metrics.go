@@ -85,6 +85,8 @@ func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics) {
 	gauge("journal_bytes", "Size of the journals.", int(status.JournalBytes))
 	gauge("journal_failing", "1 while a journal cannot be written.", min(len(status.JournalError), 1))
 	gauge("policy_failing", "1 while the policy file cannot be read.", min(len(status.PolicyError), 1))
+	tunnelled := describe("node_tunnelled_messages_total", "CM messages sent in plain UDP, and not through QP 1.")
+	out <- prometheus.MustNewConstMetric(tunnelled, prometheus.CounterValue, float64(status.Tunnelled))
 }
 
 // podSeries are the metrics that each pod has.

@@ -17,6 +17,8 @@ type Config struct {
 	WantStandard bool
 	// KernelCM is the setting kernel-cm.
 	KernelCM bool
+	// Tunnels is the setting udp-tunnels.
+	Tunnels bool
 }
 
 // Fabric is one node's ports. It is safe for concurrent use.
@@ -26,6 +28,8 @@ type Fabric struct {
 	started chan struct{}
 	// Unaddressed counts the MADs that were for no scope, and Unsent those that failed on a shared port.
 	Unaddressed, Unsent atomic.Uint64
+	// Tunnelled counts the MADs that were sent in a tunnel.
+	Tunnelled atomic.Uint64
 
 	// mu is held while a device's port is opened, joined or left, and never for a MAD.
 	mu      sync.Mutex

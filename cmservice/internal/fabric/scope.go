@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -21,6 +22,8 @@ type Scope struct {
 	ports []*port
 	// sa is nil but on InfiniBand.
 	sa *gsi.SA
+	// tunnels is nil but on a RoCE device.
+	tunnels *tunnels
 	// closing has the files that are being closed.
 	closing sync.WaitGroup
 	// batch is for one port, which is batchPort.
@@ -47,6 +50,7 @@ func keysOf(link *gsi.Link) (keys []portKey) {
 // Follow opens the ports that a link needs, and closes those that it has lost. It reports
 // whether they have the standard CM class. After an error, those that did open stay open.
 func (s *Scope) Follow(link *gsi.Link) (standard bool, err error) {
+	s.followTunnels(link)
 	keys := keysOf(link)
 	s.leave(func(p *port) bool { return !slices.Contains(keys, p.key) || p.broken.Load() })
 	for _, key := range keys {
@@ -142,7 +146,10 @@ func (s *Scope) leaveDevice(p *port) {
 }
 
 // Close starts to close every port. Follow can open them again.
-func (s *Scope) Close() { s.leave(func(*port) bool { return true }) }
+func (s *Scope) Close() {
+	s.followTunnels(nil)
+	s.leave(func(*port) bool { return true })
+}
 
 // Wait returns once the kernel has let go of what was closed. Any goroutine may call it, after the last Close.
 func (s *Scope) Wait() { s.closing.Wait() }
@@ -153,14 +160,25 @@ func (s *Scope) SA() *gsi.SA { return s.sa }
 // Descriptors counts the files that the scope has open, but for umad's spare ones.
 func (s *Scope) Descriptors() int {
 	const forDevice = 3 // to read, to send, and for the subnet administrator or the reader
-	if len(s.ports) == 1 && !s.ports[0].key.isUDP() {
-		return forDevice
+	switch {
+	case len(s.ports) != 1 || s.ports[0].key.isUDP():
+		return len(s.ports)
+	case s.tunnels != nil:
+		return forDevice + len(s.tunnels.sockets)
 	}
-	return len(s.ports)
+	return forDevice
 }
 
 // Send queues a datagram until Flush.
 func (s *Scope) Send(d *gsi.Datagram) {
+	if s.tunnels != nil && s.tunnels.table.Send(time.Now(), d) {
+		s.fabric.Tunnelled.Add(1)
+		return
+	}
+	s.sendOnPort(d)
+}
+
+func (s *Scope) sendOnPort(d *gsi.Datagram) {
 	i := slices.IndexFunc(s.ports, func(p *port) bool { return !p.key.isUDP() || p.key.address == d.LocalGID })
 	if i < 0 {
 		s.unsent++
@@ -193,6 +211,9 @@ func (s *Scope) sendBatch() {
 
 // Flush sends what is queued, and returns how many datagrams have failed since the last call.
 func (s *Scope) Flush() (unsent int) {
+	if s.tunnels != nil {
+		s.tunnels.table.Flush()
+	}
 	s.sendBatch()
 	unsent, s.unsent = s.unsent, 0
 	return unsent

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
@@ -154,5 +155,13 @@ func (p *Pod) setTime(now cep.Time) {
 
 // IsFinished reports that the pod has no attachment, and no client that has yet to hear so.
 func (p *Pod) IsFinished() bool { return len(p.scopes)+len(p.clients)+len(p.closing) == 0 }
+
+// Backlog counts the handshakes that are under way, and the events that librdmacm programs have yet to take.
+func (p *Pod) Backlog() int {
+	census := p.cm.Census()
+	settled := census[cm.Idle] + census[cm.Listen] + census[cm.Registered] + census[cm.Established] + census[cm.TimeWait]
+	_, events := p.ids.Usage()
+	return p.cm.Usage().Endpoints - settled + events
+}
 
 func (p *Pod) wallClock(t cep.Time) time.Time { return p.cfg.Epoch.Add(time.Duration(t)) }

@@ -166,8 +166,12 @@ func (w *Worker) administratorOf(port cep.PortID) *gsi.SA {
 func (w *Worker) readInbox() {
 	mail := w.inbox.Take()
 	for i := range mail.Arrivals {
-		w.step((*pod.Arrived)(&mail.Arrivals[i]))
+		arrival := &mail.Arrivals[i]
+		if l := w.links[arrival.Port]; l == nil || !l.ports.TakeInvitation(&arrival.Datagram) {
+			w.step((*pod.Arrived)(arrival))
+		}
 	}
+	w.pace.inputs += len(mail.Arrivals)
 	for port, count := range mail.Dropped {
 		w.step(pod.Lost{Port: port, Unread: count})
 	}

@@ -131,6 +131,20 @@ func (p *poller) wait(timeout time.Duration) []unix.EpollEvent {
 	return ready
 }
 
+// gather sleeps through whatever becomes ready, if the pod may keep its processor.
+func (p *poller) gather(d time.Duration) {
+	if d <= 0 {
+		return
+	}
+	held := heldProcessors.Add(1)
+	defer heldProcessors.Add(-1)
+	if held <= processors()/4 {
+		// The collector's signal ends it, which only makes for a smaller batch.
+		pause := unix.NsecToTimespec(int64(d))
+		_, _, _ = unix.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&pause)), 0, 0)
+	}
+}
+
 var processors = sync.OnceValue(func() int32 { return int32(runtime.GOMAXPROCS(0)) })
 
 // poll does not tell the scheduler. The collector's signal ends it.

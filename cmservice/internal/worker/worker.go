@@ -74,6 +74,7 @@ type Worker struct {
 	poller   *poller
 	sockets  sockets
 	meter    meter
+	pace     pace
 	inbox    *fabric.Inbox
 	links    map[cep.PortID]*link
 	resolver *resolver.Resolver
@@ -182,6 +183,8 @@ func (w *Worker) turn() {
 	w.flush()
 	w.maintainJournal()
 	w.turnBegan.Store(0)
+	took := time.Duration(w.node.Clock.Now() - w.now)
+	w.poller.gather(w.pace.endTurn(took, w.core.Backlog()))
 }
 
 func (w *Worker) timeout() time.Duration {

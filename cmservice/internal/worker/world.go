@@ -65,6 +65,7 @@ func (o world) Observe(r *pod.Ready) {
 	}
 	w.observers.notify(r)
 	w.charge(r.Requests)
+	w.pace.inputs += r.Requests
 }
 
 // maxKernelOps bounds a pod's calls that wait for the kernel's CM.
@@ -97,7 +98,10 @@ func (o world) Submit(ops []kernelcm.Op) []pod.Input {
 // report runs on the driver's thread.
 func (w *Worker) report(reports []kernelcm.Report) {
 	// If the agent is stopping, the next one finds out for itself.
-	_ = w.do(context.Background(), func() { w.step(pod.KernelReports(reports)) })
+	_ = w.do(context.Background(), func() {
+		w.step(pod.KernelReports(reports))
+		w.pace.inputs += len(reports)
+	})
 }
 
 // peerGID runs on the driver's thread. The peer has just resolved our address, so
