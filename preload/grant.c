@@ -115,25 +115,25 @@ static bool meets(const struct command *cmd, const uint8_t *conditions, size_t c
 
 enum { NO_RULE = -1 };
 
-/* It returns the flags of a rule that has the wanted ones, and allows the command. */
-static int match(struct span rules, const struct command *cmd, int wanted)
+/* It returns the flags of a rule for the class that has the wanted ones, and allows the command. */
+static int match(struct span rules, int class, const struct command *cmd, int wanted)
 {
 	for (size_t at = 0; at + 4 <= rules.size;) {
 		const uint8_t *rule = rules.at + at;
 		size_t count = u16_at(rule + 2);
 		at += 4 + 4 * count;
-		if (at <= rules.size && rule[0] == cmd->number && (rule[1] & wanted) == wanted && meets(cmd, rule + 4, count))
+		if (at <= rules.size && rule[0] == cmd->number && rule[1] >> CLASS_SHIFT == class && (rule[1] & wanted) == wanted && meets(cmd, rule + 4, count))
 			return rule[1];
 	}
 	return NO_RULE;
 }
 
 /* The agent may be replacing these as they are read. */
-static int match_as_new(const struct memory *m, const struct command *cmd, int wanted)
+static int match_class(const struct memory *m, int class, const struct command *cmd, int wanted)
 {
 	uint32_t version = m->rules_version;
 	uint32_t size = m->rules_used;
-	int flags = match((struct span){m->rules, size <= RULES_SIZE ? size : 0}, cmd, wanted);
+	int flags = match((struct span){m->rules, size <= RULES_SIZE ? size : 0}, class, cmd, wanted);
 	atomic_thread_fence(memory_order_acquire);
 	return version == m->rules_version ? flags : NO_RULE;
 }
@@ -156,11 +156,11 @@ static uint32_t take_number(struct queue *q)
 uint32_t grant_new_id(struct channel *c, const struct command *cmd)
 {
 	struct memory *m = c->queue->memory;
-	if (m->used_by_child || match_as_new(m, cmd, 0) == NO_RULE)
+	if (m->used_by_child || match_class(m, CLASS_NEW_ID, cmd, 0) == NO_RULE)
 		return 0;
 	uint32_t id = take_number(c->queue);
 	if (id != 0)
-		add(c, (struct grant_header){.id = id, .seq = m->seq + 1, .as_new = true});
+		add(c, (struct grant_header){.id = id, .seq = m->seq + 1, .class = CLASS_NEW_ID});
 	return id;
 }
 
@@ -176,11 +176,11 @@ static void drop_answers(struct grant *g)
 bool grant_use(struct channel *c, uint32_t id, const struct command *cmd, uint32_t *reported)
 {
 	struct grant *g = find(c, id);
-	int flags = NO_RULE;
-	if (g && g->header.as_new)
-		flags = match_as_new(c->queue->memory, cmd, g->used ? RULE_LASTING : 0);
-	else if (g && !is_revoked(c, g))
-		flags = match((struct span){g->bytes, g->header.rules_size}, cmd, is_outdated(c, g) ? RULE_LASTING : 0);
+	if (!g || (g->header.class != CLASS_NEW_ID && is_revoked(c, g)))
+		return false;
+	int flags = match((struct span){g->bytes, g->header.rules_size}, NO_CLASS, cmd, is_outdated(c, g) ? RULE_LASTING : 0);
+	if (flags == NO_RULE && g->header.class != NO_CLASS)
+		flags = match_class(c->queue->memory, g->header.class, cmd, g->used ? RULE_LASTING : 0);
 	if (flags == NO_RULE)
 		return false;
 	if (!(flags & RULE_KEEPS_RULES))

@@ -25,6 +25,8 @@ enum {
 
 enum call_kind { CALL_RUN = 1, CALL_OPEN, CALL_CLOSE, CALL_SYNC };
 enum rule_flags { RULE_LASTING = 1, RULE_KEEPS_RULES = 2 };
+/* The rest of a rule's flags is the class of IDs that it is for. Later classes hold for one generation. */
+enum { CLASS_SHIFT = 2, NO_CLASS = 0, CLASS_NEW_ID = 1 };
 
 /* A frame's length, and what precedes the command in it. */
 struct __attribute__((packed)) call_header {
@@ -37,7 +39,7 @@ struct __attribute__((packed)) call_header {
 /* Its rules and then its answers follow. */
 struct __attribute__((packed)) grant_header {
 	uint32_t id, reported, seq, generation, version;
-	uint8_t as_new;
+	uint8_t class;
 	uint16_t rules_size;
 };
 

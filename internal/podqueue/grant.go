@@ -15,8 +15,8 @@ type Grant struct {
 	Seq uint32
 	// Generation and Version are those of Memory and of the ID's Channel.
 	Generation, Version uint32
-	// AsNew means that Memory.Rules apply, in place of Rules.
-	AsNew bool
+	// Class picks those of Memory.Rules that apply besides Rules.
+	Class Class
 	Rules []byte
 	// Answers has for each query its command, argument and length, of 32 bits each, and its response.
 	Answers []byte
@@ -27,7 +27,7 @@ func (g *Grant) Walk(c *codec.Coder) {
 	for _, field := range [...]*uint32{&g.ID, &g.Reported, &g.Seq, &g.Generation, &g.Version} {
 		codec.Int(c, field)
 	}
-	c.Bool(&g.AsNew)
+	codec.Int(c, &g.Class)
 	c.Bytes(&g.Rules)
 	if c.Reading() {
 		g.Answers = make([]byte, len(c.Buf))
@@ -35,7 +35,20 @@ func (g *Grant) Walk(c *codec.Coder) {
 	c.Array(g.Answers)
 }
 
-// RuleFlags say how long a rule holds.
+// Class names IDs that are alike, so that one rule in Memory holds for them all.
+type Class uint8
+
+// The classes after NewID are the agent's to give out, and hold for one Memory.Generation.
+const (
+	NoClass  Class = 0
+	NewID    Class = 1
+	MaxClass Class = 63
+)
+
+// Flags is the class as part of a rule's flags.
+func (c Class) Flags() RuleFlags { return RuleFlags(c) << 2 }
+
+// RuleFlags say how long a rule holds. In Memory, the upper six bits are its class.
 type RuleFlags uint8
 
 const (

@@ -12,7 +12,7 @@ import (
 const (
 	// RingSize is the room for queued calls.
 	RingSize = 64 << 10
-	// RulesSize is the room for the rules of new IDs.
+	// RulesSize is the room for the rules of classes.
 	RulesSize = 28 << 10
 	// Slots is how many channels it has room for.
 	Slots = 4096
@@ -45,7 +45,7 @@ type Memory struct {
 	// The rest of the page is the library's own.
 	_ [4096 - 136]byte
 
-	// Rules apply to CREATE_ID, and to an ID that has no address yet.
+	// Rules are for classes of IDs. CREATE_ID counts as a command on a new one.
 	Rules [RulesSize]byte
 	// Ring has frames of podproto.Call.
 	Ring     [RingSize]byte

@@ -5,6 +5,8 @@ package lab
 import (
 	"flag"
 	"fmt"
+	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -30,18 +32,37 @@ func needCompare(t *testing.T) {
 
 const connections = 1000
 
-func timeCmtime(t *testing.T, server, client *host, port int) float64 {
+func timeCmtime(t *testing.T, server, client *host, port, count int) float64 {
 	s := server.start(t, "cmtime -p %d", port)
 	defer s.Kill()
 	server.listening(t, s)
 	began := time.Now()
-	out := client.start(t, "cmtime -s %s -p %d -c %d", server.ip, port, connections).Wait(t)
+	out := client.start(t, "cmtime -s %s -p %d -c %d", server.ip, port, count).Wait(t)
 	took := time.Since(began).Seconds()
 	if strings.Contains(out, "error") || strings.Contains(out, "failure") {
 		t.Fatal(out)
 	}
 	t.Logf("to %s:\n%s", server.ip, out)
 	return took
+}
+
+// timeCmtime65 gives the time of the part of rdma-core 65's cmtime that makes no QPs.
+func timeCmtime65(t *testing.T, server, client *host, count, threads int) float64 {
+	command := fmt.Sprintf("%s -C %s -P 2 -c %d -n %d -m 1", rdmaCore65("bin/cmtime"), server.ip, count, threads)
+	s := server.start(t, "%s -L -b %s -q 10000", command, server.ip)
+	Eventually(t, "the server listens", func() bool { return s.Exited() || Sh(t, server.ns, "ss -Hltn") != "" })
+	out := client.start(t, "%s -b %s -q 50000", command, client.ip).Wait(t)
+	s.Wait(t)
+	_, table, _ := strings.Cut(out, "test - no QPs")
+	t.Logf("to %s:\n%s", server.ip, table[max(strings.Index(table, "cm_conn"), 0):])
+	// The second figure of a row is the step's whole time. The first row has every step up to connected.
+	var micros float64
+	steps := regexp.MustCompile(`(?m)^(?:full connect|disconnect|destroy id) +\d+ +(\d+)`).FindAllStringSubmatch(table, -1)
+	Equal(t, "the steps found", len(steps), 3)
+	for _, step := range steps {
+		micros += Must(strconv.ParseFloat(step[1], 64))(t)
+	}
+	return micros / 1e6
 }
 
 // With QPs, like cmtime, it makes a real one on each side of each connection, and takes it to RTS.
@@ -88,11 +109,29 @@ func TestCompareCmtime(t *testing.T) {
 		}}
 	}
 	Compare(t, "1,000 connections", "s", *rounds,
-		side("kernel cmtime", func() float64 { return timeCmtime(t, k1, k2, port) }),
-		side("our cmtime", func() float64 { return timeCmtime(t, a, b, port) }),
-		side("to a kernel peer", func() float64 { return timeCmtime(t, k1, b, port) }),
+		side("kernel cmtime", func() float64 { return timeCmtime(t, k1, k2, port, connections) }),
+		side("our cmtime", func() float64 { return timeCmtime(t, a, b, port, connections) }),
+		side("to a kernel peer", func() float64 { return timeCmtime(t, k1, b, port, connections) }),
 		side("Go client", func() float64 { return timeGoClient(t, a, b, port, true) }),
 		side("Go, without QPs", func() float64 { return timeGoClient(t, a, b, port, false) }))
+}
+
+func TestCompareCmtime65(t *testing.T) {
+	needCompare(t)
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
+	linked(t, a, b, k1, k2)
+	meet(t, b, a)
+	for _, threads := range []int{1, 4} {
+		side := func(name string, server, client *host) Side {
+			return Side{Name: name, Run: func() float64 {
+				defer time.Sleep(2 * time.Second) // for time-wait
+				return timeCmtime65(t, server, client, connections, threads)
+			}}
+		}
+		Compare(t, fmt.Sprintf("1,000 connections without QPs, %d threads", threads), "s", *rounds, side("kernel", k1, k2), side("ours", a, b))
+	}
 }
 
 // Each round gives the kernel peer an address that the pod has never dialled.

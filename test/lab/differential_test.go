@@ -51,7 +51,22 @@ var edgeCases = map[string]string{
 	"no datagram": "create 0 udp; bind 0 any4 7000; listen 0; create 1 udp; resolve 1 own4 7000; route 1; connect 1 0; reject 10 2; create 2 udp; resolve 2 own4 7001; route 2; connect 2 0",
 	"multicast": "create 0 udp; join 0 239.1.2.3; bind 0 own4 0; leave 0 239.1.2.3; join 0 239.1.2.3; join 0 239.1.2.4; attr 0 1; leave 0 239.1.2.3; migrate 0; destroy 0; " +
 		"create 1 tcp; bind 1 own4 0; join 1 239.1.2.3; create 2 udp; bind 2 own4 0; resolve 2 239.1.2.3 0; join 2 239.1.2.3",
-	"port spaces": "create 0 ib; bind 0 any4 7000; listen 0; create 1 ib; resolve 1 own4 7000; route 1; connect 1 1; accept 10 1; create 2 ipoib; bind 2 any4 7000; create 3 tcp; bind 3 anyib 7000; names 3; listen 3; create 4 udp; bind 4 anyib 7000",
+	"descriptor": "create 0 tcp; poll 0; edges 0 5; channels 0 20; command 0 26; command 0 1000",
+	"bound alike": "create 0 tcp; create 1 tcp; create 2 tcp; create 3 tcp; bind 0 own4 0; bind 1 own4 0; bind 2 own6 0; bind 3 any4 0; names 1; names 3; " +
+		"resolve 0 own4 1; resolve 1 own4 2; resolve 2 own4 1; resolve 3 own4 1; names 1; names 3; resolve 1 own4 1",
+	"cancellation":          "create 0 tcp; cancel 0 7000; bind 0 any4 7000",
+	"mapped addresses":      listening + "create 1 tcp; bind 1 mapped4 7001; names 1; create 2 tcp; resolve 2 mapped4 7000; wait 1500; names 2; route 2; connect 2 0; names 10",
+	"largest ACK timeout":   listening + "create 1 tcp; acktimeout 1 31; resolve 1 own4 7000; route 1; names 1; connect 1 0; accept 10 0; names 10; " + allAttrs,
+	"ACK timeout too large": listening + "create 1 tcp; acktimeout 1 255; resolve 1 own4 7000; route 1; names 1; connect 1 0; accept 10 0; " + allAttrs,
+	"crossed disconnects":   connected + "cross 1 10; disconnect 1; disconnect 10; wait 2000",
+	"traffic class":         "create 0 tcp; tos 0 32; bind 0 any4 7000; listen 0; create 1 tcp; resolve 1 own4 7000; route 1; tos 1 64; connect 1 0; tos 10 96; accept 10 0; " + allAttrs,
+	"port spaces":           "create 0 ib; bind 0 any4 7000; listen 0; create 1 ib; resolve 1 own4 7000; route 1; connect 1 1; accept 10 1; create 2 ipoib; bind 2 any4 7000; create 3 tcp; bind 3 anyib 7000; names 3; listen 3; create 4 udp; bind 4 anyib 7000",
+}
+
+// newerCases need rdma-core 65.
+var newerCases = map[string]string{
+	"own events":    "create 0 tcp; user 0 18; user 0 9; addrinfo 0 7000; wait 3000",
+	"life under 65": edgeCases["life"],
 }
 
 func randomScript(seed uint64) string {
@@ -66,7 +81,7 @@ func randomScript(seed uint64) string {
 }
 
 // knownDifferences rewrites the kernel's output; docs/compatibility.md gives the reasons.
-var knownDifferences = strings.NewReplacer("access 0x30e", "access 0xe")
+var knownDifferences = strings.NewReplacer("access 0x30e", "access 0xe", "life 30", "life 22", "psn 0/1 depth 1/0 rnr 0 timeout 31", "psn 0/1 depth 1/0 rnr 0 timeout 23")
 
 func TestDifferential(t *testing.T) {
 	l := newLab(t)
@@ -75,16 +90,21 @@ func TestDifferential(t *testing.T) {
 	linked(t, pod, k)
 	meet(t, pod, pod)
 	scripts := maps.Clone(edgeCases)
+	maps.Copy(scripts, newerCases)
 	for seed := range *sequences {
 		scripts[fmt.Sprint("seed ", seed)] = randomScript(uint64(seed))
 	}
 	for _, name := range slices.Sorted(maps.Keys(scripts)) {
 		t.Run(name, func(t *testing.T) {
 			var want, got []string
+			program := "cmtrace"
+			if newerCases[name] != "" {
+				program = "cmtrace65"
+			}
 			// An event that is merely late shows under the next call, so a difference must survive a slower run.
 			for _, quiet := range []string{"50", "300"} {
 				run := func(h *host, library string) *Process {
-					cmd := exec.Command(Bin("cmtrace"), h.ip, h.ipv6, quiet)
+					cmd := exec.Command(Bin(program), h.ip, h.ipv6, quiet)
 					cmd.Env, cmd.Stdin = []string{"LD_PRELOAD=" + library}, strings.NewReader(strings.ReplaceAll(strings.TrimSuffix(scripts[name], "; "), "; ", "\n"))
 					return Start(t, h.ns, cmd)
 				}

@@ -11,7 +11,7 @@ sudo=()
 packages=(
 	busybox-static cpio kmod xz-utils zstd iproute2 nftables tshark tcpdump ethtool
 	rdmacm-utils ibverbs-utils ibverbs-providers libibverbs-dev librdmacm-dev
-	perftest qperf libfabric-bin ucx-utils libucx-dev
+	perftest qperf libfabric-bin ucx-utils libucx-dev fio python3-pyverbs openmpi-bin libopenmpi-dev
 	opensm ibsim-utils infiniband-diags libibumad-dev containernetworking-plugins
 	musl-tools shellcheck gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 )
@@ -21,6 +21,15 @@ apt_install() { "${sudo[@]}" apt-get install -y -qq --no-install-recommends "$@"
 if ! command -v apt-get >/dev/null; then
 	echo "the lab installs itself on Debian only; see docs/testing.md for what it needs" >&2
 	exit 1
+fi
+
+# Debian's rdma-core is older than what many containers have.
+if [ ! -x "$cache/rdma-core/bin/cmtime" ]; then
+	if ! command -v micromamba >/dev/null; then
+		echo "the lab needs micromamba on PATH, to fetch rdma-core 65 from conda-forge" >&2
+		exit 1
+	fi
+	micromamba create -y -q -p "$cache/rdma-core" -c conda-forge rdma-core=65
 fi
 
 missing=()

@@ -36,6 +36,9 @@ func TestMain(m *testing.M) {
 	}
 }
 
+// rdmaCore65 is a path in the newer rdma-core that install.sh fetches.
+func rdmaCore65(path string) string { return filepath.Join(guest.Cache(), "rdma-core", path) }
+
 func boot() error {
 	dir, err := os.MkdirTemp("", "rdma-cm-lab-")
 	if err != nil {
@@ -49,6 +52,9 @@ func boot() error {
 	for _, cmd := range []*exec.Cmd{exec.Command("cp", self, filepath.Join(dir, "lab.test")),
 		exec.Command("go", "test", "-c", "-tags", "hardware,verbs", "-o", filepath.Join(dir, "hardware.test"), "../hardware"),
 		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "cmtrace"), "testdata/cmtrace.c", "-lrdmacm"),
+		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "cmtrace65"), "testdata/cmtrace.c", "-DHAS_USER_EVENTS",
+			"-I"+rdmaCore65("include"), "-L"+rdmaCore65("lib"), "-Wl,-rpath,"+rdmaCore65("lib"), "-lrdmacm"),
+		exec.Command("mpicc", "-Wall", "-Wextra", "-Werror", "-o", filepath.Join(dir, "allreduce"), "testdata/allreduce.c"),
 		exec.Command("cc", "-O1", "-o", filepath.Join(dir, "ucp_client_server"), "/usr/share/doc/libucx-dev/examples/ucp_client_server.c", "-lucp", "-lucs")} {
 		if out, err := cmd.CombinedOutput(); err != nil {
 			return fmt.Errorf("%s: %w\n%s", cmd, err, out)

@@ -31,6 +31,9 @@ type program struct {
 }
 
 const ucx = "UCX_TLS=rc_verbs,ud_verbs UCX_SOCKADDR_TLS_PRIORITY=rdmacm UCX_NET_DEVICES=DEV:1 ucp_client_server -c tag"
+const ucxAbort = "wait_ctx->cb_id == (-1)"
+
+const fio = "fio --name=job --ioengine=rdma --port=8998 --bs=4k --size=64k --thread"
 
 var programs = []program{
 	{name: "rping", server: "rping -s -C 5 -V", client: "rping -c -a IP -C 5 -V -v", want: "rdma-ping-4"},
@@ -46,7 +49,8 @@ var programs = []program{
 	{name: "ib_read_lat", server: "ib_read_lat -R -F -d DEV -n 20", client: "ib_read_lat -R -F -d DEV -n 20 IP", want: "t_typical"},
 	{name: "qperf", server: "qperf", client: "qperf IP -cm1 -t 1 -to 30 rc_lat", want: "latency", tcpPort: 19765, stays: true},
 	{name: "fi_pingpong", server: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64", client: "fi_pingpong -p verbs -e msg -d DEV -I 5 -S 64 IP", want: "usec/xfer", tcpPort: 47592},
-	{name: "ucx", server: ucx + " -l IP", client: ucx + " -a IP", want: "ABCDEFGHIJKLMNO", stays: true, abort: "wait_ctx->cb_id == (-1)"},
+	{name: "fio", server: fio + " --rw=read", client: fio + " --rw=write --verb=write --hostname=IP", want: "err= 0"},
+	{name: "ucx", server: ucx + " -l IP", client: ucx + " -a IP", want: "ABCDEFGHIJKLMNO", stays: true, abort: ucxAbort},
 }
 
 func (p *program) run(t *testing.T, server, client *host) {
@@ -92,6 +96,17 @@ func runPrograms(t *testing.T, name string, server, client *host, only ...string
 	})
 }
 
+// newerPrograms are those of the list that rdma-core 65 has too, with the same options.
+func newerPrograms() (newer []program) {
+	for _, p := range programs {
+		if slices.Contains([]string{"rping", "rping-ipv6", "ucmatose", "udaddy", "rdma_server", "rstream"}, p.name) {
+			p.server, p.client = rdmaCore65("bin")+"/"+p.server, rdmaCore65("bin")+"/"+p.client
+			newer = append(newer, p)
+		}
+	}
+	return newer
+}
+
 // mckey's sender destroys its QP without waiting for its sends, and Soft-RoCE loses
 // most of them, on the kernel's CM too. So it runs until the receiver has had enough.
 func runMckey(t *testing.T, receiver, sender *host) {
@@ -112,6 +127,10 @@ func TestPrograms(t *testing.T) {
 	linked(t, a, b, k)
 	meet(t, b, a)
 	runPrograms(t, "pod-to-pod", a, b)
+	for _, p := range newerPrograms() {
+		t.Run("rdma-core-65/"+p.name, func(t *testing.T) { p.run(t, a, b) })
+	}
+	t.Run("rdma-core-65/cmtime", func(t *testing.T) { timeCmtime65(t, a, b, 20, 4) })
 	made := func(by nodeapi.CM) [2]int { return [2]int{a.established(t, by), b.established(t, by)} }
 	Equal(t, "connections that the kernel carried between the pods", made(nodeapi.Kernel), [2]int{})
 	byCEP := made(nodeapi.CEP)

@@ -243,17 +243,18 @@ func (c *queuedClient) storeGrant(b []byte) {
 // useGrant returns what the command answers, if it may be queued.
 func (c *queuedClient) useGrant(cmd ucmabi.Command, id uint32, written []byte) (response uint32, allowed bool) {
 	m, g := c.memory, c.grants[id]
-	rulesOfNew := m.Rules[:m.RulesUsed.Load()]
+	rulesOfClasses := m.Rules[:m.RulesUsed.Load()]
 	var flags podqueue.RuleFlags
 	switch {
 	case cmd == ucmabi.CreateID:
-		_, allowed = findRule(rulesOfNew, written, false)
+		_, allowed = findRule(rulesOfClasses, podqueue.NewID, written, false)
 		return c.newID(allowed)
 	case g == nil:
-	case g.AsNew:
-		flags, allowed = findRule(rulesOfNew, written, g.used)
-	case g.Generation == m.Generation.Load():
-		flags, allowed = findRule(g.Rules, written, g.used || g.Version != c.slot.Version.Load())
+	case g.Class == podqueue.NewID || g.Generation == m.Generation.Load():
+		flags, allowed = findRule(g.Rules, podqueue.NoClass, written, g.used || g.Version != c.slot.Version.Load())
+		if !allowed {
+			flags, allowed = findRule(rulesOfClasses, g.Class, written, g.used)
+		}
 	}
 	if !allowed {
 		return 0, false
@@ -276,15 +277,15 @@ func (c *queuedClient) newID(hasRule bool) (id uint32, allowed bool) {
 	id = c.nextNumber
 	c.nextNumber++
 	c.numbersLeft--
-	c.grants[id] = &grant{Grant: podqueue.Grant{ID: id, Seq: c.seq + 1, AsNew: true}}
+	c.grants[id] = &grant{Grant: podqueue.Grant{ID: id, Seq: c.seq + 1, Class: podqueue.NewID}}
 	c.world.reached["ID made by the library"]++
 	return id, true
 }
 
-func findRule(rules, written []byte, mustLast bool) (flags podqueue.RuleFlags, found bool) {
+func findRule(rules []byte, class podqueue.Class, written []byte, mustLast bool) (flags podqueue.RuleFlags, found bool) {
 	for len(rules) > 0 {
 		command, flags, size := rules[0], podqueue.RuleFlags(rules[1]), 4*int(le.Uint16(rules[2:]))
-		allows := command == written[0] && (!mustLast || flags&podqueue.Lasting != 0)
+		allows := command == written[0] && flags&podqueue.MaxClass.Flags() == class.Flags() && (!mustLast || flags&podqueue.Lasting != 0)
 		for condition := range slices.Chunk(rules[4:4+size], 4) {
 			at := int(le.Uint16(condition))
 			allows = allows && at < len(written) && condition[2] <= written[at] && written[at] <= condition[3]

@@ -61,7 +61,7 @@ func (s *Space) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
 		switch d := s.deviceWith(&a); {
 		case d != nil:
 			port = d.Port
-		case a.family == unix.AF_IB || s.host.IsLocal(a.ip()):
+		case a.family == unix.AF_IB || s.host.IsLocal(a.ip()) && !a.ip().Is4In6():
 			return unix.ENODEV
 		default:
 			return unix.EADDRNOTAVAIL

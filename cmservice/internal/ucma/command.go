@@ -43,7 +43,7 @@ type Result struct {
 	Changed IDNumber
 	// Subject is the ID, if any, that the command was about and that still exists.
 	Subject IDNumber
-	// Rule is empty, or lets any new ID queue the same command.
+	// Rule is empty, or lets any ID of its class queue the same command.
 	Rule []byte
 	// Events and Answers are prefetched, before the program asks;
 	// docs/pod-protocol.md has their form.

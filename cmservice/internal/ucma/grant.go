@@ -40,13 +40,17 @@ func rule(cmd ucmabi.Command, flags podqueue.RuleFlags, conditions ...podqueue.R
 }
 
 func createRule(space mad.PortSpace) []byte {
-	return rule(ucmabi.CreateID, 0, append(equals(16, byte(space), byte(space>>8)), between(roomAt, 4, math.MaxUint8))...)
+	return rule(ucmabi.CreateID, podqueue.NewID.Flags(), append(equals(16, byte(space), byte(space>>8)), between(roomAt, 4, math.MaxUint8))...)
+}
+
+func destroyRuleFor(class podqueue.Class) []byte {
+	return rule(ucmabi.DestroyID, podqueue.Lasting|class.Flags(), between(roomAt, 4, math.MaxUint8))
 }
 
 // byteOptionRule is for an option of one byte, any value of which is taken.
-func byteOptionRule(name byte) []byte {
+func byteOptionRule(class podqueue.Class, name byte) []byte {
 	const size, levelAt = 24, 12
-	return rule(ucmabi.SetOption, podqueue.KeepsRules, slices.Concat(equals(sizeAt, size, 0), equals(levelAt, ucmabi.LevelID, 0, 0, 0, name, 0, 0, 0, 1, 0, 0, 0))...)
+	return rule(ucmabi.SetOption, podqueue.KeepsRules|class.Flags(), slices.Concat(equals(sizeAt, size, 0), equals(levelAt, ucmabi.LevelID, 0, 0, 0, name, 0, 0, 0, 1, 0, 0, 0))...)
 }
 
 // offerRule is for a command that has a struct rdma_ucm_conn_param at an offset.
@@ -57,10 +61,10 @@ func offerRule(cmd ucmabi.Command, at, privateRoom int) []byte {
 const privateSizeAt, validAt = 264, 271
 
 var (
-	destroyRule    = rule(ucmabi.DestroyID, podqueue.Lasting, between(roomAt, 4, math.MaxUint8))
+	destroyRule    = destroyRuleFor(podqueue.NoClass)
 	disconnectRule = rule(ucmabi.Disconnect, podqueue.Lasting)
-	tosRule        = byteOptionRule(ucmabi.OptionTOS)
-	ackTimeoutRule = byteOptionRule(ucmabi.OptionAckTimeout)
+	tosRule        = byteOptionRule(podqueue.NoClass, ucmabi.OptionTOS)
+	ackTimeoutRule = byteOptionRule(podqueue.NoClass, ucmabi.OptionAckTimeout)
 	// The timeout must not be zero.
 	routeRules = slices.Concat(rule(ucmabi.ResolveRoute, 0, between(4, 1, math.MaxUint8)), rule(ucmabi.ResolveRoute, 0, between(5, 1, math.MaxUint8)))
 	// Only an address of IP has a rule, so the request has an IP header.
@@ -71,7 +75,28 @@ var (
 
 // NewIDRules are those that hold for every new ID. Result.Rule adds to them.
 func NewIDRules() []byte {
-	return slices.Concat(createRule(mad.SpaceTCP), createRule(mad.SpaceUDP), createRule(mad.SpaceIB), createRule(mad.SpaceIPoIB), destroyRule, tosRule)
+	return slices.Concat(createRule(mad.SpaceTCP), createRule(mad.SpaceUDP), createRule(mad.SpaceIB), createRule(mad.SpaceIPoIB),
+		destroyRuleFor(podqueue.NewID), byteOptionRule(podqueue.NewID, ucmabi.OptionTOS))
+}
+
+// classOf puts the IDs that are bound to one address, and have yet to resolve, in one class.
+func (s *Space) classOf(i *id) podqueue.Class {
+	if i.state == idle {
+		return podqueue.NewID
+	}
+	if i.state != addrBound || i.src.family == unix.AF_IB {
+		return podqueue.NoClass
+	}
+	const first, room = podqueue.NewID + 1, int(podqueue.MaxClass - podqueue.NewID)
+	source := i.src
+	source.port = 0
+	if !slices.Contains(s.sources, source) && len(s.sources) < room {
+		s.sources = append(s.sources, source)
+	}
+	if n := slices.Index(s.sources, source); n >= 0 {
+		return first + podqueue.Class(n)
+	}
+	return podqueue.NoClass
 }
 
 // addressAt is an address, and where its command has it.
@@ -93,9 +118,9 @@ func (a addressAt) spans() []span {
 }
 
 // allowSameResolve follows a look-up that has started. Until the pod's routes change, so
-// will any other between the same addresses, to whichever port. rest must be the same too.
-func (c *call) allowSameResolve(cmd ucmabi.Command, src, dst addressAt, rest span) {
-	if src.family == unix.AF_IB || dst.family == unix.AF_IB || src.port != 0 {
+// will any other of that class between the same addresses, to whichever port. rest must be the same too.
+func (c *call) allowSameResolve(cmd ucmabi.Command, class podqueue.Class, src, dst addressAt, rest span) {
+	if class == podqueue.NoClass || src.family == unix.AF_IB || dst.family == unix.AF_IB || src.port != 0 {
 		return
 	}
 	conditions := equals(sizeAt, byte(c.size), byte(c.size>>8))
@@ -107,18 +132,23 @@ func (c *call) allowSameResolve(cmd ucmabi.Command, src, dst addressAt, rest spa
 	}
 	// The library then starts with the destination's last byte, which differs soonest.
 	slices.Reverse(conditions)
-	c.result.Rule = podqueue.AppendRule(c.result.Rule, uint8(cmd), 0, conditions...)
+	c.result.Rule = podqueue.AppendRule(c.result.Rule, uint8(cmd), class.Flags(), conditions...)
 }
 
 // Grant fills in what the space knows of a grant for an ID, and reuses its buffers.
 func (s *Space) Grant(number IDNumber, g *podqueue.Grant) {
 	i := s.ids[number]
-	*g = podqueue.Grant{ID: uint32(number), Reported: i.reported, AsNew: i.state == idle, Rules: g.Rules[:0], Answers: g.Answers[:0]}
+	*g = podqueue.Grant{ID: uint32(number), Reported: i.reported, Class: s.classOf(i), Rules: g.Rules[:0], Answers: g.Answers[:0]}
 	// A listener's port must be free, for its peers too, once its destruction returns.
 	if i.state == idle || i.state == listening || i.state == removed {
 		return
 	}
 	g.Rules = append(g.Rules, destroyRule...)
+	if i.state == addrBound {
+		g.Rules = append(g.Rules, tosRule...)
+		g.Answers, i.hasPrefetched = s.appendAnswers(g.Answers, i, []question{addr, gid}), true
+		return
+	}
 	if s.device(i) == nil {
 		return
 	}

@@ -22,10 +22,10 @@ func (s *Space) resolveIP(c *call) unix.Errno {
 	if src.family == 0 && le.Uint16(c.in[:]) != 0 {
 		return unix.EINVAL
 	}
-	dst, wasNew := parseSockaddr(c.in[28:56]), c.id.state == idle
+	dst, class := parseSockaddr(c.in[28:56]), s.classOf(c.id)
 	errno := s.resolve(c.id, src, dst, c.u32(60))
-	if errno == 0 && wasNew {
-		c.allowSameResolve(ucmabi.ResolveIP, addressAt{0, &src}, addressAt{28, &dst}, span{})
+	if errno == 0 {
+		c.allowSameResolve(ucmabi.ResolveIP, class, addressAt{0, &src}, addressAt{28, &dst}, span{})
 	}
 	return errno
 }
@@ -36,10 +36,10 @@ func (s *Space) resolveAny(c *call) unix.Errno {
 	if c.u32(12) != 0 || srcSize != 0 && srcSize != sizeOfFamily(src.family) || dstSize != sizeOfFamily(dst.family) {
 		return unix.EINVAL
 	}
-	wasNew := c.id.state == idle
+	class := s.classOf(c.id)
 	errno := s.resolve(c.id, src, dst, c.u32(4))
-	if errno == 0 && wasNew {
-		c.allowSameResolve(ucmabi.ResolveAddr, addressAt{16, &src}, addressAt{144, &dst}, span{8, 8})
+	if errno == 0 {
+		c.allowSameResolve(ucmabi.ResolveAddr, class, addressAt{16, &src}, addressAt{144, &dst}, span{8, 8})
 	}
 	return errno
 }
@@ -59,6 +59,10 @@ func (s *Space) resolve(i *id, src, dst sockaddr, timeoutMS uint32) unix.Errno {
 	}
 	if i.src.family != dst.family {
 		return unix.EINVAL
+	}
+	// Linux looks for an IPv4-mapped address among the routes of IPv6.
+	if dst.family == unix.AF_INET6 && dst.ip().Is4In6() {
+		return unix.ENETUNREACH
 	}
 	s.stopExpecting(i)
 	s.rebind(i, func() { i.dst = dst })

@@ -150,9 +150,11 @@ type Space struct {
 	closedListeners map[mad.ServiceID]cep.Owner
 	// chosenPorts has the services that BIND chose for an ID, until the ID uses the port.
 	chosenPorts map[mad.ServiceID]IDNumber
-	events      int
-	nextID      IDNumber
-	serial      EventSerial
+	// sources has the address of each class of bound IDs.
+	sources []sockaddr
+	events  int
+	nextID  IDNumber
+	serial  EventSerial
 
 	scratch         []byte
 	running, asking call

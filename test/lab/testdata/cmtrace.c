@@ -6,14 +6,17 @@
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <errno.h>
 #include <infiniband/ib.h>
 #include <poll.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 enum { SLOTS = 32, FIRST_REQUEST = 10 };
@@ -21,6 +24,7 @@ static struct rdma_cm_id *ids[SLOTS];
 static struct rdma_event_channel *channels[2];
 static char seen[SLOTS][4096];
 static const char *own4, *own6;
+static char mapped4[64];
 static int next_request = FIRST_REQUEST;
 static bool show_time_wait, awaiting[SLOTS];
 static char alphabet[256];
@@ -29,7 +33,7 @@ static struct sockaddr *address(const char *name, int port)
 {
 	static struct sockaddr_storage s;
 	const char *names[][2] = {{"own4", own4}, {"own6", own6}, {"any4", "0.0.0.0"}, {"any6", "::"}, {"lo4", "127.0.0.1"},
-				  {"absent4", "192.0.2.99"}, {"far4", "198.51.100.1"}, {"link6", "fe80::99"}};
+				  {"absent4", "192.0.2.99"}, {"far4", "198.51.100.1"}, {"link6", "fe80::99"}, {"mapped4", mapped4}};
 	memset(&s, 0, sizeof s);
 	if (strcmp(name, "anyib") == 0) {
 		*(struct sockaddr_ib *)&s = (struct sockaddr_ib){.sib_family = AF_IB, .sib_pkey = 0xffff,
@@ -79,11 +83,15 @@ static void note(struct rdma_cm_event *e)
 		if (e->id->qp_type == IBV_QPT_UD && (e->event == RDMA_CM_EVENT_ESTABLISHED || e->event == RDMA_CM_EVENT_MULTICAST_JOIN))
 			s += sprintf(s, " qp %u qkey %#x to %s hops %u", e->param.ud.qp_num % 100, e->param.ud.qkey,
 				     name_of(AF_INET6, &e->param.ud.ah_attr.grh.dgid), e->param.ud.ah_attr.grh.hop_limit);
-		if (p->private_data)
+		if (p->private_data && e->event <= RDMA_CM_EVENT_TIMEWAIT_EXIT)
 			s += sprintf(s, " data %u \"%.8s\"", p->private_data_len, (const char *)p->private_data);
 		if (e->id->qp_type != IBV_QPT_UD && p->qp_num)
 			s += sprintf(s, " qp %u resources %u depth %u flow %u retry %u rnr %u srq %u", p->qp_num % 100, p->responder_resources,
 				     p->initiator_depth, p->flow_control, p->retry_count, p->rnr_retry_count, p->srq);
+#ifdef HAS_USER_EVENTS
+		if (e->event == RDMA_CM_EVENT_USER)
+			s += sprintf(s, " argument %d", (int)e->param.arg);
+#endif
 		strcpy(s, "\n");
 	}
 	rdma_ack_cm_event(e);
@@ -136,6 +144,82 @@ static int print_port(__be16 port)
 
 static int option(struct rdma_cm_id *id, int name, int value, size_t size) { return rdma_set_option(id, RDMA_OPTION_ID, name, &value, size); }
 
+static int readiness(struct rdma_event_channel *channel)
+{
+	struct pollfd fd = {channel->fd, POLLIN | POLLOUT, 0};
+	poll(&fd, 1, 0);
+	printf(" events %#x", fd.revents);
+	return 0;
+}
+
+/* None of the events is taken. */
+static int count_edges(int events)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct epoll_event edge = {.events = EPOLLIN | EPOLLET};
+	int epoll = epoll_create1(0), edges = 0;
+	epoll_ctl(epoll, EPOLL_CTL_ADD, channel->fd, &edge);
+	for (int i = 0; i < events; i++) {
+		struct rdma_cm_id *id;
+		if (rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) || rdma_resolve_addr(id, NULL, address("own4", 1), 500))
+			return -1;
+		edges += epoll_wait(epoll, &edge, 1, 5000);
+	}
+	printf(" edges %d", edges);
+	return 0;
+}
+
+static int open_descriptors(void)
+{
+	int count = 0;
+	DIR *d = opendir("/proc/self/fd");
+	while (readdir(d))
+		count++;
+	closedir(d);
+	return count;
+}
+
+static int count_descriptors(int new_channels)
+{
+	int before = open_descriptors();
+	for (int i = 0; i < new_channels; i++)
+		if (!rdma_create_event_channel())
+			return -1;
+	printf(" descriptors %d", open_descriptors() - before);
+	return 0;
+}
+
+static void *await_event(void *channel)
+{
+	struct rdma_cm_event *e;
+	rdma_get_cm_event(channel, &e);
+	return NULL;
+}
+
+/* A thread is cancelled while it waits on a channel that has a port. The channel is then closed. */
+static int cancel_waiter(int port)
+{
+	int before = open_descriptors();
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_id *id;
+	pthread_t thread;
+	if (rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) || rdma_bind_addr(id, address("any4", port)))
+		return -1;
+	pthread_create(&thread, NULL, await_event, channel);
+	usleep(100000);
+	pthread_cancel(thread);
+	pthread_join(thread, NULL);
+	rdma_destroy_event_channel(channel);
+	printf(" descriptors %d", open_descriptors() - before);
+	return 0;
+}
+
+static int bare_command(struct rdma_event_channel *channel, uint32_t number)
+{
+	uint32_t header[2] = {number, 0};
+	return write(channel->fd, header, sizeof header) < 0 ? -1 : 0;
+}
+
 #define IS(word) (strcmp(verb, word) == 0)
 
 static int call(const char *verb, int slot, const char *word, int number)
@@ -173,6 +257,16 @@ static int call(const char *verb, int slot, const char *word, int number)
 	if (IS("option")) return option(id, n, 0, number);
 	if (IS("attr")) return attributes(id, n);
 	if (IS("names")) return names(id);
+	if (IS("cross")) return rdma_disconnect(id) || rdma_disconnect(ids[n]);
+	if (IS("poll")) return readiness(id->channel);
+	if (IS("edges")) return count_edges(n);
+	if (IS("channels")) return count_descriptors(n);
+	if (IS("cancel")) return cancel_waiter(n);
+	if (IS("command")) return bare_command(id->channel, n);
+#ifdef HAS_USER_EVENTS
+	if (IS("user")) return rdma_write_cm_event(id, n, 7, 42);
+	if (IS("addrinfo")) return rdma_resolve_addrinfo(id, own4, word, &(struct rdma_addrinfo){.ai_flags = RAI_DNS, .ai_port_space = RDMA_PS_TCP, .ai_qp_type = IBV_QPT_RC});
+#endif
 	if (IS("port")) return print_port(rdma_get_src_port(id));
 	if (IS("peerport")) return print_port(rdma_get_dst_port(id));
 	fprintf(stderr, "no such call: %s\n", verb);
@@ -194,6 +288,7 @@ int main(int argc, char **argv)
 	if (argc != 4 || !(channels[0] = rdma_create_event_channel()) || !(channels[1] = rdma_create_event_channel()))
 		return 2;
 	own4 = argv[1], own6 = argv[2];
+	snprintf(mapped4, sizeof mapped4, "::ffff:%s", own4);
 	int quiet_ms = atoi(argv[3]);
 	for (size_t i = 0; i < sizeof alphabet; i++)
 		alphabet[i] = 'a' + i % 26;
@@ -212,7 +307,7 @@ int main(int argc, char **argv)
 			int rc = call(verb, slot, word, number);
 			printf(" = %s\n", rc ? strerrorname_np(errno) : "0");
 			awaiting[slot] = IS("create") ? false : awaiting[slot] || (rc == 0 && (IS("connect") || IS("accept")));
-			if (quiet_ms && strstr("resolve route connect accept reject establish disconnect notify destroy join", verb))
+			if (quiet_ms && strstr("resolve route connect accept reject establish disconnect notify destroy join cross user", verb))
 				events(quiet_ms, false);
 		}
 	}

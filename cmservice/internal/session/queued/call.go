@@ -137,6 +137,9 @@ func (c *conn) run(call *podproto.Call, written []byte) {
 	case call.Kind == podproto.CloseChannel:
 		channel.release()
 	case call.Kind == podproto.Sync:
+		if log := s.host.Debug(); log != nil {
+			log.Debug("wait for the queue", zap.Uint32("client", uint32(channel.owner)), zap.Uint32("seq", call.Seq), zap.Bool("queued", false))
+		}
 	case isCommand(call, written):
 		s.execute(channel, call, written)
 	default:

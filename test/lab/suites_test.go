@@ -1,0 +1,80 @@
+//go:build lab
+
+package lab
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+func TestRdmaCoreSuite(t *testing.T) {
+	l, dir := newLab(t), TempDir(t)
+	pod := l.pod(t, 0, 0, softRoCE)
+	linked(t, pod)
+	meet(t, pod, pod)
+	// Debian ships the suite as documentation, partly compressed.
+	Sh(t, l.root, `mkdir %[1]s/tests; cd /usr/share/doc/rdma-core/tests
+		for f in args_parser base base_rdmacm efa_base mlx5_base rdmacm_utils test_rdmacm utils; do zcat -f $f.py* > %[1]s/tests/$f.py; done`, dir)
+	out := pod.start(t, "PYTHONPATH=%[1]s:%[1]s/tests /usr/bin/python3 testdata/rdmacm_suite.py %s %s", dir, pod.device(t), pod.ip).Wait(t)
+	Contains(t, out, "Ran 10 tests", "\nOK\n")
+	if pod.established(t, nodeapi.CEP) == 0 {
+		t.Error("the suite did not use the agent")
+	}
+}
+
+// The rank in the other pod starts with an empty environment, as under sshd, so only /etc/ld.so.preload gives it the library.
+func TestOpenMPI(t *testing.T) {
+	l, dir := newLab(t), TempDir(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	linked(t, a, b)
+	meet(t, b, a)
+	Sh(t, l.root, "hostname guest; modprobe overlay; mkdir %[1]s/etc; echo %s > %[1]s/etc/ld.so.preload", dir, Preload())
+	login := filepath.Join(dir, "login")
+	OK(t, os.WriteFile(login, fmt.Appendf(nil, `#!/bin/sh
+shift
+exec nsenter --net=%s unshare --mount --uts env -i PATH=/usr/bin:/bin HOME=/run TMPDIR=/run/tmp FI_VERBS_DEVICE_NAME=%s sh -c "
+	hostname other; mount -t overlay -o lowerdir=%s/etc:/etc etc /etc; exec sh -c \"\$0\"" "$*"
+`, b.ns.Path(), b.device(t), dir), 0o700))
+	options := fmt.Sprintf("--mca plm_rsh_agent %s --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs;ofi_rxm --mca btl self --mca osc ^ucx", login)
+	out := a.start(t, "FI_VERBS_DEVICE_NAME=%s mpirun --allow-run-as-root --bind-to none %s --host %s,%s %s", a.device(t), options, a.ip, b.ip, Bin("allreduce")).Wait(t)
+	Contains(t, out, "rank 0 has the sum 3", "rank 1 has the sum 3")
+	if a.established(t, nodeapi.CEP) == 0 || b.established(t, nodeapi.CEP) == 0 {
+		t.Error("a rank did not use its agent")
+	}
+}
+
+var ucxRuns = flag.Int("ucx-runs", 0, "how many times TestCountUCXAborts runs UCX's client on each CM")
+
+func TestCountUCXAborts(t *testing.T) {
+	if *ucxRuns == 0 {
+		t.Skip("a count; -ucx-runs asks for it")
+	}
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
+	linked(t, a, b, k1, k2)
+	meet(t, b, a)
+	pairs := map[string][2]*host{"ours": {a, b}, "the kernel's": {k1, k2}}
+	command := func(h *host) string { return strings.Replace(ucx, "DEV:", h.device(t)+":", 1) }
+	for _, pair := range pairs {
+		pair[0].listening(t, pair[0].start(t, "%s -l %s", command(pair[0]), pair[0].ip))
+	}
+	aborts := map[string]int{"ours": 0, "the kernel's": 0}
+	for range *ucxRuns {
+		for name, pair := range pairs {
+			client := pair[1].start(t, "%s -a %s", command(pair[1]), pair[0].ip)
+			if client.Status(t) != 0 {
+				Contains(t, client.Output(), ucxAbort)
+				aborts[name]++
+			}
+		}
+	}
+	fmt.Printf("RESULT aborts in %d runs: %v\n", *ucxRuns, aborts)
+}
