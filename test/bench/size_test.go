@@ -60,6 +60,19 @@ func TestTenTimesTheSize(t *testing.T) {
 	Compare(t, "a connect and disconnect, pipelined", "µs", 7, connects...)
 }
 
+func TestLibrdmacmMemory(t *testing.T) {
+	const count = 250_000
+	c := Cluster(t)
+	a := Must(Node(t, c, "dialler").AddPod("a", "", ipA+"/16"))(t)
+	b := Must(Node(t, c, "server").AddPod("b", "", ipB+"/16"))(t)
+	idle := map[*testnet.Node]float64{a.Node: procField(t, a.Node, "VmRSS"), b.Node: procField(t, b.Node, "VmRSS")}
+	StartChurn(t, Preload(), a, b, ipB, count)
+	for _, n := range []*testnet.Node{a.Node, b.Node} {
+		resident, live := (procField(t, n, "VmRSS")-idle[n])*1024, Must(n.Status())(t).HeapBytes
+		fmt.Printf("RESULT %d librdmacm connections, the %s's agent: %.0f bytes of resident memory each, %d live at the last collection\n", count, n.Name, resident/count, live/count)
+	}
+}
+
 // Twelve pods each take as many librdmacm IDs as they can, connect them all to a peer
 // that never answers, and open channels until they are refused.
 func TestEveryQuotaFull(t *testing.T) {

@@ -1,7 +1,6 @@
 package system
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
@@ -15,29 +14,18 @@ import (
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
-func compile(t *testing.T, compiler string, flags ...string) string {
-	program := filepath.Join(TempDir(t), "channel")
-	flags = append([]string{"-Wall", "-Wextra", "-Werror", "-g", "-D_GNU_SOURCE", "-pthread", "-o", program, "testdata/channel.c"}, flags...)
-	if out, err := exec.Command(compiler, flags...).CombinedOutput(); err != nil && bytes.Contains(out, []byte("cannot find")) {
-		Skip(t, "%s lacks a library: %s", compiler, out)
-	} else if err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
-	return program
-}
-
 // The same library serves glibc and musl; its sources also run under the sanitizers.
 func TestPreloadChannel(t *testing.T) {
 	for name, build := range map[string]func(*testing.T) []string{
-		"glibc": func(t *testing.T) []string { return []string{Binary(), "run", "--", compile(t, "cc")} },
+		"glibc": func(t *testing.T) []string { return []string{Binary(), "run", "--", Compile(t, "channel", "cc")} },
 		"musl": func(t *testing.T) []string {
 			Need(t, "musl-gcc")
 			kernel := strings.TrimSpace(string(Must(exec.Command("cc", "-print-multiarch").Output())(t)))
-			return []string{Binary(), "run", "--", compile(t, "musl-gcc", "-idirafter", "/usr/include", "-idirafter", "/usr/include/"+kernel)}
+			return []string{Binary(), "run", "--", Compile(t, "channel", "musl-gcc", "-idirafter", "/usr/include", "-idirafter", "/usr/include/"+kernel)}
 		},
 		"sanitizers": func(t *testing.T) []string {
 			sources := Must(filepath.Glob(filepath.Join(Root(), "preload", "*.c")))(t)
-			return []string{compile(t, "cc", append(sources, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")...)}
+			return []string{Compile(t, "channel", "cc", append(sources, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")...)}
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -98,6 +98,7 @@ func (p *Pod) Ready() *Ready {
 		p.followPlenty()
 		p.queued.Flush()
 	}
+	p.ids.Pack()
 	p.ready.KernelOps = p.kernel.bridge.TakeOps()
 	p.armPeerTimer()
 	p.followMemory()

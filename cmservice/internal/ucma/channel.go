@@ -48,8 +48,8 @@ func (s *Space) joinChannel(i *id) {
 		i.previous, i.next = i.number, i.number
 		return
 	}
-	first := s.ids[c.first]
-	last := s.ids[first.previous]
+	first := s.find(c.first)
+	last := s.find(first.previous)
 	i.previous, i.next = last.number, first.number
 	last.next, first.previous = i.number, i.number
 }
@@ -63,15 +63,15 @@ func (s *Space) leaveChannel(i *id) {
 	if c := s.channels[i.channel]; c.first == i.number {
 		c.first = i.next
 	}
-	s.ids[i.previous].next = i.next
-	s.ids[i.next].previous = i.previous
+	s.find(i.previous).next = i.next
+	s.find(i.next).previous = i.previous
 }
 
 // CloseChannel destroys up to limit IDs of a channel, as closing the device would
 // destroy them all. It reports whether none is left.
 func (s *Space) CloseChannel(owner cep.Owner, limit int) (done bool) {
 	for ; limit > 0 && s.channels[owner] != nil; limit-- {
-		s.destroy(s.ids[s.channels[owner].first])
+		s.destroy(s.find(s.channels[owner].first))
 	}
 	maps.DeleteFunc(s.closedListeners, func(_ mad.ServiceID, c cep.Owner) bool { return c == owner })
 	return s.channels[owner] == nil

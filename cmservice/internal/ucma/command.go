@@ -148,7 +148,7 @@ func (s *Space) run(cmd ucmabi.Command, c *call) unix.Errno {
 		return unix.ENOSPC
 	}
 	if how.idAt != noID {
-		c.id = s.ids[IDNumber(c.u32(how.idAt))]
+		c.id = s.find(IDNumber(c.u32(how.idAt)))
 		switch {
 		case c.id == nil:
 			return unix.ENOENT
@@ -177,7 +177,7 @@ func (s *Space) createID(c *call) unix.Errno {
 	switch {
 	case c.number == 0:
 		c.id = s.newID(c.channel, space, t)
-	case s.ids[c.number] == nil:
+	case !s.exists(c.number):
 		c.id = s.newNumberedID(c.number, c.channel, space, t)
 	}
 	if c.id == nil {
@@ -195,7 +195,7 @@ func (s *Space) destroyID(c *call) unix.Errno {
 }
 
 func (s *Space) migrateID(c *call) unix.Errno {
-	i := s.ids[IDNumber(c.u32(8))]
+	i := s.find(IDNumber(c.u32(8)))
 	switch {
 	case i == nil:
 		return unix.ENOENT

@@ -141,7 +141,7 @@ func FuzzCommands(f *testing.F) {
 			l.CloseChannel(1, 16)
 			l.CloseChannel(2, 16)
 			l.settle()
-			left := len(l.ids) + len(l.groups) + len(l.groupsOf) + l.events + len(l.eventsOf) + len(l.channels) + len(l.listeners) + len(l.chosenPorts) + l.ports.Footprint() + len(slices.DeleteFunc(l.bySlot, func(n IDNumber) bool { return n == 0 }))
+			left := l.count() + len(l.groups) + len(l.groupsOf) + l.events + len(l.eventsOf) + len(l.channels) + len(l.listeners) + len(l.chosenPorts) + l.ports.Footprint() + len(slices.DeleteFunc(l.bySlot, func(n IDNumber) bool { return n == 0 }))
 			stored := len(l.records[journal.Group]) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent])
 			if left+stored+len(m.Owners()) > 0 {
 				t.Fatalf("%d things are left, and %d records", left, stored)

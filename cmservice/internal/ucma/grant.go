@@ -137,7 +137,7 @@ func (c *call) allowSameResolve(cmd ucmabi.Command, class podqueue.Class, src, d
 
 // Grant fills in what the space knows of a grant for an ID, and reuses its buffers.
 func (s *Space) Grant(number IDNumber, g *podqueue.Grant) {
-	i := s.ids[number]
+	i := s.find(number)
 	*g = podqueue.Grant{ID: uint32(number), Reported: i.reported, Class: s.classOf(i), Rules: g.Rules[:0], Answers: g.Answers[:0]}
 	// A listener's port must be free, for its peers too, once its destruction returns.
 	if i.state == idle || i.state == listening || i.state == removed {

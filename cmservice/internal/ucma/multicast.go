@@ -202,7 +202,7 @@ func (s *Space) restoreGroups(records map[uint64][]byte) error {
 		var owner IDNumber
 		g, c := &group{number: GroupNumber(number)}, codec.Reader(records[number])
 		g.walk(&c, &owner)
-		g.id = s.ids[owner]
+		g.id = s.find(owner)
 		if c.Err() != nil || g.id == nil {
 			return fmt.Errorf("multicast join %d is damaged", number)
 		}

@@ -77,7 +77,7 @@ func (s *Space) Taken(channel cep.Owner, count int) {
 // prepareEvent readies an event for the program. A request leaves its listener's
 // backlog already, since the agent may not hear for long that it was taken.
 func (s *Space) prepareEvent(e *event, r *Result) {
-	subject := s.ids[e.bytes.id()]
+	subject := s.find(e.bytes.id())
 	if subject == nil || s.groupOf(e) != nil {
 		return
 	}

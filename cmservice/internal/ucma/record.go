@@ -36,6 +36,11 @@ func (i *id) walk(c *codec.Coder) {
 }
 
 func (s *Space) save(i *id) {
+	s.offerToPack(i)
+	s.store(i)
+}
+
+func (s *Space) store(i *id) {
 	c := codec.Writer(s.scratch[:0])
 	i.walk(&c)
 	s.scratch = c.Buf
@@ -61,8 +66,12 @@ func (s *Space) SaveAll(pause func() bool) bool {
 	for _, g := range s.groups {
 		s.saveGroup(g)
 	}
-	for _, i := range s.ids {
-		s.save(i)
+	for _, number := range s.numbers() {
+		if i, isPacked := s.packed.get(number); isPacked {
+			s.store(&i)
+		} else if s.ids[number] != nil {
+			s.store(s.ids[number])
+		}
 		if !pause() {
 			return false
 		}
@@ -99,7 +108,7 @@ func (s *Space) Restore(records *journal.Records) error {
 		e, c := &event{serial: EventSerial(serial)}, codec.Reader(records[journal.CMEvent][serial])
 		codec.Int(&c, &about)
 		c.Padded(e.bytes[:])
-		e.about, s.serial = s.ids[about], e.serial
+		e.about, s.serial = s.find(about), e.serial
 		if e.about == nil || c.Err() != nil {
 			return fmt.Errorf("librdmacm event %d is damaged", serial)
 		}

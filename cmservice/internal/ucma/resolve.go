@@ -208,8 +208,13 @@ func (s *Space) setPath(i *id, value []byte) unix.Errno {
 
 // Review follows a change in the pod's devices. Call it before cep hears of it.
 func (s *Space) Review() {
-	for _, number := range slices.Sorted(maps.Keys(s.ids)) {
-		i := s.ids[number]
+	numbers := s.numbers()
+	slices.Sort(numbers)
+	for _, number := range numbers {
+		if i, isPacked := s.packed.get(number); isPacked && s.device(&i) != nil && i.addressLost == (s.deviceWith(&i.src) == nil) {
+			continue
+		}
+		i := s.find(number)
 		if i == nil || i.port == 0 || i.state == removed {
 			continue
 		}

@@ -134,7 +134,10 @@ type Space struct {
 	// ports is the pod's, and has other protocols' claims too.
 	ports *ports.Table
 
-	ids map[IDNumber]*id
+	// Each ID is in ids or in packed. packable has those that Pack is to look at.
+	ids      map[IDNumber]*id
+	packed   packedIDs
+	packable []IDNumber
 	// bySlot has the ID of each of cep's slots, or zero.
 	bySlot   []IDNumber
 	channels map[cep.Owner]*channel
@@ -163,23 +166,24 @@ type Space struct {
 
 // New makes an empty space.
 func New(cfg Config, manager *cep.Manager, table *ports.Table, host Host, rand cep.Rand) *Space {
-	return &Space{cfg: cfg, cm: manager, ports: table, host: host, rand: rand, ids: map[IDNumber]*id{},
+	return &Space{cfg: cfg, cm: manager, ports: table, host: host, rand: rand, ids: map[IDNumber]*id{}, packed: newPackedIDs(),
 		channels: map[cep.Owner]*channel{}, eventsOf: map[IDNumber][]*event{}, listeners: map[IDNumber]bool{},
 		closedListeners: map[mad.ServiceID]cep.Owner{}, chosenPorts: map[mad.ServiceID]IDNumber{},
 		groups: map[GroupNumber]*group{}, groupsOf: map[*id][]*group{}}
 }
 
 // Usage counts the IDs, and the events on all channels.
-func (s *Space) Usage() (ids, events int) { return len(s.ids), s.events }
+func (s *Space) Usage() (ids, events int) { return s.count(), s.events }
 
 // Footprint estimates the bytes that the space holds.
 func (s *Space) Footprint() int {
 	const eachID, eachMapEntry, eachEvent, eachGroup = 224, 45, 520, 200
-	return len(s.ids)*eachID + (s.mostIDs+len(s.chosenPorts))*eachMapEntry + s.events*eachEvent + len(s.groups)*eachGroup
+	return len(s.ids)*eachID + (s.mostIDs+len(s.chosenPorts))*eachMapEntry + s.events*eachEvent + len(s.groups)*eachGroup + s.packed.footprint()
 }
 
 // Shrink gives back the room that a burst of IDs has left in the maps, if that is most of it.
 func (s *Space) Shrink() {
+	s.packed.shrink()
 	if len(s.ids) < s.mostIDs/2 {
 		s.ids = maps.Collect(maps.All(s.ids))
 		s.bySlot = slices.Clone(s.bySlot[:min(len(s.bySlot), int(s.cm.Slots())+1)])
@@ -195,14 +199,14 @@ func (s *Space) newID(channel cep.Owner, space mad.PortSpace, t ucmabi.QPType) *
 	return s.newNumberedID(s.ReserveNumbers(1), channel, space, t)
 }
 
-func (s *Space) hasRoom() bool { return len(s.ids) < s.cfg.MaxIDs && s.host.HasRoom() }
+func (s *Space) hasRoom() bool { return s.count() < s.cfg.MaxIDs && s.host.HasRoom() }
 
 // ReserveNumbers returns the first of so many numbers in a row that no ID has, and that
 // it gives to no other until the numbers wrap around.
 func (s *Space) ReserveNumbers(count int) IDNumber {
 	for free := 0; free < count; free++ {
 		s.nextID++
-		if s.nextID == 0 || s.ids[s.nextID] != nil {
+		if s.nextID == 0 || s.exists(s.nextID) {
 			free = -1
 		}
 	}
@@ -219,8 +223,7 @@ func (s *Space) newNumberedID(number IDNumber, channel cep.Owner, space mad.Port
 }
 
 func (s *Space) addID(i *id) {
-	s.ids[i.number] = i
-	s.mostIDs = max(s.mostIDs, len(s.ids))
+	s.keepUnpacked(i)
 	s.joinChannel(i)
 }
 
@@ -240,7 +243,7 @@ func (s *Space) withHandle(h cm.Handle) *id {
 	if slot >= len(s.bySlot) {
 		return nil
 	}
-	if i := s.ids[s.bySlot[slot]]; i != nil && i.handle == h {
+	if i := s.find(s.bySlot[slot]); i != nil && i.handle == h {
 		return i
 	}
 	return nil
@@ -286,5 +289,5 @@ func (s *Space) requestOf(e *event) *id {
 	if e.bytes.kind() != ucmabi.ConnectRequest {
 		return nil
 	}
-	return s.ids[e.bytes.id()]
+	return s.find(e.bytes.id())
 }

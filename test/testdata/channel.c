@@ -1,58 +1,29 @@
 /* channel OWN_IP PEER_IP checks an event channel's descriptor, through the
  * kernel's command ABI alone. The peer listens on port 1. */
-#include <arpa/inet.h>
+#include "commands.h"
+
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
-#include <unistd.h>
-
-#define _LINUX_IN6_H /* libc has already declared what it holds */
-#include <rdma/rdma_user_cm.h>
-
-#define CHECK(condition)                                                             \
-	do {                                                                         \
-		if (!(condition)) {                                                  \
-			printf("line %d: %s (errno %d)\n", __LINE__, #condition, errno); \
-			exit(1);                                                     \
-		}                                                                    \
-	} while (0)
 
 /* The last name printed says where a run hangs. */
 #define STEP(check) (puts(#check), check())
 
-enum { ADDR_RESOLVED = 0, ROUTE_RESOLVED = 2, CONNECT_REQUEST = 4, CONNECT_RESPONSE = 5, DISCONNECTED = 10 };
 /* MANY is more events than the agent sends ahead. */
-enum { THREADS = 8, ROUNDS = 50, MANY = 80, RTR = 2 };
+enum { THREADS = 8, ROUNDS = 50, MANY = 80 };
 
 /* A cancelled thread's frames stay poisoned, and the sanitizer would trip over them itself. */
 const char *__asan_default_options(void) { return "use_sigaltstack=0"; }
 
 static const char *own, *peer;
 static int channel;
-
-static int command(int fd, uint32_t number, const void *in, uint16_t size, uint16_t room)
-{
-	char buf[512];
-	memcpy(buf, &(struct rdma_ucm_cmd_hdr){number, size, room}, 8);
-	memcpy(buf + 8, in, size);
-	return write(fd, buf, 8 + size) == 8 + size ? 0 : errno;
-}
-#define COMMAND(fd, name, type, room, ...) command(fd, RDMA_USER_CM_CMD_##name, &(struct rdma_ucm_##type){__VA_ARGS__}, sizeof(struct rdma_ucm_##type), room)
-
-static int get_event(int fd, struct rdma_ucm_event_resp *e) { return COMMAND(fd, GET_EVENT, get_event, sizeof *e, (uintptr_t)e); }
 
 static uint32_t expect(int fd, uint32_t kind)
 {
@@ -61,28 +32,9 @@ static uint32_t expect(int fd, uint32_t kind)
 	return e.id;
 }
 
-static uint32_t resolve(int fd, const char *ip)
-{
-	uint32_t id;
-	struct rdma_ucm_resolve_ip r = {.timeout_ms = 5000};
-	struct sockaddr_in to = {.sin_family = AF_INET, .sin_port = htons(1), .sin_addr = {inet_addr(ip)}};
-	CHECK(COMMAND(fd, CREATE_ID, create_id, 4, .uid = 42, .response = (uintptr_t)&id, .ps = RDMA_PS_TCP) == 0);
-	memcpy(&r.dst_addr, &to, sizeof to);
-	r.id = id;
-	CHECK(command(fd, RDMA_USER_CM_CMD_RESOLVE_IP, &r, sizeof r, 0) == 0);
-	return id;
-}
-
-static uint32_t destroy(int fd, uint32_t id)
-{
-	uint32_t reported;
-	CHECK(COMMAND(fd, DESTROY_ID, destroy_id, 4, .response = (uintptr_t)&reported, .id = id) == 0);
-	return reported;
-}
+static uint32_t resolve(int fd, const char *ip) { return resolve_port(fd, ip, 1); }
 
 static int readable(int fd, int timeout_ms) { return poll(&(struct pollfd){fd, POLLIN, 0}, 1, timeout_ms); }
-
-static int open_channel(void) { return open("/dev/infiniband/rdma_cm", O_RDWR); }
 
 static void readiness(void)
 {
