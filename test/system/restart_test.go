@@ -129,11 +129,12 @@ func TestChaos(t *testing.T) {
 	OK(t, errors.Join(p.ca.Close(), p.cb.Close()))
 	baseline := []footprint{footprintOf(t, nodes[0]), footprintOf(t, nodes[1])}
 	near, far := Client(t, p.a), Client(t, p.b)
-	Serve(t, far, ":1")
+	Serve(t, far, ":9")
 	Lose(t, p.a.NS, 10)
 	Lose(t, p.b.NS, 10)
-	Must((&load.Job{Client: near, Addresses: []string{ipB + ":1"}, Count: held, Parallel: 256, Hold: true}).Run(ctx))(t)
-	Eventually(t, "both sides have them all", func() bool { return len(established(t, nodes[1])) == held })
+	Must((&load.Job{Client: near, Addresses: []string{ipB + ":9"}, Count: held, Parallel: 256, Hold: true}).Run(ctx))(t)
+	library := StartChurn(t, Preload(), p.a, p.b, ipB, held/4)
+	Eventually(t, "both sides have them all", func() bool { return len(established(t, nodes[1])) == held+held/4 })
 	before := established(t, nodes[0])
 
 	var stop atomic.Bool
@@ -142,7 +143,7 @@ func TestChaos(t *testing.T) {
 	for range 32 {
 		churn.Go(func() error {
 			for ; !stop.Load(); churned.Add(1) {
-				conn, err := (&client.Dialer{Client: near}).Dial(ctx, ipB+":1")
+				conn, err := (&client.Dialer{Client: near}).Dial(ctx, ipB+":9")
 				if err == nil {
 					err = conn.Disconnect(ctx)
 				}
@@ -154,15 +155,18 @@ func TestChaos(t *testing.T) {
 		})
 	}
 	dice := rand.New(rand.NewPCG(1, 1))
-	for range kills {
-		time.Sleep(time.Duration(dice.IntN(400)) * time.Millisecond)
-		n := nodes[dice.IntN(2)]
-		n.Stop(syscall.SIGKILL)
-		OK(t, n.Start())
-	}
+	byLibrary := library.During(t, func() {
+		for range kills {
+			time.Sleep(time.Duration(dice.IntN(400)) * time.Millisecond)
+			n := nodes[dice.IntN(2)]
+			n.Stop(syscall.SIGKILL)
+			OK(t, n.Start())
+		}
+	})
 	stop.Store(true)
 	OK(t, churn.Wait())
-	t.Logf("%d held, %d churned, %d kills", held, churned.Load(), kills)
+	t.Logf("%d held, %d churned by the Go client and %d by the library, %d kills", len(before), churned.Load(), byLibrary, kills)
+	Eventually(t, "the last DREQs have arrived", func() bool { return len(established(t, nodes[1])) <= len(before) })
 
 	table := func(conns []nodeapi.Conn, mirrored bool) (rows []string) {
 		for _, c := range conns {
@@ -175,6 +179,9 @@ func TestChaos(t *testing.T) {
 	}
 	Equal(t, "no connection is lost", slices.Equal(table(established(t, nodes[0]), false), table(before, false)), true)
 	Equal(t, "the tables agree", slices.Equal(table(established(t, nodes[1]), true), table(before, false)), true)
+	Lose(t, p.a.NS, 0)
+	Lose(t, p.b.NS, 0)
+	library.Finish(t)
 	OK(t, errors.Join(near.Close(), far.Close()))
 	emptied(t, nodes...)
 	for i, n := range nodes {

@@ -1,0 +1,129 @@
+package system
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
+	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
+)
+
+// buildRelease builds a released commit's program and library, and returns their folder.
+func buildRelease(t *testing.T, commit string) string {
+	Need(t, "git", "tar")
+	dir := TempDir(t)
+	archive := exec.Command("git", "-c", "safe.directory=*", "-C", Root(), "archive", "-o", dir+"/source.tar", commit)
+	if out, err := archive.CombinedOutput(); err != nil {
+		Skip(t, "the checkout lacks the release %s: %s", commit, out)
+	}
+	build := exec.Command("sh", "-ec", `tar --no-same-owner -xf source.tar; preload/build.sh bin/librdma-cm-preload.so
+		CGO_ENABLED=0 go build -trimpath -buildvcs=false -tags nri_no_wasm,grpcnotrace -o bin/ ./cmd/rdma-cm-plugin`)
+	build.Dir = dir
+	if out, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	return dir + "/bin"
+}
+
+func awaitTraffic(t *testing.T, n *testnet.Node) {
+	before := Totals(t, n).Received["rtu"] + Totals(t, n).Sent["rtu"]
+	Eventually(t, n.Name+" makes connections", func() bool { return Totals(t, n).Received["rtu"]+Totals(t, n).Sent["rtu"] > before+100 })
+}
+
+// Programs on the released library hold connections and make more, while one node and then the other is upgraded.
+func TestUpgradeUnderReleasedLibrary(t *testing.T) {
+	const held = 200
+	released, c := buildRelease(t, "97261c0"), Cluster(t)
+	c.Binary = released + "/rdma-cm-plugin"
+	a := Must(Node(t, c, "node-1").AddPod("a", tenant, ipA+"/24"))(t)
+	b := Must(Node(t, c, "node-2").AddPod("b", tenant, ipB+"/24"))(t)
+	churn := StartChurn(t, released+"/librdma-cm-preload.so", a, b, ipB, held)
+	c.Binary = Binary()
+	churn.During(t, func() {
+		awaitTraffic(t, a.Node)
+		for _, n := range []*testnet.Node{a.Node, b.Node} {
+			n.Stop(syscall.SIGTERM)
+			OK(t, n.Start())
+			awaitTraffic(t, n)
+		}
+	})
+	Equal(t, "the connections held", len(established(t, a.Node)), held)
+	churn.Finish(t)
+	emptied(t, a.Node, b.Node)
+}
+
+// sharedMemory maps what a program shares with its agent.
+func sharedMemory(t *testing.T, p *Process) []byte {
+	for _, path := range Must(filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.Cmd.Process.Pid)))(t) {
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, "/memfd:rdma-cm/") {
+			file := Must(os.OpenFile(path, os.O_RDWR, 0))(t)
+			defer file.Close()
+			Is(t, file.Truncate(0), unix.EPERM)
+			memory := Must(unix.Mmap(int(file.Fd()), 0, podqueue.Size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))(t)
+			t.Cleanup(func() { _ = unix.Munmap(memory) })
+			return memory
+		}
+	}
+	t.Fatal("the program shares no memory")
+	return nil
+}
+
+// scribble changes one byte of the counters, the ring or the first channel, or queues what the ring has from before.
+func scribble(dice *rand.Rand, memory []byte) {
+	const counters = 136
+	m := podqueue.At(memory)
+	switch dice.IntN(8) {
+	case 0:
+		memory[dice.IntN(counters)] = byte(dice.Uint32())
+	case 1:
+		memory[int(unsafe.Offsetof(m.Channels))+dice.IntN(int(unsafe.Sizeof(m.Channels[0])))] = byte(dice.Uint32())
+	case 2:
+		m.Tail.Store(m.Head.Load() + dice.Uint32N(podqueue.RingSize))
+	default:
+		m.Ring[(m.Head.Load()+dice.Uint32N(1024))%podqueue.RingSize] = byte(dice.Uint32())
+	}
+}
+
+// While the agent reads a busy program's memory, that is rewritten at random. Its neighbours in the pod notice nothing.
+func TestMemoryRewrittenAtRandom(t *testing.T) {
+	p := newPair(t, "--response-timeout", "18", "--req-retries", "2")
+	near, _ := p.connect(t)
+	Serve(t, p.cb, ":9")
+	dice := rand.New(rand.NewPCG(1, 1))
+	for round := range 6 {
+		churn := StartChurn(t, Preload(), p.a, p.b, ipB, 300)
+		victim := []*Process{churn.Dialler, churn.Server}[round%2]
+		memory := sharedMemory(t, victim)
+		churn.Toggle()
+		dialled := make(chan error, 1)
+		go func() {
+			job := load.Job{Client: p.ca, Addresses: []string{ipB + ":9"}, Count: 300, Parallel: 1}
+			dialled <- Err(job.Run(Context(t)))
+		}()
+		for len(dialled) == 0 {
+			scribble(dice, memory)
+			runtime.Gosched()
+		}
+		OK(t, <-dialled)
+		churn.Dialler.Kill()
+		churn.Server.Kill()
+		for _, n := range []*testnet.Node{p.a.Node, p.b.Node} {
+			Eventually(t, "the programs have left nothing behind", func() bool {
+				return len(established(t, n)) == 1 && !strings.Contains(cli(t, n, "listeners"), "churn")
+			})
+		}
+	}
+	OK(t, near.Disconnect(Context(t)))
+}
