@@ -38,7 +38,7 @@ func Main(version string) int {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), policyCommand(), installCommand(), demoCommand()}},
+		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), policyCommand(), installCommand(), hookCommand(), demoCommand()}},
 		{"Inside a pod:", []*cobra.Command{listenCommand(), pingCommand(), benchCommand(), runCommand()}},
 		{"Inspection, of all pods on a node and of itself inside a pod:", []*cobra.Command{podsCommand(), listenersCommand(), connsCommand(),
 			describeCommand(), whyCommand(), statsCommand(), captureCommand(), disconnectCommand()}},

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
 const thisProgram = "/proc/self/exe"
@@ -21,6 +22,16 @@ func findPlugin() string {
 		return lean
 	}
 	return thisProgram
+}
+
+// hookCommand never fails: that would stop a container which may well not need it.
+func hookCommand() *cobra.Command {
+	return &cobra.Command{Use: kube.HookCommand, Hidden: true, Short: "Add the preload library to a new container's /etc/ld.so.preload; the runtime calls it",
+		Run: func(cmd *cobra.Command, _ []string) {
+			if err := kube.RunHook(cmd.InOrStdin()); err != nil {
+				cmd.PrintErrln("rdma-cm-plugin:", text.Safe(err.Error()))
+			}
+		}}
 }
 
 func installCommand() *cobra.Command {

@@ -31,7 +31,8 @@ func (s *Services) specPath(deviceID string) string {
 // writeSpec gives a container the preload library and its verbs device. It never
 // gets umad or rdma_cm, with which it could go round the agent.
 func (s *Services) writeSpec(deviceID, verbsNode string) error {
-	edits := cdi.ContainerEdits{Env: []string{"LD_PRELOAD=" + PreloadPath},
+	hook := s.cfg.hookArgs()
+	edits := cdi.ContainerEdits{Hooks: []*cdi.Hook{{HookName: "createContainer", Path: hook[0], Args: hook}},
 		Mounts: []*cdi.Mount{{HostPath: s.cfg.libDir, ContainerPath: containerDir, Type: "bind", Options: mountOptions}}}
 	if verbsNode != "" {
 		edits.DeviceNodes = []*cdi.DeviceNode{{Path: "/dev/infiniband/" + verbsNode, Permissions: "rw", FileMode: new(os.FileMode(0o666))}}

@@ -15,6 +15,8 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ldpreload"
 )
 
 const pollInterval = 2 * time.Second
@@ -114,6 +116,8 @@ func (d *devicePlugin) Allocate(_ context.Context, r *api.AllocateRequest) (*api
 		// The SR-IOV device plugin sets this, and programs look for it.
 		variable := "PCIDEVICE_" + strings.ToUpper(strings.NewReplacer(".", "_", "/", "_", "-", "_").Replace(d.pools[d.index].Name))
 		one.Envs = map[string]string{variable: strings.Join(container.GetDevicesIds(), ",")}
+		// musl knows no other way. Unlike a CDI spec's variable, this one gives way to the pod's own.
+		one.Envs[ldpreload.Variable] = PreloadPath
 		response.ContainerResponses = append(response.ContainerResponses, &one)
 	}
 	return &response, nil

@@ -41,6 +41,8 @@ func (i injector) CreateContainer(_ context.Context, pod *api.PodSandbox, contai
 	}
 	var adjustment api.ContainerAdjustment
 	adjustment.AddMount(&api.Mount{Source: i.cfg.libDir, Destination: containerDir, Type: "bind", Options: mountOptions})
+	hook := i.cfg.hookArgs()
+	adjustment.AddHooks(&api.Hooks{CreateContainer: []*api.Hook{{Path: hook[0], Args: hook}}})
 	preload := PreloadPath
 	for _, variable := range container.GetEnv() {
 		if own, ok := strings.CutPrefix(variable, "LD_PRELOAD="); ok && own != "" {

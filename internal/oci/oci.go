@@ -28,6 +28,8 @@ type Image struct {
 	// Files maps a path in the image to the file to take it from.
 	Files      map[string]string
 	Entrypoint []string
+	// Env has the variables besides PATH.
+	Env []string
 	// Uncompressed is quicker to load where CPU is dearer than space.
 	Uncompressed bool
 }
@@ -60,7 +62,7 @@ func (i *Image) build() (v1.Image, error) {
 	}
 	image, err := mutate.ConfigFile(mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON),
 		&v1.ConfigFile{Architecture: i.Architecture, OS: "linux", RootFS: v1.RootFS{Type: "layers"},
-			Config: v1.Config{Entrypoint: i.Entrypoint, Env: []string{"PATH=/usr/bin"}}})
+			Config: v1.Config{Entrypoint: i.Entrypoint, Env: append([]string{"PATH=/usr/bin"}, i.Env...)}})
 	if err != nil {
 		return nil, err
 	}

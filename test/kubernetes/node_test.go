@@ -23,6 +23,9 @@ import (
 // outsideIP is a server that is no part of the cluster.
 const outsideIP = "198.51.100.250"
 
+// imagesLibrary is what the tools' image preloads by itself.
+const imagesLibrary = "libgcc_s.so.1"
+
 const agent = "kubectl -n kube-system exec ds/rdma-cm-plugin -- rdma-cm-plugin"
 
 const multusEntry = `{"type": "multus", "capabilities": {"io.kubernetes.cri.pod-annotations": true}}`
@@ -42,7 +45,8 @@ func (c *cluster) images() {
 		tools[file] = file
 	}
 	tools["/usr/bin/busybox"] = "/bin/busybox"
-	OK(t, oci.Write(c.dir+"/tools.tar", "lab.invalid/rdma-tools:latest", oci.Image{Architecture: "amd64", Files: tools, Uncompressed: true}))
+	OK(t, oci.Write(c.dir+"/tools.tar", "lab.invalid/rdma-tools:latest", oci.Image{Architecture: "amd64", Files: tools, Uncompressed: true,
+		Env: []string{"LD_PRELOAD=" + imagesLibrary}}))
 	OK(t, oci.Write(c.dir+"/pause.tar", "lab.invalid/pause:1", oci.Image{Architecture: "amd64", Uncompressed: true,
 		Files: map[string]string{"/sleep": "/bin/busybox"}, Entrypoint: []string{"/sleep", "inf"}}))
 	Sh(t, c.ns, "cp %s/dist/rdma-cm-plugin-image.tar %s; cp %s %[2]s/multus", Root(), c.dir, Must(os.Executable())(t))
@@ -195,8 +199,16 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 		t.Fatalf("the container has %q, and should have one verbs device", devices)
 	}
 
-	step("a pod of another partition")
+	step("programs without our LD_PRELOAD")
 	sleeper := []string{"[rping, -c, -a, 192.0.2.2, -V, -v]", "[busybox, sleep, inf]"}
+	Equal(t, "the list", c.run("kubectl exec rping-client -- busybox cat /etc/ld.so.preload"), kube.PreloadPath+"\n"+imagesLibrary+"\n")
+	c.pod(1, "own-preload", append(sleeper, "securityContext: {", "env: [{name: LD_PRELOAD, value: libibverbs.so.1}]\n      securityContext: {readOnlyRootFilesystem: true, ")...)
+	Contains(t, c.run("kubectl exec own-preload -- busybox env"), "LD_PRELOAD=libibverbs.so.1\n")
+	pinged, _ := c.try("kubectl", "", "exec", "own-preload", "--", "busybox", "env", "-i", "/usr/bin/rping", "-c", "-a", "192.0.2.2", "-v", "-C", "1")
+	Contains(t, pinged, "ping data: rdma-ping-0")
+	Contains(t, c.run("kubectl exec own-preload -- /opt/rdma-cm-plugin/rdma-cm-plugin doctor"), "gives it to every program")
+
+	step("a pod of another partition")
 	c.pod(1, "outsider", append(sleeper, "networks: rdma", "networks: other")...)
 	Eventually(t, "it is refused", func() bool {
 		out, _ := c.try("kubectl", "", "exec", "outsider", "--", "/opt/rdma-cm-plugin/rdma-cm-plugin", "ping", "192.0.2.2", "--port", "7174")
@@ -217,7 +229,8 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 
 	step("NRI, without a resource request")
 	c.pod(1, "injected", append(sleeper, "networks: rdma", "networks: software", "limits: {rdma-cm-plugin.io/roce: 1}", "")...)
-	Contains(t, c.run("kubectl exec injected -- busybox env"), "LD_PRELOAD="+kube.PreloadPath)
+	Contains(t, c.run("kubectl exec injected -- busybox env"), "LD_PRELOAD="+kube.PreloadPath+":"+imagesLibrary)
+	Contains(t, c.run("kubectl exec injected -- busybox cat /etc/ld.so.preload"), kube.PreloadPath)
 	c.run("kubectl delete pods --all")
 
 	step("a kubelet restart, and chaining without Multus")

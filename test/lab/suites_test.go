@@ -43,6 +43,8 @@ exec nsenter --net=%s unshare --mount --uts env -i PATH=/usr/bin:/bin HOME=/run 
 	hostname other; mount -t overlay -o lowerdir=%s/etc:/etc etc /etc; exec sh -c \"\$0\"" "$*"
 `, b.ns.Path(), b.device(t), dir), 0o700))
 	options := fmt.Sprintf("--mca plm_rsh_agent %s --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs;ofi_rxm --mca btl self --mca osc ^ucx", login)
+	// By default libfabric asks for a larger completion queue than Soft-RoCE has.
+	options += " -x FI_UNIVERSE_SIZE=2 -x FI_OFI_RXM_MSG_RX_SIZE=16 -x FI_OFI_RXM_MSG_TX_SIZE=16 -x FI_OFI_RXM_USE_SRX=0"
 	out := a.start(t, "FI_VERBS_DEVICE_NAME=%s mpirun --allow-run-as-root --bind-to none %s --host %s,%s %s", a.device(t), options, a.ip, b.ip, Bin("allreduce")).Wait(t)
 	Contains(t, out, "rank 0 has the sum 3", "rank 1 has the sum 3")
 	if a.established(t, nodeapi.CEP) == 0 || b.established(t, nodeapi.CEP) == 0 {

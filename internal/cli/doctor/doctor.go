@@ -45,7 +45,10 @@ func (r *report) add(level Level, check, fix, format string, args ...any) {
 func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDir string) []Finding {
 	var r report
 	inPod := agent == podproto.APISocket
-	if !inPod {
+	if inPod {
+		r.library()
+		r.lockedMemory()
+	} else {
 		status := r.agent(ctx, agent)
 		if status != nil {
 			r.storage(ctx, agent)
