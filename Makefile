@@ -38,6 +38,7 @@ fuzz: ## Run every fuzz target for FUZZTIME
 
 lab: ## Test against the kernel's CM and real VFs in an emulated guest; installs QEMU
 	test/lab/install.sh
+	test/lab/rdma-core.sh
 	go test -tags lab,verbs -count 1 -timeout 90m -v ./test/lab $(ARGS)
 
 hardware-test: ## Test on this machine's own adapter, as root: make hardware-test PF=ib0
@@ -50,6 +51,7 @@ e2e: image ## Install the chart on a real cluster whose node is a lab guest
 
 bench: ## Run every comparison of docs/performance.md
 	test/lab/install.sh
+	test/lab/rdma-core.sh
 	go test -run '^$$' -bench . -benchmem ./cep
 	go test -tags bench -count 1 -timeout 60m -v ./test/bench $(ARGS)
 	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare

@@ -23,15 +23,6 @@ if ! command -v apt-get >/dev/null; then
 	exit 1
 fi
 
-# Debian's rdma-core is older than what many containers have.
-if [ ! -x "$cache/rdma-core/bin/cmtime" ]; then
-	if ! command -v micromamba >/dev/null; then
-		echo "the lab needs micromamba on PATH, to fetch rdma-core 65 from conda-forge" >&2
-		exit 1
-	fi
-	micromamba create -y -q -p "$cache/rdma-core" -c conda-forge rdma-core=65
-fi
-
 missing=()
 for p in "${packages[@]}"; do
 	dpkg -s "$p" >/dev/null 2>&1 || missing+=("$p")

@@ -36,7 +36,7 @@ func TestMain(m *testing.M) {
 	}
 }
 
-// rdmaCore65 is a path in the newer rdma-core that install.sh fetches.
+// rdmaCore65 is a path in the newer rdma-core that rdma-core.sh fetches.
 func rdmaCore65(path string) string { return filepath.Join(guest.Cache(), "rdma-core", path) }
 
 func boot() error {

@@ -64,6 +64,34 @@ func TestUpgradeUnderReleasedLibrary(t *testing.T) {
 	emptied(t, a.Node, b.Node)
 }
 
+// An agent that cannot see the pod's processes could not take a queue back, so their commands wait for it.
+func TestAgentWithoutHostPID(t *testing.T) {
+	Need(t, "unshare")
+	c, blind := Cluster(t), TempDir(t)+"/agent"
+	a := Must(Node(t, c, "node-1", "--log-level", "debug").AddPod("a", tenant, ipA+"/24"))(t)
+	b := Must(Node(t, c, "node-2").AddPod("b", tenant, ipB+"/24"))(t)
+	OK(t, os.WriteFile(blind, fmt.Appendf(nil, "#!/bin/sh\nexec unshare --pid --fork --kill-child %s \"$@\"\n", Binary()), 0o700))
+	c.Binary = blind
+	restart := func(n *testnet.Node) {
+		n.Stop(syscall.SIGKILL)
+		// The agent itself dies a moment after unshare.
+		Eventually(t, "the agent has gone", func() bool { return Err(n.Status()) != nil })
+		Eventually(t, "the next one starts", func() bool { return n.Start() == nil })
+	}
+	restart(a.Node)
+	restart(b.Node)
+	churn := StartChurn(t, Preload(), a, b, ipB, 50)
+	churn.During(t, func() {
+		for _, n := range []*testnet.Node{a.Node, b.Node} {
+			restart(n)
+			awaitTraffic(t, n)
+		}
+	})
+	churn.Finish(t)
+	log := a.Node.Log()
+	Equal(t, "whether commands waited, and whether any was queued", [2]bool{strings.Contains(log, `"queued":false`), strings.Contains(log, `"queued":true`)}, [2]bool{true, false})
+}
+
 // sharedMemory maps what a program shares with its agent.
 func sharedMemory(t *testing.T, p *Process) []byte {
 	for _, path := range Must(filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.Cmd.Process.Pid)))(t) {
