@@ -102,6 +102,13 @@ func (ns *NS) Do(f func() error) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
+		// To others the main thread's namespace is the process's: kubectl exec would join the pod.
+		// While this goroutine holds that thread, the next gets another.
+		if unix.Gettid() == os.Getpid() {
+			defer runtime.UnlockOSThread()
+			done <- ns.Do(f)
+			return
+		}
 		home, err := Current()
 		if err != nil {
 			runtime.UnlockOSThread()

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
@@ -22,6 +23,26 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
+
+// Whoever joins the agent's namespaces, as kubectl exec does, gets those of its main thread.
+func TestMainThreadStaysOutOfPods(t *testing.T) {
+	Need(t)
+	ns := Must(netns.New())(t)
+	defer ns.Close()
+	home := Must(os.Readlink("/proc/self/ns/net"))(t)
+	var callers errgroup.Group
+	for range 2000 {
+		callers.Go(func() error {
+			return ns.Do(func() error {
+				if now, _ := os.Readlink("/proc/self/ns/net"); now != home {
+					return fmt.Errorf("the process has left %s for %s", home, now)
+				}
+				return nil
+			})
+		})
+	}
+	OK(t, callers.Wait())
+}
 
 func TestMemoryIsShared(t *testing.T) {
 	const limit = 8 << 20
