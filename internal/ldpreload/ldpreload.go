@@ -13,8 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// File has the list, and Variable a list for one program and its children.
-const File, Variable = "/etc/ld.so.preload", "LD_PRELOAD"
+// File has the list.
+const File = "/etc/ld.so.preload"
+
+// Variable has a list for one program and its children.
+const Variable = "LD_PRELOAD"
 
 // maxSize bounds what is read of a File.
 const maxSize = 64 << 10

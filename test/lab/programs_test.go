@@ -23,7 +23,7 @@ type program struct {
 	name, server, client string
 	// want must be in the client's output.
 	want string
-	// abort is a known crash of the client as it closes, which earns it one more run.
+	// abort is a crash that either side can have as it closes, on any CM. It earns two more runs.
 	abort string
 	// tcpPort is set if the server first waits on a TCP socket, and stays if it does not end by itself.
 	tcpPort, clients int
@@ -54,6 +54,16 @@ var programs = []program{
 }
 
 func (p *program) run(t *testing.T, server, client *host) {
+	const runs = 3
+	for range runs {
+		if aborted := p.runOnce(t, server, client); !aborted {
+			return
+		}
+	}
+	t.Errorf("%d runs in a row have aborted", runs)
+}
+
+func (p *program) runOnce(t *testing.T, server, client *host) (aborted bool) {
 	fill := func(command string, h *host) string {
 		return strings.NewReplacer("IP6", server.ipv6, "IP", server.ip, "=DEV", "="+h.device(t), " DEV", " "+h.device(t)).Replace(command)
 	}
@@ -72,15 +82,17 @@ func (p *program) run(t *testing.T, server, client *host) {
 	for range max(p.clients, 1) {
 		c := client.start(t, "%s", fill(p.client, client))
 		if p.abort != "" && c.Status(t) != 0 {
-			Contains(t, c.Output(), p.want, p.abort)
-			t.Logf("running the client again after its known abort:\n%s", c.Output())
-			c = client.start(t, "%s", fill(p.client, client))
+			s.Kill()
+			Contains(t, c.Output()+s.Output(), p.abort)
+			t.Logf("the known abort:\n%s\n%s", c.Output(), s.Output())
+			return true
 		}
 		Contains(t, c.WaitForRDMAProgram(t), p.want)
 	}
 	if !p.stays {
 		s.WaitForRDMAProgram(t)
 	}
+	return false
 }
 
 func runPrograms(t *testing.T, name string, server, client *host, only ...string) {

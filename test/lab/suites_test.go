@@ -65,18 +65,25 @@ func TestCountUCXAborts(t *testing.T) {
 	meet(t, b, a)
 	pairs := map[string][2]*host{"ours": {a, b}, "the kernel's": {k1, k2}}
 	command := func(h *host) string { return strings.Replace(ucx, "DEV:", h.device(t)+":", 1) }
-	for _, pair := range pairs {
-		pair[0].listening(t, pair[0].start(t, "%s -l %s", command(pair[0]), pair[0].ip))
-	}
-	aborts := map[string]int{"ours": 0, "the kernel's": 0}
+	servers, endings := map[string]*Process{}, map[string]int{}
 	for range *ucxRuns {
 		for name, pair := range pairs {
-			client := pair[1].start(t, "%s -a %s", command(pair[1]), pair[0].ip)
-			if client.Status(t) != 0 {
-				Contains(t, client.Output(), ucxAbort)
-				aborts[name]++
+			if servers[name] == nil {
+				servers[name] = pair[0].start(t, "%s -l %s", command(pair[0]), pair[0].ip)
+				pair[0].listening(t, servers[name])
 			}
+			client, ending := pair[1].start(t, "%s -a %s", command(pair[1]), pair[0].ip), "clean"
+			if client.Status(t) != 0 || servers[name].Exited() {
+				servers[name].Kill()
+				out := client.Output() + servers[name].Output()[max(len(servers[name].Output())-2000, 0):]
+				t.Logf("%s:\n%s", name, out)
+				servers[name], ending = nil, "another failure"
+				if strings.Contains(out, ucxAbort) {
+					ending = "the abort"
+				}
+			}
+			endings[name+", "+ending]++
 		}
 	}
-	fmt.Printf("RESULT aborts in %d runs: %v\n", *ucxRuns, aborts)
+	fmt.Printf("RESULT %v\n", endings)
 }

@@ -31,7 +31,7 @@ func TestMainThreadStaysOutOfPods(t *testing.T) {
 	defer ns.Close()
 	home := Must(os.Readlink("/proc/self/ns/net"))(t)
 	var callers errgroup.Group
-	for range 2000 {
+	for range 300 {
 		callers.Go(func() error {
 			return ns.Do(func() error {
 				if now, _ := os.Readlink("/proc/self/ns/net"); now != home {

@@ -68,7 +68,7 @@ func FuzzSharedMemory(f *testing.F) {
 		}
 	}
 
-	f.Fuzz(func(t *testing.T, script, ring []byte) {
+	f.Fuzz(func(_ *testing.T, script, ring []byte) {
 		const stepSize, maxSteps = 5, 64
 		w := newWorld(1, map[string]int{})
 		c := startBusyLibrary(w)
