@@ -101,6 +101,7 @@ func TestPodsOnOnePort(t *testing.T) {
 
 // A RoCE link that is down has no GIDs.
 func TestRestartWithTheLinkDown(t *testing.T) {
+	withPatchedSoftRoCE(t)
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
@@ -158,15 +159,15 @@ func exclusiveMode(t *testing.T) {
 	t.Cleanup(func() { set("shared") })
 }
 
-// withMovableSoftRoCE swaps in the module that rxe.sh has built.
-func withMovableSoftRoCE(t *testing.T) {
+// withPatchedSoftRoCE swaps in the module that rxe.sh has built.
+func withPatchedSoftRoCE(t *testing.T) {
 	swap := func(load ...string) {
-		Eventually(t, "rdma_rxe unloads", func() bool { return exec.Command("rmmod", "rdma_rxe").Run() == nil })
+		Eventually(t, "rdma_rxe unloads", func() bool { return !sysfs.Host.Loaded("rdma_rxe") || exec.Command("rmmod", "rdma_rxe").Run() == nil })
 		if out, err := exec.Command(load[0], load[1:]...).CombinedOutput(); err != nil {
 			t.Fatalf("%s: %v: %s", load, err, out)
 		}
 	}
-	swap("insmod", filepath.Join(guest.Cache(), "movable_rxe.ko"))
+	swap("insmod", filepath.Join(guest.Cache(), "patched_rxe.ko"))
 	t.Cleanup(func() { swap("modprobe", "rdma_rxe") })
 }
 
@@ -180,7 +181,7 @@ func TestExclusiveMode(t *testing.T) {
 		Equal(t, "the host after the failed ADD", r.state(t), start)
 	})
 
-	withMovableSoftRoCE(t)
+	withPatchedSoftRoCE(t)
 	r := newRuntime(t)
 	start := r.state(t)
 	t.Run("with one that can move", func(t *testing.T) {

@@ -65,7 +65,7 @@ version=$(apt-cache "${private[@]}" pkgnames linux-binary- |
 	sed -n 's/^linux-binary-\([0-9][^-]*-amd64\)$/\1/p' | sort -V | tail -n 1)
 (cd "$work/debs" && apt-get "${private[@]}" download -qq "linux-binary-$version" "linux-modules-$version")
 
-rm -rf "$cache/kernel" "$cache/movable_rxe.ko"
+rm -rf "$cache/kernel" "$cache/patched_rxe.ko"
 for deb in "$work"/debs/*.deb; do dpkg -x "$deb" "$cache/kernel"; done
 ln -s usr/lib "$cache/kernel/lib"
 # Unpacking modules once here saves the emulated guest seconds at every boot.

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Builds the guest's Soft-RoCE module anew, so that a device still works after a
-# move between namespaces, which exclusive mode needs. Debian's never forgets its
-# first QP 1, and so refuses to make another. Run by install.sh; safe to run again.
+# Builds the guest's Soft-RoCE module anew, so that a device keeps a working QP 1 after
+# a move between namespaces and after its link has been down, as an adapter's does.
+# Run by install.sh; safe to run again.
 set -euo pipefail
 
 cache=${RDMA_CM_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rdma-cm-plugin/lab}
-[ ! -f "$cache/movable_rxe.ko" ] || exit 0
+[ ! -f "$cache/patched_rxe.ko" ] || exit 0
 version=$(ls "$cache/kernel/lib/modules")
 series=$(echo "$version" | grep -oE '^[0-9]+\.[0-9]+')
 
@@ -29,10 +29,13 @@ ln -s mawk "$root/usr/bin/awk"
 dpkg --fsys-tarfile "$work"/debs/linux-source-*.deb | tar -xO --wildcards '*/linux-source-*.tar.xz' |
 	tar -xJ -C "$root/rxe" --strip-components 5 --wildcards '*/drivers/infiniband/sw/rxe/*'
 
-# The MAD layer makes one QP 1 at a time by itself, so the driver's own check can go.
+# The driver never forgets its first QP 1, and so refuses to make another. The MAD layer
+# makes one at a time by itself, so that check can go.
 sed -i 's/ && port->qp_gsi_index) {/ \&\& false) {/' "$root/rxe/rxe_qp.c"
+# Linux 7.3.8 fails every QP of a link that is set down, and nothing makes QP 1 anew.
+sed -i '/case NETDEV_GOING_DOWN:/,/break;/{/rxe_flush_qps/d}' "$root/rxe/rxe_net.c"
 
 # shellcheck disable=SC2016 # the inner shell expands them
 unshare --map-root-user --mount sh -ec 'mount --bind /dev/null "$1/dev/null"; mount --rbind /proc "$1/proc"; exec chroot "$@"' - "$root" \
 	/usr/bin/make -s -j "$(nproc)" -C "/usr/src/linux-headers-$version" M=/rxe CONFIG_DEBUG_INFO_BTF_MODULES= modules
-strip --strip-debug -o "$cache/movable_rxe.ko" "$root/rxe/rdma_rxe.ko"
+strip --strip-debug -o "$cache/patched_rxe.ko" "$root/rxe/rdma_rxe.ko"
