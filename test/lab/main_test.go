@@ -193,8 +193,8 @@ func (h *host) listening(t *testing.T, server *Process) {
 		if h.pod != nil {
 			return len(Get[[]nodeapi.Listener](t, h.pod.Node, "listeners", "pod="+h.pod.Name)) > 0
 		}
-		// The list has the listeners of every namespace.
-		return strings.Contains(Sh(t, h.ns, "rdma resource show cm_id pid %d", server.Cmd.Process.Pid), "LISTEN")
+		// The list has the listeners of every namespace, each under the thread that made it.
+		return strings.Contains(Sh(t, h.ns, "for thread in $(ls /proc/%d/task); do rdma resource show cm_id pid $thread; done", server.Cmd.Process.Pid), "LISTEN")
 	})
 }
 
