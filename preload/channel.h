@@ -67,6 +67,8 @@ struct channel {
 	struct slot *slot;
 	/* A tree of what the agent has granted for each ID. */
 	void *grants;
+	/* The thread that last asked for an event, or 0 if none has or it has stopped reading. */
+	pthread_t reader;
 };
 
 /* Offsets count from the start of the command's 8-byte header. */
@@ -139,6 +141,8 @@ bool grant_use(struct channel *c, uint32_t id, const struct command *cmd, uint32
 
 /* event.c: the event socket. All but event_wait want the queue locked. */
 int event_take(struct channel *c, int event_socket, void *response, size_t room);
+void event_leave_to_reader(struct channel *c, uint32_t id);
+uint32_t event_drop(struct channel *c, int event_socket, uint32_t id);
 bool event_is_announced(const struct channel *c, uint32_t id);
 void event_discard_withdrawn(struct channel *c, int event_socket);
 int event_wait(int event_socket);

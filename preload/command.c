@@ -147,19 +147,41 @@ static bool enqueue(struct channel *c, int fd, const struct command *cmd, int *e
 	return true;
 }
 
-static int run(struct channel *c, int fd, const struct command *cmd)
+static int submit(struct channel *c, int fd, const struct command *cmd)
 {
 	int error;
-	/* The agent has closed the channel. */
-	if (c->slot->token != c->token)
-		return ENODEV;
-	if (cmd->number == GET_EVENT)
-		return event_take(c, fd, cmd->response, cmd->room);
-	if (cmd->response && grant_answer(c, id_of(cmd), u32_at(cmd->bytes + AT_ARGUMENT), cmd))
-		return 0;
 	if (enqueue(c, fd, cmd, &error))
 		return error;
 	return ask_agent(c, fd, cmd, 0);
+}
+
+/* Taking the ID's events saves a wait for the agent to withdraw them. The program has
+ * not seen them, so they are left out of the count of those reported. */
+static int destroy(struct channel *c, int fd, const struct command *cmd)
+{
+	uint32_t dropped = event_drop(c, fd, id_of(cmd));
+	int error = submit(c, fd, cmd);
+	if (error == 0) {
+		uint32_t reported = u32_at(cmd->response) - dropped;
+		memcpy(cmd->response, &reported, sizeof reported);
+	}
+	return error;
+}
+
+static int run(struct channel *c, int fd, const struct command *cmd)
+{
+	/* The agent has closed the channel. */
+	if (c->slot->token != c->token)
+		return ENODEV;
+	if (cmd->number == GET_EVENT) {
+		c->reader = pthread_self();
+		return event_take(c, fd, cmd->response, cmd->room);
+	}
+	if (cmd->response && grant_answer(c, id_of(cmd), u32_at(cmd->bytes + AT_ARGUMENT), cmd))
+		return 0;
+	if (cmd->number == DESTROY_ID && cmd->room >= sizeof(uint32_t))
+		return destroy(c, fd, cmd);
+	return submit(c, fd, cmd);
 }
 
 /* An ID takes its events along, so the program must take none from its old channel meanwhile. */
@@ -189,6 +211,8 @@ static int run_locked(struct channel *c, int fd, const struct command *cmd)
 	if (cmd->number == MIGRATE_ID)
 		return migrate(c, fd, cmd);
 	queue_lock(c->queue);
+	if (cmd->number == DESTROY_ID)
+		event_leave_to_reader(c, id_of(cmd));
 	int error = run(c, fd, cmd);
 	queue_unlock(c->queue);
 	return error;

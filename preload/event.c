@@ -5,9 +5,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { NUMBER_SIZE = 4, FROM_NEW_AGENT = 1 };
+enum { NUMBER_SIZE = 4, AT_ID = NUMBER_SIZE + 8, FROM_NEW_AGENT = 1 };
 
 /* The number of the first event that the program may still have. */
 static uint32_t next_number(const struct channel *c)
@@ -75,6 +76,46 @@ int event_take(struct channel *c, int event_socket, void *response, size_t room)
 	if (reached(c->slot->repeated, taken))
 		discard_invalid(c, event_socket);
 	return 0;
+}
+
+static bool is_first_announced(const struct channel *c, uint32_t id)
+{
+	uint32_t next = next_number(c);
+	return !reached(next, c->slot->announced) && c->slot->ids[next % WINDOW] == id;
+}
+
+/* A thread that poll has woken for an event would wait for ever if a destroy then removed it.
+ * So the channel's reader gets 20 ms to take the ID's events, with the queue unlocked. */
+void event_leave_to_reader(struct channel *c, uint32_t id)
+{
+	enum { PAUSES = 200, PAUSE_NS = 100000 };
+	for (int pauses = 0; c->reader && c->reader != pthread_self() && is_first_announced(c, id); pauses++) {
+		if (pauses == PAUSES) {
+			c->reader = 0;
+			return;
+		}
+		queue_unlock(c->queue);
+		nanosleep(&(struct timespec){.tv_nsec = PAUSE_NS}, NULL);
+		queue_lock(c->queue);
+	}
+}
+
+/* A request names a new ID, and so is never its listener's own event. */
+static bool is_next_for(const struct channel *c, int event_socket, uint32_t id)
+{
+	uint8_t start[AT_ID + 4];
+	ssize_t size = recv(event_socket, start, sizeof start, MSG_PEEK | MSG_DONTWAIT);
+	return size == sizeof start && is_valid(c, start, size) && u32_at(start + AT_ID) == id;
+}
+
+/* It takes the ID's events that are first in the socket, and returns their count. */
+uint32_t event_drop(struct channel *c, int event_socket, uint32_t id)
+{
+	uint32_t count = 0;
+	uint8_t unused;
+	while (is_first_announced(c, id) && is_next_for(c, event_socket, id) && event_take(c, event_socket, &unused, 0) == 0)
+		count++;
+	return count;
 }
 
 /* An event wakes one sleeper. If that one has been cancelled, it must wake another. */

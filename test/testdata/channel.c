@@ -5,6 +5,7 @@
 #include <dirent.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
@@ -185,21 +186,25 @@ static void one_descriptor_each(void)
 	CHECK(count_descriptors() == before);
 }
 
-/* Events that were sent need no agent, and nor do queued commands. The next agent repeats neither. */
+/* Events that were sent need no agent, to be taken or to go with their ID, and nor do
+ * queued commands. The next agent repeats neither. */
 static void events_across_a_restart(void)
 {
 	int fd = open_channel();
-	uint32_t first = resolve(fd, own), second = resolve(fd, own);
-	CHECK(expect(fd, ADDR_RESOLVED) == first && expect(fd, ADDR_RESOLVED) == second);
+	uint32_t first = resolve(fd, own), second = resolve(fd, own), abandoned = resolve(fd, own);
+	CHECK(expect(fd, ADDR_RESOLVED) == first && expect(fd, ADDR_RESOLVED) == second && expect(fd, ADDR_RESOLVED) == abandoned);
 	int epoll = watch_edges(fd);
 	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, second, 1000) == 0);
 	await_edge(epoll);
 	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, first, 1000) == 0);
 	await_edge(epoll);
+	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, abandoned, 1000) == 0);
+	await_edge(epoll);
 	close(epoll);
 	puts("holding events");
 	getchar();
 	CHECK(expect(fd, ROUTE_RESOLVED) == second && expect(fd, ROUTE_RESOLVED) == first);
+	CHECK(readable(fd, 0) == 1 && destroy(fd, abandoned) == 1 && readable(fd, 0) == 0);
 	uint32_t third = resolve(fd, own);
 	puts("took them");
 	getchar();
@@ -403,6 +408,53 @@ static void cancelled_sleeper(void)
 	close(fd);
 }
 
+static _Atomic long destroyer;
+static _Atomic int is_destroyed;
+
+/* It takes one event, and a second only while the destroyer pauses. It returns whether it got that. */
+static void *read_late(void *fd)
+{
+	struct rdma_ucm_event_resp e;
+	expect(*(int *)fd, ADDR_RESOLVED);
+	takers++;
+	while (!is_destroyed && !is_in_call(destroyer, SYS_nanosleep) && !is_in_call(destroyer, SYS_clock_nanosleep))
+		sched_yield();
+	return get_event(*(int *)fd, &e) == 0 ? fd : NULL;
+}
+
+/* Starts a reader, and destroys an ID under it. It returns whether the reader got that ID's last event. */
+static int destroy_under_a_reader(int fd)
+{
+	pthread_t thread;
+	void *got;
+	uint32_t id = resolve(fd, own);
+	CHECK(readable(fd, -1) == 1);
+	takers = is_destroyed = 0;
+	destroyer = 0;
+	pthread_create(&thread, NULL, read_late, &fd);
+	while (takers == 0)
+		sched_yield();
+	CHECK(COMMAND(fd, RESOLVE_ROUTE, resolve_route, 0, id, 1000) == 0 && readable(fd, -1) == 1);
+	destroyer = syscall(SYS_gettid);
+	uint32_t reported = destroy(fd, id);
+	is_destroyed = 1;
+	pthread_join(thread, &got);
+	CHECK(reported == (got ? 2 : 1) && readable(fd, 0) == 0);
+	return got != NULL;
+}
+
+/* A destroy leaves an event to the thread that reads the channel, but does not depend on that thread. */
+static void late_reader(void)
+{
+	int fd = open_channel();
+	fcntl(fd, F_SETFL, O_NONBLOCK);
+	for (int tries = 0; !destroy_under_a_reader(fd); tries++)
+		CHECK(tries < ROUNDS);
+	uint32_t id = resolve(fd, own);
+	CHECK(readable(fd, -1) == 1 && destroy(fd, id) == 0 && readable(fd, 0) == 0);
+	close(fd);
+}
+
 static void threads_and_fork(void)
 {
 	int status;
@@ -438,6 +490,7 @@ int main(int argc, char **argv)
 	STEP(close_under_a_wait);
 	STEP(cancellation);
 	STEP(cancelled_sleeper);
+	STEP(late_reader);
 	STEP(edges);
 	STEP(one_descriptor_each);
 	STEP(events_across_a_restart);
