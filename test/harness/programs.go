@@ -55,7 +55,7 @@ func (c *Churn) During(t testing.TB, f func()) (count int) {
 	f()
 	c.Toggle()
 	if c.Server.Exited() {
-		t.Fatalf("the server has failed:\n%s", c.Server.Output())
+		t.Fatalf("the server has failed:\n%s\nthe dialler's output:\n%s", c.Server.Output(), c.Dialler.Output())
 	}
 	c.Dialler.Await(t, "churned")
 	Must(fmt.Sscanf(c.Dialler.Output(), "holding\nchurned %d", &count))(t)

@@ -66,11 +66,14 @@ static void ask_attributes(uint32_t id)
 
 static void disconnect(uint32_t id) { CHECK(COMMAND(channel, DISCONNECT, disconnect, 0, id) == 0); }
 
-/* No two connections that an agent sees at one time may name the same QP. */
+/* No two connections that an agent sees at one time may name the same QP.
+ * The top half of the range is where it picks numbers for clients without one. */
 static uint32_t new_qp(void)
 {
+	enum { FIRST = 2, TOP_HALF = 1 << 23, RANGES = 16, RANGE_SIZE = (TOP_HALF - FIRST) / RANGES };
 	static uint32_t count;
-	return 2 + ((uint32_t)getpid() % 16 << 20 | count++ % (1 << 20)) % 0xfffffd;
+	uint32_t range = (uint32_t)getpid() % RANGES;
+	return FIRST + range * RANGE_SIZE + count++ % RANGE_SIZE;
 }
 
 static void serve(int ports)
