@@ -98,6 +98,15 @@ func Sh(t testing.TB, ns *netns.NS, format string, args ...any) string {
 	return Must(testnet.Output(ns, exec.Command("sh", "-ec", fmt.Sprintf(format, args...))))(t)
 }
 
+// AwaitAddresses waits for the end of IPv6's duplicate address detection, a second or two after a link
+// has come up. That changes the pod's routes, so the agent then takes back what it has granted a library.
+func AwaitAddresses(t testing.TB, ns *netns.NS) {
+	t.Helper()
+	Eventually(t, "the link-local address is ready", func() bool {
+		return Sh(t, ns, "ip -6 address show scope link") != "" && Sh(t, ns, "ip -6 address show tentative") == ""
+	})
+}
+
 // Process is a program that runs beside the test, and ends with it.
 type Process struct {
 	Cmd  *exec.Cmd

@@ -50,6 +50,8 @@ func TestCallsThatWait(t *testing.T) {
 	l := newLab(t, "--log-level", "debug")
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
+	AwaitAddresses(t, a.ns)
+	AwaitAddresses(t, b.ns)
 	meet(t, b, a)
 	const count, few = 50, 15
 	timeCmtime(t, a, b, 7000, count)

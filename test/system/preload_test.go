@@ -36,6 +36,7 @@ func TestPreloadChannel(t *testing.T) {
 					accepted <- conn
 				}
 			}()
+			AwaitAddresses(t, p.a.NS)
 			cmd := exec.Command(args[0], append(args[1:], ipA, ipB)...)
 			in := Must(cmd.StdinPipe())(t)
 			program := Start(t, p.a.NS, cmd)
