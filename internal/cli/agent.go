@@ -16,6 +16,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
 func agentCommand(version string) *cobra.Command {
@@ -50,7 +51,7 @@ func agentCommand(version string) *cobra.Command {
 func newLogger(level zapcore.Level) *zap.Logger {
 	encoding := zap.NewProductionEncoderConfig()
 	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
-	core := zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.Lock(os.Stderr), level)
+	core := zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.Lock(zapcore.AddSync(text.JSONWriter{To: os.Stderr})), level)
 	if level > zapcore.DebugLevel {
 		core = zapcore.NewSamplerWithOptions(core, time.Second, 20, 0)
 	}

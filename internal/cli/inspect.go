@@ -86,7 +86,7 @@ func inspect(use, short string, args cobra.PositionalArgs, filters []string, run
 }
 
 func printJSON[T any](out io.Writer, v T) error {
-	e := json.NewEncoder(out)
+	e := json.NewEncoder(text.JSONWriter{To: out})
 	e.SetIndent("", "  ")
 	return e.Encode(v)
 }
@@ -245,13 +245,13 @@ func remoteID(c *nodeapi.Conn) string {
 
 func connsJSON(out *bufio.Writer, watch bool) (begin func(), each func(*nodeapi.Conn) error, end func() error) {
 	if watch {
-		return nil, func(c *nodeapi.Conn) error { return json.NewEncoder(out).Encode(c) }, nil
+		return nil, func(c *nodeapi.Conn) error { return json.NewEncoder(text.JSONWriter{To: out}).Encode(c) }, nil
 	}
 	separator := "\n"
 	return func() { fmt.Fprint(out, "[") },
 		func(c *nodeapi.Conn) error {
 			b, err := json.Marshal(c)
-			fmt.Fprintf(out, "%s%s", separator, b)
+			fmt.Fprintf(out, "%s%s", separator, text.EscapeJSON(b))
 			separator = ",\n"
 			return err
 		},

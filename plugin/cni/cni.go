@@ -47,7 +47,7 @@ func Main(about string) int {
 	if failure == nil {
 		return 0
 	}
-	_ = json.NewEncoder(os.Stdout).Encode(struct {
+	_ = json.NewEncoder(text.JSONWriter{To: os.Stdout}).Encode(struct {
 		CNIVersion string `json:"cniVersion,omitempty"`
 		*types.Error
 	}{cniVersion, failure})
@@ -137,7 +137,7 @@ func (c *config) logger() *zap.Logger {
 	}
 	encoding := zap.NewProductionEncoderConfig()
 	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
-	return zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(encoding), out, c.logLevel))
+	return zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.AddSync(text.JSONWriter{To: out}), c.logLevel))
 }
 
 // ours lists this network's records, but for damaged ones, whose network is not known.

@@ -55,10 +55,13 @@ func TestCommandLine(t *testing.T) {
 func TestHostileNamesStayText(t *testing.T) {
 	n := Node(t, Cluster(t), "node")
 	p := Must(n.NewPod("a"))(t)
-	p.Namespace = "x\x1b[2J\"\xff"
+	p.Namespace = "x\x1b[2J\"\xff\u202e\u009b\x7f"
 	OK(t, p.Attach("net1", bridged))
-	if out := cli(t, n, "pods") + n.Log() + HTTPGet(t, n, "/metrics"); strings.ContainsRune(out, 0x1b) || !utf8.ValidString(out) {
-		t.Errorf("raw bytes in %q", out)
+	for _, out := range []string{cli(t, n, "pods"), cli(t, n, "pods", "-o", "json"), n.Log(), HTTPGet(t, n, "/metrics"), HTTPGet(t, n, "/v1/pods")} {
+		Contains(t, out, "u202e")
+		if strings.ContainsAny(out, "\x1b\u202e\u009b\x7f") || !utf8.ValidString(out) {
+			t.Errorf("raw bytes in %q", out)
+		}
 	}
 }
 

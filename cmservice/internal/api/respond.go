@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
 func failure(status int, format string, args ...any) error {
@@ -24,7 +25,7 @@ func writeError(w http.ResponseWriter, err error) {
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(e.Status)
-	_ = json.NewEncoder(w).Encode(e) // the caller has gone, if this fails
+	_ = json.NewEncoder(text.JSONWriter{To: w}).Encode(e) // the caller has gone, if this fails
 }
 
 // answer makes a handler of a function that returns one JSON value.
@@ -44,7 +45,7 @@ func answer[T any](f func(*http.Request) (T, error)) http.HandlerFunc {
 			return
 		}
 		w.Header().Set("Content-Type", "application/json")
-		_, _ = w.Write(append(body, '\n')) // the caller has gone, if this fails
+		_, _ = w.Write(append(text.EscapeJSON(body), '\n')) // the caller has gone, if this fails
 	}
 }
 

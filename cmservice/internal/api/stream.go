@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
 const (
@@ -42,7 +43,7 @@ func beginArray[T any](w http.ResponseWriter) *array[T] {
 func (a *array[T]) add(v *T) {
 	a.batch.WriteString(a.separator)
 	a.separator = ","
-	_ = json.NewEncoder(&a.batch).Encode(v) // these types always encode
+	_ = json.NewEncoder(text.JSONWriter{To: &a.batch}).Encode(v) // these types always encode
 }
 
 // send writes the batch, which can wait for the reader.
