@@ -44,8 +44,11 @@ linters:
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/audit
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
@@ -56,14 +59,19 @@ linters:
           files: ["**/cmservice/internal/api/*.go", "!$test"]
           list-mode: lax
           allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
           deny: *rest-of-the-agent
         worker:
           files: ["**/cmservice/internal/worker/*.go", "!$test"]
           list-mode: lax
           allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/audit
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
@@ -141,7 +149,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
           deny: *rest-of-the-agent
         agent-leaves:
-          files: ["**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
+          files: ["**/cmservice/internal/audit/*.go", "**/cmservice/internal/datapath/*.go", "**/cmservice/internal/evidence/*.go", "**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
           deny: *rest-of-the-agent
         leaves:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]

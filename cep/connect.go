@@ -81,7 +81,7 @@ func responseTimeout(response, packetLife mad.Timeout) time.Duration {
 // the endpoint to its port and peer.
 func (m *Manager) depart(e *endpoint, p *port, r *cm.Request, t Terms) error {
 	a := Admission{Port: p.ID, ServiceID: r.ServiceID, PeerGID: r.Path.RemoteGID, PKey: r.Path.PKey,
-		Foreign: r.Path.PKey.Partition() != p.PKey.Partition()}
+		Foreign: r.Path.PKey.Partition() != p.PKey.Partition(), Owner: e.owner}
 	if h, ok := ipHeader(r.ServiceID, r.PrivateData); ok {
 		a.PeerIP = h.Destination
 	}

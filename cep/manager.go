@@ -90,6 +90,8 @@ type Admission struct {
 	// outbound request wants one that is not its port's.
 	PKey    mad.PKey
 	Foreign bool
+	// Owner is the consumer that makes an outbound request, and else zero.
+	Owner Owner
 }
 
 // Rand supplies IDs and PSNs. Off the test bench it must be unpredictable.

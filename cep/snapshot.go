@@ -104,6 +104,8 @@ type Snapshot struct {
 	Status mad.SIDRStatus
 	// Denied means that the peer's REJ blamed its policy.
 	Denied bool
+	// MaxMTU is the largest that the rejecting side takes, if the REJ was about the MTU and said so.
+	MaxMTU mad.MTU
 	Drop   DropReason
 	Err    error
 
@@ -140,6 +142,9 @@ func (m *Manager) end(e *endpoint, outcome Outcome, refusal *mad.MAD) *Snapshot 
 		var rej mad.REJ
 		rej.Decode(refusal)
 		s.Reason, s.Denied = rej.Reason, string(rej.Info[:min(rej.InfoLength, mad.InfoSize)]) == DeniedInfo
+		if offered := mad.MTU(rej.Info[0] >> 4); rej.Reason == mad.RejectInvalidMTU && rej.InfoLength > 0 && offered.Valid() {
+			s.MaxMTU = offered
+		}
 	default:
 		var rep mad.SIDRRep
 		rep.Decode(refusal)

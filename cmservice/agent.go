@@ -14,8 +14,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/audit"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
@@ -58,7 +61,14 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 	if err != nil {
 		return err
 	}
-	server := api.NewServer(api.Config{Node: a, Socket: cfg.socket, TCP: cfg.httpAddress, Pprof: cfg.pprof, Devices: cfg.Devices,
+	if cfg.auditLog != "" {
+		a.shared.AuditLog, err = audit.Open(cfg.auditLog)
+		if err != nil {
+			return err
+		}
+		defer a.shared.AuditLog.Close()
+	}
+	server := api.NewServer(api.Config{Node: a, Evidence: a.shared.Evidence, Socket: cfg.socket, TCP: cfg.httpAddress, Pprof: cfg.pprof, Devices: cfg.Devices,
 		MaxEndpoints: cfg.maxEndpoints, MaxMemory: cfg.memoryLimit(), Log: log})
 	a.shared.ServeAPI = func(w *worker.Worker, conn net.Conn, short bool) { server.ServePod(w, conn, short) }
 
@@ -76,6 +86,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 	}
 	var chores sync.WaitGroup
 	chores.Go(func() { every(ctx, sweepInterval, a.sweep) })
+	chores.Go(func() { every(ctx, time.Minute, a.tidy) })
 	if cfg.policyFile != "" {
 		chores.Go(func() { every(ctx, time.Second, a.reloadPolicy) })
 	}
@@ -98,13 +109,20 @@ func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, erro
 	a := &agent{cfg: cfg, log: log, pool: gsi.NewPool(cfg.pool)}
 	a.shared = worker.Node{
 		Settings: pod.Settings{CM: cfg.cm, Discovery: discovery.Config{FirstWait: cfg.agentProbe, RefusalWait: cfg.modeProbe},
-			MaxClients: cfg.podClients, MaxUnread: cfg.podEvents, PeerTimeout: cfg.peerTimeout, Slice: slice},
+			MaxClients: cfg.podClients, MaxUnread: cfg.podEvents, PeerTimeout: cfg.peerTimeout, Slice: slice, Audit: cfg.auditLog != ""},
 		Rate: cfg.podRate, SharedRate: cfg.sharedPodRate,
+		DataPath: datapath.NewNode(cfg.stateDir), Evidence: evidence.NewStore(cfg.stateDir, cfg.evidenceRetention),
 		Clock: clock, Journals: journals, Log: log, Ended: a.pods.remove,
 		Budget: budget.New(budget.Limits{Pods: cfg.maxPods, Endpoints: cfg.maxEndpoints, Memory: cfg.memoryLimit(), Descriptors: int(min(files.Cur, 1<<30))}),
 		Fabric: fabric.New(fabric.Config{Pool: a.pool, WantStandard: cfg.wireMode == "auto", KernelCM: cfg.kernelCM, Tunnels: cfg.udpTunnels}),
 	}
 	return a, nil
+}
+
+// tidy lets go of what inspection no longer needs.
+func (a *agent) tidy() {
+	a.shared.Evidence.Prune()
+	a.shared.DataPath.DropListings()
 }
 
 func every(ctx context.Context, interval time.Duration, f func()) {

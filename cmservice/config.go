@@ -35,6 +35,7 @@ type Config struct {
 	Devices func(ctx context.Context, namespace, pod, resource string) ([]string, error)
 
 	socket, stateDir, policyFile, httpAddress, wireMode string
+	auditLog                                            string
 	pprof, kernelCM, udpTunnels                         bool
 
 	cm                                      cep.Config
@@ -44,6 +45,7 @@ type Config struct {
 	podClients, podEvents                   int
 	podRate, sharedPodRate                  int
 	peerTimeout, modeProbe, agentProbe      time.Duration
+	evidenceRetention                       time.Duration
 
 	flags *pflag.FlagSet
 }
@@ -81,7 +83,7 @@ func NewConfig() *Config {
 	c := &Config{cm: cep.DefaultConfig(), flags: pflag.NewFlagSet("agent", pflag.ContinueOnError),
 		pool:    gsi.PoolConfig{Preallocated: 256, LowWater: 32, Increment: 256, Maximum: 1 << 16},
 		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000,
-		modeProbe: 400 * time.Millisecond, agentProbe: 30 * time.Millisecond}
+		modeProbe: 400 * time.Millisecond, agentProbe: 30 * time.Millisecond, evidenceRetention: 24 * time.Hour}
 	c.responseTimeout, c.reqRetries, c.repRetries = int(c.cm.ResponseTimeout), int(c.cm.REQRetries), int(c.cm.REPRetries)
 	f := c.flags
 	f.SortFlags = false
@@ -99,6 +101,8 @@ func NewConfig() *Config {
 	f.StringVar(&c.policyFile, "policy", "", "a policy file, reloaded when it changes")
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
 	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
+	f.StringVar(&c.auditLog, "audit-log", "", "a file, or - for standard output, with a JSON line for each connection opened, closed or denied")
+	duration(&c.evidenceRetention, "evidence-retention", time.Minute, 30*24*time.Hour, true, "how long why and describe outlive a pod or an agent; 0 stores nothing")
 	f.StringVar(&c.wireMode, "wire-mode", "auto", "auto takes the standard CM class where the kernel has not; private never does")
 	f.BoolVar(&c.kernelCM, "kernel-cm", true, "use the kernel's CM for multicast, and for peers without an agent where it has the standard class")
 	f.BoolVar(&c.udpTunnels, "udp-tunnels", true, "on RoCE, send bursts of messages to other agents in plain UDP, where that gets through")

@@ -2,6 +2,8 @@ package cmservice
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 
 	"go.uber.org/zap"
@@ -26,6 +28,7 @@ func (a *agent) restore() {
 		a.log.Error("an earlier release's journal was not read whole", zap.Error(err))
 	}
 	attachments := a.findPods()
+	a.shared.DataPath.KeepOnly(slices.Concat(slices.Collect(maps.Values(attachments))...))
 	var names []journal.Name
 	var restoring sync.WaitGroup
 	room := semaphore.NewWeighted(restoreAtOnce)

@@ -60,6 +60,13 @@ func (a *agent) Status() nodeapi.Status {
 	if problem := a.policy.problem.Load(); problem != nil {
 		s.PolicyError = *problem
 	}
+	if log := a.shared.AuditLog; log != nil {
+		var failure error
+		s.AuditLost, failure = log.Health()
+		if failure != nil {
+			s.AuditError = failure.Error()
+		}
+	}
 	if err := a.checkRoom(); err != nil {
 		s.Full = err.Error()
 	}
@@ -75,6 +82,7 @@ func (a *agent) Storage() (s nodeapi.Storage) {
 	for _, err := range store.Damaged() {
 		s.Records = append(s.Records, err.Error())
 	}
+	s.Evidence = a.shared.Evidence.Damaged()
 	if a.sharedJournalDamage != nil {
 		s.Journals = append(s.Journals, a.sharedJournalDamage.Error())
 	}

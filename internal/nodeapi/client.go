@@ -16,8 +16,6 @@ import (
 	"os"
 	"syscall"
 	"time"
-
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
 // ErrNoAgent means that nothing answers on the socket.
@@ -137,34 +135,4 @@ func Each[T any](ctx context.Context, c Client, route string, query url.Values, 
 		_, err = d.Token()
 	}
 	return cmp.Or(ctx.Err(), err)
-}
-
-func attachmentRoute(k record.Key) string {
-	return "attachments/" + url.PathEscape(k.ContainerID) + "/" + url.PathEscape(k.IfName)
-}
-
-// Attach has the agent serve an attachment. Repeating it is harmless.
-func (c Client) Attach(ctx context.Context, a *record.Attachment) error {
-	body, err := json.Marshal(a)
-	if err == nil {
-		_, err = Call[Scope](ctx, c, http.MethodPut, attachmentRoute(a.Key), nil, body)
-	}
-	return err
-}
-
-// Attachment reads how an attachment is served.
-func (c Client) Attachment(ctx context.Context, k record.Key) (Scope, error) {
-	return Get[Scope](ctx, c, attachmentRoute(k), nil)
-}
-
-// Detach returns when the attachment's connections are disconnected and the
-// agent has let go of its device. Repeating it is harmless.
-func (c Client) Detach(ctx context.Context, k record.Key) error {
-	_, err := Call[struct{}](ctx, c, http.MethodDelete, attachmentRoute(k), nil, nil)
-	return err
-}
-
-// Devices lists what the kubelet has allocated to a pod from a resource.
-func (c Client) Devices(ctx context.Context, pod record.Pod, resource string) ([]string, error) {
-	return Get[[]string](ctx, c, "devices", url.Values{"pod": {pod.Name}, "namespace": {pod.Namespace}, "resource": {resource}})
 }

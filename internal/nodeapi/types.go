@@ -83,6 +83,13 @@ type Scope struct {
 	Fallback string `json:"fallback,omitempty"`
 	// RailProblems say how the interface gets in the way of another in its subnet.
 	RailProblems []string `json:"railProblems,omitempty"`
+	// Port is the RDMA device's, from 1.
+	Port       uint8 `json:"port,omitempty"`
+	InfiniBand bool  `json:"infiniBand,omitempty"`
+	// TrafficClass is absent if the network leaves the device's default.
+	TrafficClass *uint8 `json:"trafficClass,omitempty"`
+	// Isolation is present only if it was asked for, and the scope has an RDMA device.
+	Isolation *Isolation `json:"isolation,omitempty"`
 }
 
 // Address is one of a scope's GIDs.
@@ -171,7 +178,13 @@ type Failure struct {
 	// Count is how many times in a row it happened.
 	Count int `json:"count"`
 	// CM carried the connection, if there was one.
-	CM CM `json:"cm,omitempty"`
+	CM    CM    `json:"cm,omitempty"`
+	Cause Cause `json:"cause,omitempty"`
+	// Interface is set if the failure is known to be on one.
+	Interface string `json:"interface,omitempty"`
+	// Local and RemoteID are set for a connection. They find its other end.
+	Local    string `json:"local,omitempty"`
+	RemoteID string `json:"remoteID,omitempty"`
 }
 
 // Stats are the counters of one scope, or with no pod, of the node.
@@ -184,6 +197,10 @@ type Stats struct {
 	Drops      map[string]uint64 `json:"drops"`
 	Retries    uint64            `json:"retries"`
 	Duplicates uint64            `json:"duplicates"`
+	// Traffic is absent for a scope without an RDMA device, and for the node.
+	Traffic *Traffic `json:"traffic,omitempty"`
+	// SharedDevices is only the node's. It has the counts that are no one pod's.
+	SharedDevices []Traffic `json:"sharedDevices,omitempty"`
 }
 
 // Status is the agent's own condition.
@@ -206,15 +223,19 @@ type Status struct {
 	Full string `json:"full,omitempty"`
 	// Tunnelled counts the messages that have been sent in plain UDP, and not through QP 1.
 	Tunnelled uint64 `json:"tunnelled"`
+	// AuditLost counts the lines that the audit log lacks, and AuditError says why it cannot be written.
+	AuditLost  uint64 `json:"auditLost,omitempty"`
+	AuditError string `json:"auditError,omitempty"`
 }
 
 // Storage is the condition of the state directory.
 type Storage struct {
 	// WriteError says why no record could be written there.
 	WriteError string `json:"writeError,omitempty"`
-	// Records and Journals name each file that is damaged, and say how.
+	// Records, Journals and Evidence name each file that is damaged, and say how.
 	Records  []string `json:"records,omitempty"`
 	Journals []string `json:"journals,omitempty"`
+	Evidence []string `json:"evidence,omitempty"`
 }
 
 // Packet is one MAD of a capture.

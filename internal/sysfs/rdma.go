@@ -2,7 +2,9 @@ package sysfs
 
 import (
 	"fmt"
+	"os"
 	"strconv"
+	"strings"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -84,4 +86,13 @@ func (p RDMAPort) GIDNetdev(index uint8) string {
 // GIDRoutable tells a RoCE v2 GID from a v1 one.
 func (p RDMAPort) GIDRoutable(index uint8) bool {
 	return p.FS.text(p.dir(), "gid_attrs/types", strconv.Itoa(int(index))) == "RoCE v2"
+}
+
+// Counter reads a file such as hw_counters/out_of_buffer. It fails with fs.ErrNotExist if the driver has none.
+func (p RDMAPort) Counter(file string) (uint64, error) {
+	b, err := os.ReadFile(p.FS.path(p.dir(), file))
+	if err != nil {
+		return 0, err
+	}
+	return strconv.ParseUint(strings.TrimSpace(string(b)), 10, 64)
 }

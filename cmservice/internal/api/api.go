@@ -10,6 +10,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -48,6 +50,13 @@ type Pod interface {
 	// Watch and Capture call a function until the context ends. It must not wait, nor keep its argument.
 	Watch(context.Context, func(*pod.Sighting)) error
 	Capture(context.Context, func(*nodeapi.Packet)) error
+	// These read the pod's RDMA devices, on the caller's goroutine. What they find wrong is in the pod's Past afterwards.
+	Traffic(context.Context) []datapath.Reading
+	QPs(context.Context) ([]nodeapi.QP, error)
+	FindFaults(context.Context)
+	// Isolation is by interface.
+	Isolation(context.Context) map[string]*nodeapi.Isolation
+	EvidenceOwner() evidence.Owner
 	RailProblems() map[string][]string
 	SocketProblem() string
 	// Done is closed when the pod is gone.
@@ -56,7 +65,8 @@ type Pod interface {
 
 // Config says what to serve, and where.
 type Config struct {
-	Node Node
+	Node     Node
+	Evidence *evidence.Store
 	// Socket is the node socket's path. TCP, if set, is an address for the metrics and probes.
 	Socket, TCP string
 	Pprof       bool

@@ -7,8 +7,10 @@ import (
 	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 )
 
@@ -19,6 +21,7 @@ type filter struct {
 	pod, namespace string
 	pkey           mad.PKey
 	state          *cm.State
+	qpState        nodeapi.QPStateFilter
 	peer           policy.Peers
 }
 
@@ -29,10 +32,13 @@ func parseFilter(r *http.Request) (*filter, error) {
 		f.only = c.pod
 	}
 	var state cm.State
-	if q.Get("state") != "" {
+	parsers := map[string]encoding.TextUnmarshaler{"pkey": &f.pkey, "state": &state, "peer": &f.peer}
+	if r.Pattern == qpsRoute {
+		parsers["state"] = &f.qpState
+	} else if q.Get("state") != "" {
 		f.state = &state
 	}
-	for name, into := range map[string]encoding.TextUnmarshaler{"pkey": &f.pkey, "state": &state, "peer": &f.peer} {
+	for name, into := range parsers {
 		if v := q.Get(name); v != "" {
 			if err := into.UnmarshalText([]byte(v)); err != nil {
 				return nil, failure(http.StatusBadRequest, "%s: %v", name, err)
@@ -43,9 +49,20 @@ func parseFilter(r *http.Request) (*filter, error) {
 }
 
 func (f *filter) hasPod(p Pod) bool {
-	id := p.Identity()
-	return (f.only == nil || f.only == p) && (f.namespace == "" || f.namespace == id.Namespace) &&
-		(f.pod == "" || f.pod == id.Pod || f.pod == id.String())
+	return (f.only == nil || f.only == p) && f.hasName(p.Identity())
+}
+
+func (f *filter) hasName(id nodeapi.Identity) bool {
+	return (f.namespace == "" || f.namespace == id.Namespace) && (f.pod == "" || f.pod == id.Pod || f.pod == id.String())
+}
+
+// search is for the stored evidence that the filter may see.
+func (f *filter) search() evidence.Search {
+	search := evidence.Search{Match: f.hasName}
+	if f.only != nil {
+		search.Owner = f.only.EvidenceOwner()
+	}
+	return search
 }
 
 func (f *filter) hasPKey(pkey mad.PKey) bool {

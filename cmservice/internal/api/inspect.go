@@ -1,22 +1,27 @@
 package api
 
 import (
+	"fmt"
 	"net/http"
-	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/jobenv"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
+
+const qpsRoute = "GET /v1/qps"
 
 func (s *Server) inspectionRoutes(mux *http.ServeMux) {
 	mux.Handle("GET /v1/pods", filtered(s.listPods))
 	mux.Handle("GET /v1/listeners", filtered(s.listListeners))
-	mux.Handle("GET /v1/why", filtered(s.listFailures))
+	mux.Handle(qpsRoute, filtered(s.listQPs))
+	mux.Handle("GET /v1/env", filtered(s.listEnv))
+	mux.HandleFunc("GET /v1/why", s.serveWhy)
+	mux.HandleFunc("GET /v1/top", s.serveTop)
 	mux.Handle("GET /v1/stats", filtered(s.listStats))
 	mux.Handle("DELETE /v1/stats", filtered(s.listStats))
 	mux.Handle("GET /v1/conns/{id}", filtered(s.describe))
@@ -35,6 +40,12 @@ func (s *Server) listPods(r *http.Request, f *filter) ([]nodeapi.Pod, error) {
 	for i, p := range pods {
 		v := &views[i]
 		v.SocketProblem = p.SocketProblem()
+		if r.URL.Query().Get("isolation") == "true" {
+			isolation := p.Isolation(r.Context())
+			for i := range v.Scopes {
+				v.Scopes[i].Isolation = isolation[v.Scopes[i].Interface]
+			}
+		}
 		if len(v.Scopes) < 2 {
 			continue
 		}
@@ -52,60 +63,29 @@ func (s *Server) listListeners(r *http.Request, f *filter) ([]nodeapi.Listener, 
 	return slices.DeleteFunc(all, func(l nodeapi.Listener) bool { return !f.hasState(l.State) }), err
 }
 
-func (s *Server) listFailures(r *http.Request, f *filter) ([]nodeapi.Failure, error) {
-	all := []nodeapi.Failure{}
-	err := s.inspect(r, f, func(_ Pod, core *pod.Pod) { all = append(all, core.Failures()...) })
-	all = slices.DeleteFunc(all, func(v nodeapi.Failure) bool { return !f.hasPeer(addressIn(v.Peer)) })
-	slices.SortStableFunc(all, func(a, b nodeapi.Failure) int { return a.Time.Compare(b.Time) })
+func (s *Server) listEnv(r *http.Request, f *filter) ([]nodeapi.Env, error) {
+	all := []nodeapi.Env{}
+	var views []nodeapi.Pod
+	err := s.inspect(r, f, func(_ Pod, core *pod.Pod) { views = append(views, core.View()) })
+	for _, v := range views {
+		v.Scopes = slices.DeleteFunc(v.Scopes, func(scope nodeapi.Scope) bool { return !f.hasPKey(scope.PKey) })
+		all = append(all, jobenv.For(&v))
+	}
 	return all, err
 }
 
-// addressIn takes an address with or without a port.
-func addressIn(text string) netip.Addr {
-	if ip, err := netip.ParseAddr(text); err == nil {
-		return ip
-	}
-	withPort, _ := netip.ParseAddrPort(text)
-	return withPort.Addr()
-}
-
-func statsOf(c *cep.Counters) nodeapi.Stats {
-	v := nodeapi.Stats{Sent: map[string]uint64{}, Received: map[string]uint64{}, Drops: map[string]uint64{}, Retries: c.Retries, Duplicates: c.Duplicates}
-	for k := range cep.Kind(cep.NumKinds) {
-		v.Sent[k.String()], v.Received[k.String()] = c.Sent[k], c.Received[k]
-	}
-	for r := range cep.DropReason(cep.NumDropReasons) {
-		v.Drops[r.String()] = c.Drops[r]
-	}
-	return v
-}
-
-// listStats ends with the node's totals if nothing narrows it. DELETE clears what it returns.
-func (s *Server) listStats(r *http.Request, f *filter) ([]nodeapi.Stats, error) {
-	all, clearing, withTotals := []nodeapi.Stats{}, r.Method == http.MethodDelete, *f == filter{}
-	var total cep.Counters
+func (s *Server) listQPs(r *http.Request, f *filter) ([]nodeapi.QP, error) {
+	all := []nodeapi.QP{}
 	for _, p := range s.podsIn(f) {
-		_ = p.Update(r.Context(), func(core *pod.Pod) pod.Input { // a pod that has gone is in the node's own counters
-			scopes, retired := core.Counters()
-			total.Add(&retired)
-			for _, scope := range scopes {
-				if f.hasPKey(scope.PKey) {
-					v := statsOf(&scope.Counters)
-					v.Identity, v.Interface, v.PKey = p.Identity(), scope.Interface, scope.PKey
-					all = append(all, v)
-					total.Add(&scope.Counters)
-				}
+		qps, err := p.QPs(r.Context())
+		if err != nil {
+			return nil, fmt.Errorf("pod %v: %w", p.Identity(), err)
+		}
+		for _, qp := range qps {
+			if f.hasPKey(qp.PKey) && f.hasPeer(addressIn(qp.Remote)) && (f.qpState == "" || qp.State == nodeapi.QPState(f.qpState)) {
+				all = append(all, qp)
 			}
-			if !clearing {
-				return nil
-			}
-			return pod.ClearCounters{Match: f.hasPKey, Totals: withTotals}
-		})
-	}
-	if withTotals {
-		own := s.cfg.Node.Counters(clearing)
-		total.Add(&own)
-		all = append(all, statsOf(&total))
+		}
 	}
 	return all, r.Context().Err()
 }
@@ -135,8 +115,18 @@ func (s *Server) findConn(r *http.Request, f *filter) (owner Pod, id mad.CommID,
 }
 
 func (s *Server) describe(r *http.Request, f *filter) (nodeapi.Description, error) {
-	_, _, d, err := s.findConn(r, f)
-	return d, err
+	owner, id, d, err := s.findConn(r, f)
+	if owner != nil || id == 0 {
+		return d, err
+	}
+	stored := s.cfg.Evidence.Describe(f.search(), nodeapi.ConnID(id))
+	switch {
+	case len(stored) == 0:
+		return d, err
+	case slices.ContainsFunc(stored, func(other nodeapi.Description) bool { return other.String() != stored[0].String() }):
+		return d, failure(http.StatusConflict, "several pods had a connection with ID %s: name the pod", nodeapi.ConnID(id))
+	}
+	return stored[0], nil
 }
 
 func (s *Server) disconnect(r *http.Request, f *filter) (nodeapi.Description, error) {

@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"maps"
 	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -44,7 +45,10 @@ type podName [2]string
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	var all pod.Metrics
 	byName := map[podName]*pod.Metrics{}
+	traffic := newTrafficSeries()
 	for _, p := range c.cfg.Node.Pods() {
+		// This goes first, since it can add to the pod's failures.
+		readings := p.Traffic(context.Background())
 		var m pod.Metrics
 		_ = p.Inspect(context.Background(), func(core *pod.Pod) { m = core.Metrics() }) // a pod that has gone has no scope
 		if m.Scopes == 0 {
@@ -56,7 +60,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		}
 		byName[name].Add(&m)
 		all.Add(&m)
+		traffic.add(name, readings)
 	}
+	traffic.collect(out)
 	c.collectNode(out, &all)
 	series := newPodSeries()
 	for name, m := range byName {
@@ -85,13 +91,16 @@ func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics) {
 	gauge("journal_bytes", "Size of the journals.", int(status.JournalBytes))
 	gauge("journal_failing", "1 while a journal cannot be written.", min(len(status.JournalError), 1))
 	gauge("policy_failing", "1 while the policy file cannot be read.", min(len(status.PolicyError), 1))
+	gauge("audit_failing", "1 while the audit log cannot be written.", min(len(status.AuditError), 1))
+	auditLost := describe("audit_lost_total", "Lines that the audit log lacks.")
+	out <- prometheus.MustNewConstMetric(auditLost, prometheus.CounterValue, float64(status.AuditLost))
 	tunnelled := describe("node_tunnelled_messages_total", "CM messages sent in plain UDP, and not through QP 1.")
 	out <- prometheus.MustNewConstMetric(tunnelled, prometheus.CounterValue, float64(status.Tunnelled))
 }
 
 // podSeries are the metrics that each pod has.
 type podSeries struct {
-	messages, drops, retries, duplicates, endpoints, kernel, established, groups, setups *prometheus.Desc
+	messages, drops, retries, duplicates, endpoints, kernel, established, groups, setups, failures *prometheus.Desc
 }
 
 func newPodSeries() *podSeries {
@@ -104,6 +113,7 @@ func newPodSeries() *podSeries {
 		kernel:      describe("kernel_endpoints", "Endpoints that the kernel's CM carries.", "namespace", "pod"),
 		established: describe("connections_total", "Connections established, by the CM that carries them.", "namespace", "pod", "cm"),
 		groups:      describe("multicast_joins", "Multicast groups joined.", "namespace", "pod"),
+		failures:    describe("failures_total", "Entries of why, by cause.", "namespace", "pod", "reason"),
 		setups:      describe("setup_seconds", "Time from the first message to established.", "namespace", "pod"),
 	}
 }
@@ -125,6 +135,12 @@ func (s *podSeries) collect(out chan<- prometheus.Metric, name podName, m *pod.M
 	}
 	for state, n := range m.Census {
 		emit(s.endpoints, gauge, uint64(n), cm.State(state).String())
+	}
+	// An alert sees no rise in a series that begins at 1.
+	failures := map[nodeapi.Cause]uint64{nodeapi.CauseDenied: 0, nodeapi.CauseNoAnswer: 0}
+	maps.Copy(failures, m.Failures)
+	for cause, n := range failures {
+		out <- prometheus.MustNewConstMetric(s.failures, counter, float64(n), append(name[:], string(cause))...)
 	}
 	emit(s.retries, counter, m.Counters.Retries)
 	emit(s.duplicates, counter, m.Counters.Duplicates)

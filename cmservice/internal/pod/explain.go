@@ -17,26 +17,31 @@ import (
 func (p *Pod) explainTimeout(h cm.Handle) string {
 	for i := range slices.Backward(p.cm.Ready.Ended) {
 		if ended := &p.cm.Ready.Ended[i]; ended.Handle == h {
-			return p.explain(ended)
+			return p.explainNow(ended)
 		}
 	}
 	return ""
 }
 
-// explain says in plain words how a connection ended.
-func (p *Pod) explain(s *cep.Snapshot) string {
-	i := &s.Info
+// explainNow is for an ending of this turn.
+func (p *Pod) explainNow(s *cep.Snapshot) string {
+	return p.cfg.explain(&ending{snapshot: *s, place: p.placeOf(s.Port)})
+}
+
+// explain says in plain words how a connection ended. What was seen is stated, and what is inferred is called likely.
+func (c *Config) explain(e *ending) string {
+	s, i := &e.snapshot, &e.snapshot.Info
 	switch s.Outcome {
 	case cep.Closed:
 		return "closed in order"
 	case cep.Abandoned:
-		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + p.explainSilence(s)
+		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + explainSilence(s, &e.place)
 	case cep.Unanswered:
 		asked := map[cm.State]string{cm.REPSent: "REP", cm.MRAREPRcvd: "REP", cm.DREQSent: "DREQ", cm.SimDREQRcvd: "DREQ", cm.SIDRReqSent: "SIDR_REQ"}[i.State]
 		if s.Version == cep.Delegated {
-			return fmt.Sprintf("the kernel's CM got no answer to its %s in %v", cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + p.explainSilence(s)
+			return fmt.Sprintf("the kernel's CM got no answer to its %s in %v", cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.place)
 		}
-		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + p.explainSilence(s)
+		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.place)
 	case cep.Rejected:
 		return explainRejection(s)
 	case cep.Refused:
@@ -45,12 +50,12 @@ func (p *Pod) explain(s *cep.Snapshot) string {
 		}
 		return fmt.Sprintf("rejected on this side (%v)", s.Reason)
 	case cep.TurnedAway:
-		return p.explainRefusal(s)
+		return explainRefusal(s, &e.place)
 	default:
 		return map[cep.Outcome]string{
 			cep.PortLost:   "the pod lost the interface or its address",
-			cep.Stale:      "the peer used the same QP for a new connection, so it had forgotten this one",
-			cep.PeerDead:   fmt.Sprintf("the peer answered no probe for %v (setting peer-timeout)", p.cfg.PeerTimeout),
+			cep.Stale:      "the peer used the same QP for a new connection, so it has probably forgotten this one",
+			cep.PeerDead:   fmt.Sprintf("the peer answered no probe for %v (setting peer-timeout)", c.PeerTimeout),
 			cep.ByOperator: "disconnected with the disconnect command",
 			cep.KernelLost: "the kernel's CM lost the connection",
 			cep.ByPolicy:   "disconnected because the policy no longer allows it",
@@ -59,35 +64,37 @@ func (p *Pod) explain(s *cep.Snapshot) string {
 }
 
 // explainSilence gives the likely cause of a request that got no word back.
-func (p *Pod) explainSilence(s *cep.Snapshot) string {
-	scope := p.scope(s.Port)
+func explainSilence(s *cep.Snapshot, at *place) string {
+	const unreachable = "the peer or its link is down, the fabric drops the packets, "
 	switch {
 	case s.Info.State == cm.REPWait || s.Info.State == cm.MRAREPRcvd:
-		return "; the peer got it, but its program did not answer"
-	case s.Info.State != cm.REQSent && s.Info.State != cm.SIDRReqSent || scope == nil || scope.link == nil:
+		return "; the peer acknowledged it, so probably its program did not answer"
+	case s.Info.State != cm.REQSent && s.Info.State != cm.SIDRReqSent || at.link == nil:
 		return ""
-	case !scope.link.Up:
-		return "; " + scope.IfName + " is down"
+	case !at.link.Up:
+		return "; " + at.ifName + " was down"
 	case s.Version == cep.Delegated:
-		return "; no agent answered either, so the peer's program is slow to accept, the peer runs no connection manager, or the fabric drops its packets"
+		return "; no agent answered either; likely causes: " + unreachable + "its program is slow to accept, or it runs no connection manager"
 	case s.Version == mad.VersionPrivate:
-		return "; no agent answered there" + scope.whyOnlyAgents(s)
+		return "; no agent answered there" + at.whyOnlyAgents(s) + "; likely causes: " + unreachable + "or it runs no agent"
 	default:
-		return "; the peer runs no connection manager, or the fabric drops its packets"
+		return "; likely causes: " + unreachable + "or it runs no connection manager"
 	}
 }
 
 // whyOnlyAgents says what kept a request from the kernel's CM, as far as its ending shows.
-func (s *scope) whyOnlyAgents(ended *cep.Snapshot) string {
+func (at *place) whyOnlyAgents(ended *cep.Snapshot) string {
 	partition := ended.Info.Primary.PKey
 	switch {
-	case s.otherPeers() == nodeapi.NoCM:
-		return fmt.Sprintf(", and this port reaches only agents: %v", s.noKernel)
-	case s.link.Ethernet && partition.Partition() != mad.DefaultPKey.Partition():
+	case at.agentsOnly != nil:
+		return fmt.Sprintf(", and this port reaches only agents: %v", at.agentsOnly)
+	case at.link.Ethernet && partition.Partition() != mad.DefaultPKey.Partition():
 		return fmt.Sprintf(", and a kernel CM does not know partition %v; if the peer is one, list it under defaultPartitionPeers in the policy", partition)
 	}
 	return ""
 }
+
+const mtuFix = "give both interfaces the same MTU"
 
 func explainRejection(s *cep.Snapshot) string {
 	i := &s.Info
@@ -102,24 +109,31 @@ func explainRejection(s *cep.Snapshot) string {
 		return "the peer's program or policy rejected it, or its kernel has that listener only for another address or namespace"
 	case s.Reason == mad.RejectConsumer:
 		return "the peer's program rejected it"
+	case s.Reason == mad.RejectInvalidMTU && s.MaxMTU != 0:
+		return fmt.Sprintf("the peer rejected a path MTU of %d, and takes at most %d; %s", i.Primary.MTU.Bytes(), s.MaxMTU.Bytes(), mtuFix)
+	case s.Reason == mad.RejectInvalidMTU:
+		return fmt.Sprintf("the peer rejected a path MTU of %d, and did not say what it takes; %s", i.Primary.MTU.Bytes(), mtuFix)
 	case s.Reason == mad.RejectTimeout:
 		return "the peer gave up waiting"
 	case s.Reason == mad.RejectInvalidGID && i.Primary.PKey.Partition() != mad.DefaultPKey.Partition():
-		return fmt.Sprintf("the peer is a kernel CM, which does not know partition %v; list it under defaultPartitionPeers in the policy", i.Primary.PKey)
+		return fmt.Sprintf("the peer rejected its own GID, as a kernel CM does, which does not know partition %v; if it is one, list it under defaultPartitionPeers in the policy", i.Primary.PKey)
 	default:
 		return fmt.Sprintf("the peer rejected it (%v)", s.Reason)
 	}
 }
 
-func (p *Pod) explainRefusal(s *cep.Snapshot) string {
+func explainRefusal(s *cep.Snapshot, at *place) string {
 	i := &s.Info
+	if s.Reason == mad.RejectInvalidMTU && i.Primary.MTU.Valid() {
+		return fmt.Sprintf("the request asked for a path MTU of %d, and %s takes at most %d; %s", i.Primary.MTU.Bytes(), at.ifName, s.MaxMTU.Bytes(), mtuFix)
+	}
 	switch s.Drop {
 	case cep.DropNoListener:
 		return fmt.Sprintf("nothing listens on %v in partition %v", i.ServiceID, i.Primary.PKey)
 	case cep.DropWrongPartition:
 		ours := "another"
-		if scope := p.scope(s.Port); scope != nil && scope.link != nil {
-			ours = scope.link.Granted.String()
+		if at.link != nil {
+			ours = at.link.Granted.String()
 		}
 		return fmt.Sprintf("the request for %v came with P_Key %v, and the pod's is %s; they must share a partition, and one must be a full member",
 			i.ServiceID, i.Primary.PKey, ours)
@@ -132,4 +146,40 @@ func (p *Pod) explainRefusal(s *cep.Snapshot) string {
 	default:
 		return fmt.Sprintf("the agent refused the request (%v)", s.Reason)
 	}
+}
+
+// causeOf sorts an ending that is a failure.
+func causeOf(s *cep.Snapshot) nodeapi.Cause {
+	switch {
+	case s.Reason == mad.RejectInvalidMTU:
+		return nodeapi.CauseMTU
+	case s.Outcome == cep.TurnedAway:
+		return cmp.Or(causeOfDrop[s.Drop], nodeapi.CauseRefused)
+	case s.Outcome == cep.Rejected && s.Denied:
+		return nodeapi.CauseDeniedByPeer
+	case s.Outcome == cep.Rejected && (s.Reason == mad.RejectInvalidServiceID || s.Status == mad.SIDRUnsupported):
+		return nodeapi.CauseNoListener
+	}
+	return causeOfOutcome[s.Outcome]
+}
+
+var causeOfDrop = map[cep.DropReason]nodeapi.Cause{
+	cep.DropNoListener:     nodeapi.CauseNoListener,
+	cep.DropWrongPartition: nodeapi.CauseWrongPartition,
+	cep.DropBacklog:        nodeapi.CauseBacklog,
+	cep.DropQuota:          nodeapi.CauseQuota,
+	cep.DropPolicy:         nodeapi.CauseDenied,
+}
+
+var causeOfOutcome = map[cep.Outcome]nodeapi.Cause{
+	cep.Abandoned:  nodeapi.CauseAbandoned,
+	cep.Rejected:   nodeapi.CauseRejected,
+	cep.Refused:    nodeapi.CauseRefused,
+	cep.Unanswered: nodeapi.CauseNoAnswer,
+	cep.PortLost:   nodeapi.CauseLinkLost,
+	cep.Stale:      nodeapi.CausePeerLost,
+	cep.PeerDead:   nodeapi.CausePeerLost,
+	cep.ByOperator: nodeapi.CauseOperator,
+	cep.ByPolicy:   nodeapi.CauseDenied,
+	cep.KernelLost: nodeapi.CauseKernelCM,
 }

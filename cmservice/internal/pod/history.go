@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
@@ -18,7 +19,37 @@ const recentEndings = 64
 type ending struct {
 	snapshot cep.Snapshot
 	process  nodeapi.Process
-	failure  nodeapi.Failure
+	place    place
+	// failure has only its Count, if there was a connection.
+	failure nodeapi.Failure
+}
+
+// place is a scope as it was at one moment. An ending is explained by that, and not by what the scope has since become.
+type place struct {
+	ifName, device string
+	// link is nil if the scope had none.
+	link *gsi.Link
+	// agentsOnly says why it reached only peers that have an agent, or is nil.
+	agentsOnly error
+}
+
+func (p *Pod) placeOf(port cep.PortID) place {
+	s := p.scope(port)
+	if i := slices.IndexFunc(p.removed, func(gone *scope) bool { return gone.id == port }); s == nil && i >= 0 {
+		s = p.removed[i]
+	}
+	if s == nil {
+		return place{}
+	}
+	at := place{ifName: s.IfName, device: s.deviceName(), link: s.link}
+	if s.otherPeers() == nodeapi.NoCM {
+		at.agentsOnly = s.noKernel
+	}
+	return at
+}
+
+func (p *Pod) fill(e *ending, s *cep.Snapshot) {
+	e.snapshot, e.process, e.place = *s, p.processOf(s.Owner), p.placeOf(s.Port)
 }
 
 // recent keeps the last endings.
@@ -66,6 +97,8 @@ type history struct {
 	// Failures have a list of their own, so that healthy traffic cannot push them out.
 	closed, failed recent
 	setups         Histogram
+	// causes counts every failure that there has been.
+	causes map[nodeapi.Cause]uint64
 	// kernelSetups counts those of the set-ups that the kernel's CM carried.
 	kernelSetups uint64
 	// lastClosed is the last client to lose endpoints by closing, which end after it.
@@ -87,6 +120,7 @@ func (p *Pod) collectEndings() {
 	for i := range ready.Ended {
 		p.remember(&ready.Ended[i])
 	}
+	p.removed = nil
 	for _, d := range ready.Setups {
 		p.history.setups.observe(d)
 	}
@@ -95,13 +129,17 @@ func (p *Pod) collectEndings() {
 
 func (p *Pod) remember(s *cep.Snapshot) {
 	if p.debug != nil {
-		p.debug.Debug("ended", zap.String("id", nodeapi.ConnID(s.Info.LocalID)), zap.String("because", p.explain(s)))
+		p.debug.Debug("ended", zap.String("id", nodeapi.ConnID(s.Info.LocalID)), zap.String("because", p.explainNow(s)))
+	}
+	if p.cfg.Audit {
+		p.auditClosing(s)
 	}
 	if s.Outcome == cep.Closed {
-		e := p.history.closed.add()
-		e.snapshot, e.process = *s, p.processOf(s.Owner)
+		p.fill(p.history.closed.add(), s)
+		p.ready.Ended = true
 		return
 	}
+	p.countFailure(causeOf(s))
 	// What we knew of this peer may be why it did not answer.
 	if scope := p.linkedScope(s.Port); scope != nil && s.Outcome == cep.Unanswered {
 		p.routes.Forget()
@@ -115,11 +153,20 @@ func (p *Pod) remember(s *cep.Snapshot) {
 	} else {
 		e = p.history.failed.add()
 	}
-	e.snapshot, e.process, e.failure.Count = *s, p.processOf(s.Owner), count
+	p.fill(e, s)
+	e.failure.Count = count
+}
+
+func (p *Pod) countFailure(cause nodeapi.Cause) {
+	if p.history.causes == nil {
+		p.history.causes = map[nodeapi.Cause]uint64{}
+	}
+	p.history.causes[cause]++
+	p.ready.Failed = true
 }
 
 func isSameRefusal(a, b *cep.Snapshot) bool {
-	return a.Outcome == cep.TurnedAway && b.Outcome == cep.TurnedAway && a.Drop == b.Drop && a.Version == b.Version &&
+	return a.Outcome == cep.TurnedAway && b.Outcome == cep.TurnedAway && a.Drop == b.Drop && a.Reason == b.Reason && a.Version == b.Version &&
 		a.Info.ServiceID == b.Info.ServiceID && a.Info.Primary.RemoteGID == b.Info.Primary.RemoteGID && a.Info.Primary.PKey == b.Info.Primary.PKey
 }
 
@@ -128,6 +175,7 @@ func (p *Pod) noteFailure(f nodeapi.Failure) {
 	if p.debug != nil {
 		p.debug.Debug("failed", zap.String("peer", f.Peer), zap.String("because", f.Reason))
 	}
+	p.countFailure(f.Cause)
 	f.Count, f.Time, f.Identity = 1, p.wallClock(p.now), p.cfg.Identity
 	e := p.history.failed.last()
 	if e.failure.Reason == f.Reason && e.failure.Peer == f.Peer {
@@ -138,25 +186,41 @@ func (p *Pod) noteFailure(f nodeapi.Failure) {
 	e.failure = f
 }
 
-// Failures lists the last ones, in no order.
-func (p *Pod) Failures() (all []nodeapi.Failure) {
+// DataPathFailure is one that was found on the pod's device, and not by a connection manager.
+type DataPathFailure nodeapi.Failure
+
+// A fault that lasts is found each time that somebody looks, and must not push out the other failures.
+const sameFaultWithin = 10 * time.Minute
+
+func (in DataPathFailure) apply(p *Pod) {
+	f := nodeapi.Failure(in)
+	f.Count, f.Time, f.Identity = 1, p.wallClock(p.now), p.cfg.Identity
+	p.countFailure(f.Cause)
 	for i := range p.history.failed.entries {
-		all = append(all, p.failureOf(&p.history.failed.entries[i]))
+		if old := &p.history.failed.entries[i].failure; old.Cause == f.Cause && old.Interface == f.Interface && f.Time.Sub(old.Time) < sameFaultWithin {
+			f.Count += old.Count
+			*old = f
+			return
+		}
 	}
-	return all
+	p.history.failed.add().failure = f
 }
 
-func (p *Pod) failureOf(e *ending) nodeapi.Failure {
-	s := &e.snapshot
-	if s.Outcome == cep.Open {
-		return e.failure
+// ClosedQP is the QP of a connection that has ended.
+type ClosedQP struct {
+	Device string
+	QPN    mad.QPN
+}
+
+// ClosedQPs has those of the endings that the pod remembers.
+func (p *Pod) ClosedQPs() map[ClosedQP]bool {
+	all := map[ClosedQP]bool{}
+	for _, list := range [][]ending{p.history.failed.entries, p.history.closed.entries} {
+		for i := range list {
+			all[ClosedQP{list[i].place.device, list[i].snapshot.Info.LocalQPN}] = true
+		}
 	}
-	f := nodeapi.Failure{Time: p.wallClock(s.At), Identity: p.cfg.Identity, PKey: s.Info.Primary.PKey,
-		Peer: addressOf(s.Info.Remote, s.Info.Primary.RemoteGID), Reason: p.explain(s), Count: e.failure.Count, CM: carrierName(s.Version)}
-	if s.Info.LocalID != 0 {
-		f.ID = nodeapi.ConnID(s.Info.LocalID)
-	}
-	return f
+	return all
 }
 
 // endingOf is nil unless the connection has ended lately.

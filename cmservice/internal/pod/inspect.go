@@ -51,6 +51,13 @@ func (s *scope) view() nodeapi.Scope {
 	}
 	v.Transport, v.WireMode, v.OtherPeers = string(l.Transport), s.wireMode(), s.otherPeers()
 	v.PKey, v.PKeyIndex, v.LID, v.Up = l.Granted, l.PKeyIndex, l.LID, l.Up
+	v.InfiniBand = !l.Ethernet
+	if l.Device != "" {
+		v.Port = l.PortNum
+	}
+	if s.HasTrafficClass || s.TrafficClass != 0 {
+		v.TrafficClass = new(s.TrafficClass)
+	}
 	if s.noKernel != nil {
 		v.NoKernelCM = s.noKernel.Error()
 	}
@@ -91,15 +98,23 @@ type Sighting struct {
 }
 
 func (p *Pod) sight(snap *cep.Snapshot) Sighting {
-	v := Sighting{Info: snap.Info, version: snap.Version, started: p.wallClock(snap.Born), identity: &p.cfg.Identity}
+	var ifName string
+	if s := p.scope(snap.Port); s != nil {
+		ifName = s.IfName
+	}
+	return p.cfg.sight(snap, ifName)
+}
+
+func (c *Config) sight(snap *cep.Snapshot, ifName string) Sighting {
+	v := Sighting{Info: snap.Info, version: snap.Version, started: c.wallClock(snap.Born), identity: &c.Identity, ifName: ifName}
 	if snap.Version == cep.Delegated {
 		v.Info.RemoteID = 0 // it only stands in for the peer's
 	}
-	if s := p.scope(snap.Port); s != nil {
-		v.ifName = s.IfName
-	}
 	return v
 }
+
+// Interface names the scope that the connection is on.
+func (s *Sighting) Interface() string { return s.ifName }
 
 // Conn is the sighting as the node API has it.
 func (s *Sighting) Conn() nodeapi.Conn {
@@ -139,26 +154,32 @@ func (p *Pod) Conns(into []Sighting, first cep.Slot, slots int) (_ []Sighting, n
 func (p *Pod) Describe(id mad.CommID) (d nodeapi.Description, found bool) {
 	snap, live := p.cm.Lookup(id)
 	e := p.endingOf(id)
-	if !live && e == nil {
-		return d, false
+	switch {
+	case live && e != nil:
+		d = p.cfg.describe(&snap, &e.place, e.process)
+		d.Outcome = p.cfg.explain(e)
+	case live:
+		here := p.placeOf(snap.Port)
+		d = p.cfg.describe(&snap, &here, p.processOf(snap.Owner))
+	case e != nil:
+		d = p.cfg.describeEnding(e)
 	}
-	d.Process = p.processOf(snap.Owner)
-	if e != nil {
-		d.Outcome, d.Process = p.explain(&e.snapshot), e.process
-	}
-	if !live {
-		snap = e.snapshot
-		snap.Info.State = cm.Idle
-	}
-	seen := p.sight(&snap)
-	d.Conn, d.Attributes, d.WireMode = seen.Conn(), seen.Info.Connection, modeName(snap.Version)
-	if s := p.scope(snap.Port); s != nil {
-		d.RDMADevice = s.deviceName()
-	}
+	return d, live || e != nil
+}
+
+func (c *Config) describe(snap *cep.Snapshot, at *place, process nodeapi.Process) nodeapi.Description {
+	seen := c.sight(snap, at.ifName)
+	d := nodeapi.Description{Conn: seen.Conn(), Attributes: seen.Info.Connection, RDMADevice: at.device, WireMode: modeName(snap.Version), Process: process}
 	for _, rung := range snap.Ladder() {
 		d.Ladder = append(d.Ladder, nodeapi.Rung{Seconds: rung.After.Seconds(), Message: rung.Message.String(), Sent: rung.Sent, Count: rung.Count})
 	}
-	return d, true
+	return d
+}
+
+func (c *Config) describeEnding(e *ending) nodeapi.Description {
+	d := c.describe(&e.snapshot, &e.place, e.process)
+	d.State, d.Outcome = cm.Idle, c.explain(e)
+	return d
 }
 
 // Break is an operator's disconnect.

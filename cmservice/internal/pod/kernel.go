@@ -130,7 +130,7 @@ func (k *kernelCM) Joined(group kernelcm.GroupID, route cm.Route, qkey mad.QKey,
 }
 
 func (k *kernelCM) Explain(peer netip.Addr, reason string) {
-	f := nodeapi.Failure{Reason: reason, CM: nodeapi.Kernel}
+	f := nodeapi.Failure{Cause: nodeapi.CauseKernelCM, Reason: reason, CM: nodeapi.Kernel}
 	if peer.IsValid() {
 		f.Peer = peer.String()
 	}

@@ -134,7 +134,7 @@ func (p *Pod) takeDown(s *scope) {
 	}
 	s.state = draining
 	p.followDevices()
-	p.retired.Add(p.cm.Counters(s.id))
+	s.retired.Add(p.cm.Counters(s.id))
 	p.cm.RemovePort(s.id)
 	// The last DREQs need the link for their addresses.
 	p.passOnAll()

@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -18,7 +19,11 @@ import (
 func (h host) Join(m *ucma.Membership) error {
 	p := h.pod
 	if err := p.checkJoin(m); err != nil {
-		p.noteFailure(nodeapi.Failure{Peer: m.Group.String(), Reason: "a multicast join failed: " + podproto.FailureOf(err).Detail})
+		cause := nodeapi.CauseMulticast
+		if errors.Is(err, cm.ErrDenied) {
+			cause = nodeapi.CauseDenied
+		}
+		p.noteFailure(nodeapi.Failure{Cause: cause, Peer: m.Group.String(), Reason: "a multicast join failed: " + podproto.FailureOf(err).Detail})
 		return err
 	}
 	link := p.scope(m.Port).link
@@ -46,17 +51,24 @@ func (p *Pod) checkJoin(m *ucma.Membership) error {
 	err := p.judgeJoin(s, m)
 	if err != nil {
 		p.cm.Counters(s.id).Drops[cep.DropPolicy]++
+		p.auditDenial(s, admissionOfJoin(s, m), err)
 	}
 	return err
 }
 
-// judgeJoin takes the group for a peer, which the pod sends to and, unless it only sends, receives from.
-func (p *Pod) judgeJoin(s *scope, m *ucma.Membership) error {
-	a := cep.Admission{Port: s.id, ServiceID: m.Space.Service(m.ServicePort), PeerGID: mad.GIDFromIP(m.Group), PeerIP: m.Group, PKey: s.PKey}
+// admissionOfJoin takes the group for a peer.
+func admissionOfJoin(s *scope, m *ucma.Membership) cep.Admission {
+	a := cep.Admission{Owner: m.Channel, Port: s.id, ServiceID: m.Space.Service(m.ServicePort), PeerGID: mad.GIDFromIP(m.Group), PeerIP: m.Group, PKey: s.PKey}
 	// RoCE's groups are all in the default partition, and know no limited members.
 	if s.link.Ethernet && s.PKey != mad.DefaultPKey {
 		a.PKey, a.Foreign = mad.DefaultPKey, true
 	}
+	return a
+}
+
+// judgeJoin has the pod send to the group and, unless it only sends, receive from it.
+func (p *Pod) judgeJoin(s *scope, m *ucma.Membership) error {
+	a := admissionOfJoin(s, m)
 	if err := p.judge(s, a); err != nil || m.SendOnly {
 		return err
 	}
@@ -68,7 +80,7 @@ func (p *Pod) judgeJoin(s *scope, m *ucma.Membership) error {
 func (p *Pod) leaveDeniedGroups() {
 	for _, m := range p.ids.Memberships() {
 		if s := p.linkedScope(m.Port); s != nil && p.judgeJoin(s, &m) != nil {
-			p.noteFailure(nodeapi.Failure{Peer: m.Group.String(), Reason: "taken out of the multicast group, because the policy no longer allows it"})
+			p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Peer: m.Group.String(), Reason: "taken out of the multicast group, because the policy no longer allows it"})
 			p.kernel.bridge.Leave(kernelcm.GroupID(m.Number))
 			p.ids.Joined(m.Number, &cm.Route{}, 0, cm.ErrDenied)
 		}

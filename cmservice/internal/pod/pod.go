@@ -38,6 +38,8 @@ type Settings struct {
 	PeerTimeout time.Duration
 	// Slice is how many endpoints or IDs a long job takes in one turn.
 	Slice int
+	// Audit asks for Ready.Audit.
+	Audit bool
 }
 
 // Config is all that a core is given.
@@ -99,8 +101,12 @@ type Pod struct {
 	// early has the requests that wait for an expected listener.
 	early   []cep.Datagram
 	history history
-	// retired has the counts of scopes that are gone, and those that were cleared.
+	// retired has the counts of scopes that are gone.
 	retired cep.Counters
+	// clearedTotal is what the pod had counted when the node's totals were last cleared.
+	clearedTotal cep.Counters
+	// removed has the scopes that have gone in this turn, whose endings have yet to be remembered.
+	removed []*scope
 	// policyCursor is the next slot to hold against a new policy, or zero.
 	policyCursor cep.Slot
 	// shrinkDue has the end of the turn give back unused memory.
@@ -164,4 +170,6 @@ func (p *Pod) Backlog() int {
 	return p.cm.Usage().Endpoints - settled + events
 }
 
-func (p *Pod) wallClock(t cep.Time) time.Time { return p.cfg.Epoch.Add(time.Duration(t)) }
+func (p *Pod) wallClock(t cep.Time) time.Time { return p.cfg.wallClock(t) }
+
+func (c *Config) wallClock(t cep.Time) time.Time { return c.Epoch.Add(time.Duration(t)) }

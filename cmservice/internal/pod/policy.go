@@ -24,8 +24,8 @@ func (p *Pod) grantsDefault(s *scope, peer mad.GID) bool {
 	return p.cfg.Policy.GrantsDefault(s.PKey, peer) || s.judge.GrantsDefault(s.PKey, peer)
 }
 
-// judge applies both policies; either can deny.
-func (p *Pod) judge(s *scope, a cep.Admission) error {
+// requestOf is an admission as a policy sees it.
+func (s *scope) requestOf(a cep.Admission) policy.Request {
 	r := policy.Request{Direction: policy.Out, Namespace: s.Pod.Namespace, PKey: s.PKey, ServiceID: a.ServiceID, GID: a.PeerGID, Default: a.Foreign}
 	if a.Inbound {
 		r.Direction = policy.In
@@ -34,6 +34,18 @@ func (p *Pod) judge(s *scope, a cep.Admission) error {
 	if !s.link.Ethernet {
 		r.IP = a.PeerIP
 	}
+	return r
+}
+
+// admissionOf is what a connection was admitted as.
+func (s *scope) admissionOf(i *cm.Info) cep.Admission {
+	return cep.Admission{Inbound: !i.Active, ServiceID: i.ServiceID, PeerGID: i.Primary.RemoteGID, PeerIP: i.Remote.Addr(),
+		PKey: i.Primary.PKey, Foreign: i.Primary.PKey.Partition() != s.PKey.Partition()}
+}
+
+// judge applies both policies; either can deny.
+func (p *Pod) judge(s *scope, a cep.Admission) error {
+	r := s.requestOf(a)
 	if a.Foreign && (a.PKey != mad.DefaultPKey || !p.grantsDefault(s, a.PeerGID)) {
 		return cm.ErrDenied.With("the pod is in partition %v, and no rule lets it reach %v in %v", s.PKey, a.PeerGID, a.PKey)
 	}
@@ -57,10 +69,11 @@ func (p *Pod) admit(a cep.Admission) error {
 		return nil
 	}
 	p.cfg.Log.Warn("denied", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID), zap.Error(err))
+	p.auditDenial(s, a, err)
 	// cep records an inbound denial itself.
 	if !a.Inbound {
 		p.cm.Counters(s.id).Drops[cep.DropPolicy]++
-		p.noteFailure(nodeapi.Failure{PKey: s.PKey, Peer: a.PeerGID.String(), Reason: podproto.FailureOf(err).Detail})
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Interface: s.IfName, PKey: s.PKey, Peer: a.PeerGID.String(), Reason: podproto.FailureOf(err).Detail})
 	}
 	return err
 }
@@ -96,9 +109,7 @@ func (p *Pod) judgeAgain(slot cep.Slot) {
 	if s == nil || i.State == cm.TimeWait {
 		return
 	}
-	a := cep.Admission{Inbound: !i.Active, ServiceID: i.ServiceID, PeerGID: i.Primary.RemoteGID, PeerIP: i.Remote.Addr(),
-		PKey: i.Primary.PKey, Foreign: i.Primary.PKey.Partition() != s.PKey.Partition()}
-	if p.judge(s, a) != nil {
+	if p.judge(s, s.admissionOf(i)) != nil {
 		_ = p.cm.Abort(snap.Handle, cep.ByPolicy) // it fails only for one that is already closing
 	}
 }

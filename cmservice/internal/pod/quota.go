@@ -164,7 +164,7 @@ func (p *Pod) evictSlowestClient() bool {
 	const remembered = 64
 	p.evicted = append(p.evicted[max(len(p.evicted)+1-remembered, 0):], eviction{slowest.token, err})
 	p.cfg.Log.Warn("closed a client that does not read its events", zap.Int32("pid", slowest.process.PID))
-	p.noteFailure(nodeapi.Failure{Reason: err.Error()})
+	p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseQuota, Reason: err.Error()})
 	p.closeClient(slowest)
 	return true
 }

@@ -41,6 +41,10 @@ type Ready struct {
 	// Changes and Captured are filled only while Overhead asks for them.
 	Changes  []Sighting
 	Captured []nodeapi.Packet
+	// Audit is filled only if Settings ask for it.
+	Audit []nodeapi.AuditEntry
+	// Failed and Ended say that Past has a new failure, or a new connection that was closed in order.
+	Failed, Ended bool
 	// Requests counts what the pod's clients have asked for.
 	Requests int
 }
@@ -148,6 +152,9 @@ func (p *Pod) deliverEvents() {
 	for p.delivered < len(p.cm.Ready.Events) {
 		d := &p.cm.Ready.Events[p.delivered]
 		p.delivered++
+		if p.cfg.Audit && d.Kind == cm.EventEstablished {
+			p.auditOpening(d)
+		}
 		c := p.clients[d.Owner]
 		if c == nil {
 			continue

@@ -46,7 +46,7 @@ func (in Resolved) apply(p *Pod) {
 		p.debug.Debug("resolved", zap.Stringer("to", in.To), zap.Stringer("source", in.Route.Source), zap.Stringer("peer", in.Route.Path.RemoteGID), zap.Error(failure))
 	}
 	if failure != nil {
-		p.noteFailure(nodeapi.Failure{Peer: in.To.String(), Reason: failure.Error()})
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseResolution, Peer: in.To.String(), Reason: failure.Error()})
 	}
 	if s := p.scope(in.Route.Port); s != nil && in.Classes != nil {
 		s.classes[in.Route.Source.Unmap()] = *in.Classes
@@ -79,12 +79,12 @@ var errGroup = fmt.Errorf("a multicast address is not one to connect to: %w", un
 func (p *Pod) startLookUp(key resolver.Key, done resolver.Callback) error {
 	s, from, hop, err := p.findSource(key.Destination)
 	if err != nil {
-		p.noteFailure(nodeapi.Failure{Peer: key.To.String(), Reason: err.Error()})
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseResolution, Peer: key.To.String(), Reason: err.Error()})
 		return err
 	}
 	if s == nil {
 		err = p.explainWrongInterface(key.To, hop)
-		p.noteFailure(nodeapi.Failure{Peer: key.To.String(), Reason: err.Error()})
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseResolution, Peer: key.To.String(), Reason: err.Error()})
 		done(resolver.Route{}, err)
 		return nil
 	}

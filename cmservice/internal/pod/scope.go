@@ -65,6 +65,10 @@ type scope struct {
 	// classes has what the kernel's CM last said of each source address.
 	classes map[netip.Addr]qos.Classes
 
+	// retired has the counts of its earlier links, and cleared what each viewer last cleared.
+	retired cep.Counters
+	cleared [NumViewers]cep.Counters
+
 	drain drain
 }
 
@@ -116,7 +120,7 @@ func (in Attach) apply(p *Pod) {
 	s.Attachment, s.judge = *at, policy.NewJudge(at.Policy)
 	if warning := s.fallback(); warning != "" {
 		p.cfg.Log.Warn(warning)
-		p.noteFailure(nodeapi.Failure{PKey: s.PKey, Reason: warning})
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseNoDevice, Interface: s.IfName, PKey: s.PKey, Reason: warning})
 	}
 	if in.Stored != nil && in.Stored.Link != nil {
 		s.link, s.limits, s.standard, s.state = in.Stored.Link, in.Stored.limits, in.Stored.standard, suspended
@@ -174,6 +178,8 @@ func (p *Pod) followDevices() {
 
 func (p *Pod) removeScope(s *scope) {
 	p.takeDown(s)
+	p.retired.Add(&s.retired)
+	p.removed = append(p.removed, s)
 	p.scopes = slices.DeleteFunc(slices.Clone(p.scopes), func(other *scope) bool { return other == s })
 	p.records.Store(journal.Scope, uint64(s.id), nil)
 	p.ready.Links = append(p.ready.Links, LinkChange{Port: s.id, Removed: true})

@@ -107,7 +107,7 @@ func (p *Pod) checkReach(r *cm.Request) error {
 		return nil
 	}
 	s.peers.Recheck(p.now, s.peerAt(&r.Path), r.Path)
-	return cm.ErrUnsupported.With("the peer has no agent, and the kernel's CM cannot carry the request: %v", err)
+	return cm.ErrUnsupported.With("only a kernel's CM has answered from the peer, and this kernel's CM cannot carry the request: %v", err)
 }
 
 // dispatch sends one of cep's datagrams on its way.
@@ -156,7 +156,8 @@ func (p *Pod) chooseWay(s *scope, request *cep.Datagram) {
 func (p *Pod) sendOtherWay(s *scope, request *cep.Datagram, sentBefore bool) error {
 	version, err := p.otherWay(s, request)
 	if err != nil {
-		p.noteFailure(nodeapi.Failure{PKey: request.Path.PKey, Peer: request.Path.RemoteGID.String(), Reason: "no agent answers there, and " + err.Error()})
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseKernelCM, Interface: s.IfName, PKey: request.Path.PKey, Peer: request.Path.RemoteGID.String(),
+			Reason: "no agent answered there, and " + err.Error()})
 		return err
 	}
 	id, _ := request.MAD.IDs()

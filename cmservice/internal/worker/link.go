@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -42,7 +43,9 @@ type link struct {
 	id         cep.PortID
 	attachment record.Attachment
 	ports      *fabric.Scope
-	state      surveyState
+	// meter is nil without an RDMA device.
+	meter *datapath.Meter
+	state surveyState
 	// timer starts the next look that nothing has asked for.
 	timer *time.Timer
 	// removed is closed once the scope is gone, and the kernel has let go of its ports.
@@ -62,9 +65,11 @@ func (w *Worker) addLink(at *record.Attachment, stored *pod.StoredScope, found f
 		w.links[id] = &link{id: id, ports: w.node.Fabric.NewScope(w.ns, id, w.inbox), removed: make(chan struct{})}
 	}
 	l := w.links[id]
+	isNew := l.attachment.Nonce != at.Nonce
 	l.attachment = *at
 	w.step(pod.Surveyed{Port: id, Survey: found})
 	w.flush()
+	w.startMeter(l, isNew)
 	// Nothing watched the link between the look and now.
 	w.surveyAfter(l, 5*surveyPause)
 	return l
@@ -105,8 +110,15 @@ func (w *Worker) Detach(k record.Key, oneAtATime sync.Locker) {
 	const large = 4096
 	var removed chan struct{}
 	var endpoints int
+	var leaving device
 	// A worker that has ended has nothing to detach.
-	_ = w.do(context.Background(), func() { endpoints = w.core.View().Endpoints })
+	_ = w.do(context.Background(), func() {
+		endpoints = w.core.View().Endpoints
+		if l := w.links[pod.PortOf(k)]; l != nil {
+			leaving = w.deviceOf(l)
+		}
+	})
+	w.finishMeter(leaving)
 	if endpoints > large {
 		oneAtATime.Lock()
 	}
@@ -144,6 +156,7 @@ func (w *Worker) changeLink(change pod.LinkChange) []pod.Input {
 	l.ports.Close()
 	if change.Removed {
 		l.stopTimer()
+		w.dropMeter(l)
 		delete(w.links, l.id)
 		if len(w.links) == 0 {
 			w.unmark()

@@ -16,7 +16,10 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/audit"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
@@ -40,6 +43,10 @@ type Node struct {
 	Budget   *budget.Budget
 	Fabric   *fabric.Fabric
 	Journals *journal.Dir
+	DataPath *datapath.Node
+	Evidence *evidence.Store
+	// AuditLog is set exactly if Settings.Audit is.
+	AuditLog *audit.Log
 	Log      *zap.Logger
 	// ServeAPI takes an inspection connection from inside a pod. It must not wait.
 	// short means that the agent is short of memory, so the connection must make do with little.
@@ -82,6 +89,7 @@ type Worker struct {
 	// driverBusy is what the core was last told.
 	driverBusy bool
 	store      store
+	keeper     keeper
 	observers  observers
 	overhead   pod.Overhead
 	// attached means that an attachment has been put, so that having none means the end.
@@ -107,6 +115,7 @@ func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judg
 	w.core = pod.New(w.config)
 	w.inbox = fabric.NewInbox(w.poller)
 	w.store.journal = node.Journals.Journal(journal.Name(ns.ID()))
+	w.keeper.file = node.Evidence.Open(identity, ns.ID())
 	return w, nil
 }
 
@@ -317,10 +326,11 @@ func (w *Worker) end() {
 		w.driver.Close()
 	}
 	w.background.Wait()
+	w.closeEvidence()
 	w.store.close(w.isFinished())
 	w.poller.close()
 	w.config.Budget.Close()
-	_, counters := w.core.Counters()
+	counters := w.core.Total()
 	w.node.Ended(w, &counters)
 	w.ns.Close()
 }

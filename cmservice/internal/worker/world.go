@@ -64,6 +64,10 @@ func (o world) Observe(r *pod.Ready) {
 		}
 	}
 	w.observers.notify(r)
+	w.noteEndings(r)
+	if len(r.Audit) > 0 {
+		w.node.AuditLog.Add(w.identity, r.Audit)
+	}
 	w.charge(r.Requests)
 	w.pace.inputs += r.Requests
 }

@@ -1,0 +1,141 @@
+package api
+
+import (
+	"maps"
+	"net/http"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+)
+
+// whyInterval is how often a watch looks.
+const whyInterval = time.Second
+
+// parseSince takes an age or a time. Without either, it gives the zero time.
+func parseSince(since string, now time.Time) (time.Time, error) {
+	if since == "" {
+		return time.Time{}, nil
+	}
+	if age, err := time.ParseDuration(since); err == nil && age >= 0 {
+		return now.Add(-age), nil
+	}
+	if at, err := time.Parse(time.RFC3339, since); err == nil {
+		return at, nil
+	}
+	return time.Time{}, failure(http.StatusBadRequest, "since is %q: write an age such as 10m or 48h, or a time such as 2026-01-31T08:00:00Z", since)
+}
+
+// addressIn takes an address with or without a port.
+func addressIn(text string) netip.Addr {
+	if ip, err := netip.ParseAddr(text); err == nil {
+		return ip
+	}
+	withPort, _ := netip.ParseAddrPort(text)
+	return withPort.Addr()
+}
+
+// failureKey tells one entry from another. An entry that is repeated gets a new time, and so a new key.
+type failureKey struct {
+	time     int64
+	pod      nodeapi.Identity
+	id, peer string
+	reason   string
+}
+
+func keyOfFailure(f *nodeapi.Failure) failureKey {
+	return failureKey{f.Time.UnixNano(), f.Identity, f.ID, f.Peer, f.Reason}
+}
+
+// listFailures is oldest first. It looks at the pods' devices, and at what was stored after storedSince.
+func (s *Server) listFailures(r *http.Request, f *filter, since, storedSince time.Time) []nodeapi.Failure {
+	all := []nodeapi.Failure{}
+	for _, p := range s.podsIn(f) {
+		p.FindFaults(r.Context())
+		var past *pod.Past
+		var inPartition bool
+		err := p.Inspect(r.Context(), func(core *pod.Pod) { past, inPartition = core.Past(), core.HasScope(f.hasPKey) })
+		if err != nil {
+			continue // what it knew is stored
+		}
+		for _, v := range past.Failures() {
+			if inPartition || f.hasPKey(v.PKey) {
+				all = append(all, v)
+			}
+		}
+	}
+	live := map[failureKey]bool{}
+	for i := range all {
+		live[keyOfFailure(&all[i])] = true
+	}
+	search := f.search()
+	search.Since = storedSince
+	for _, v := range s.cfg.Evidence.Failures(search) {
+		// A pod that went just now is in both.
+		if f.hasPKey(v.PKey) && !live[keyOfFailure(&v)] {
+			all = append(all, v)
+		}
+	}
+	all = slices.DeleteFunc(all, func(v nodeapi.Failure) bool { return !f.hasPeer(addressIn(v.Peer)) || v.Time.Before(since) })
+	slices.SortStableFunc(all, func(a, b nodeapi.Failure) int { return a.Time.Compare(b.Time) })
+	return all
+}
+
+func (s *Server) serveWhy(w http.ResponseWriter, r *http.Request) {
+	since, err := parseSince(r.URL.Query().Get("since"), time.Now())
+	switch {
+	case err != nil:
+		writeError(w, err)
+	case r.URL.Query().Get("watch") == "true":
+		s.watchFailures(w, r, since)
+	default:
+		filtered(func(r *http.Request, f *filter) ([]nodeapi.Failure, error) {
+			return s.listFailures(r, f, since, since), r.Context().Err()
+		})(w, r)
+	}
+}
+
+// watchFailures ends without the closing bracket, as a watch of connections does.
+func (s *Server) watchFailures(w http.ResponseWriter, r *http.Request, since time.Time) {
+	// A pod that is going can be missed by a few looks, before it is found in the store.
+	const overlap = 10 * time.Second
+	f, err := parseFilter(r)
+	if err == nil {
+		err = checkNoBody(r)
+	}
+	if err != nil {
+		writeError(w, err)
+		return
+	}
+	out := beginArray[nodeapi.Failure](w)
+	lastSeen, storedSince := map[failureKey]time.Time{}, since
+	for {
+		began := time.Now()
+		inTurn(r, func() {
+			for _, v := range s.listFailures(r, f, since, storedSince) {
+				key := keyOfFailure(&v)
+				if lastSeen[key].IsZero() {
+					out.add(&v)
+				}
+				lastSeen[key] = began
+			}
+		})
+		storedSince = began.Add(-overlap)
+		maps.DeleteFunc(lastSeen, func(_ failureKey, seen time.Time) bool { return seen.Before(storedSince) })
+		if out.send() != nil || !sleep(r, whyInterval) {
+			return
+		}
+	}
+}
+
+// sleep reports false if the caller has gone meanwhile.
+func sleep(r *http.Request, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-r.Context().Done():
+		return false
+	}
+}

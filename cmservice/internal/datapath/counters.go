@@ -1,0 +1,88 @@
+package datapath
+
+import (
+	"errors"
+	"io/fs"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+)
+
+// source is where one driver keeps a counter: the sum of some files, times a unit.
+type source struct {
+	// The driver has the counter if it has the first of the files.
+	files []string
+	unit  uint64
+}
+
+// own names files of the driver's own.
+func own(names ...string) source {
+	s := source{unit: 1}
+	for _, name := range names {
+		s.files = append(s.files, "hw_counters/"+name)
+	}
+	return s
+}
+
+// standard names a counter of InfiniBand's performance agent, which mlx5 has on RoCE too.
+func standard(name string, unit uint64) source { return source{[]string{"counters/" + name}, unit} }
+
+// The performance agent counts data in words of four bytes.
+const word = 4
+
+// sources are in the order rxe, bnxt_re, irdma, mlx5. The first that a port has counts.
+var sources = map[nodeapi.Counter][]source{
+	nodeapi.SentBytes:       {own("sent_bytes"), own("tx_bytes"), own("ip4OutOctets", "ip6OutOctets"), standard("port_xmit_data", word)},
+	nodeapi.ReceivedBytes:   {own("rcvd_bytes"), own("rx_bytes"), own("ip4InOctets", "ip6InOctets"), standard("port_rcv_data", word)},
+	nodeapi.SentPackets:     {own("sent_pkts"), own("tx_pkts"), own("ip4OutPkts", "ip6OutPkts"), standard("port_xmit_packets", 1)},
+	nodeapi.ReceivedPackets: {own("rcvd_pkts"), own("rx_pkts"), own("ip4InPkts", "ip6InPkts"), standard("port_rcv_packets", 1)},
+
+	// Newer kernels give bnxt_re's errors the names of mlx5's.
+	nodeapi.Retransmissions: {own("completer_retry_err"), own("to_retransmits"), own("RTO"), own("local_ack_timeout_err", "roce_adp_retrans")},
+	nodeapi.RetriesExceeded: {own("retry_exceeded_err"), own("max_retry_exceeded"), own("req_transport_retries_exceeded")},
+	nodeapi.SequenceErrors: {own("rcvd_seq_err"), own("seq_err_naks_rcvd", "missing_resp"),
+		own("Nak Sequence Error", "Nak Sequence Error Implied"), own("packet_seq_err", "implied_nak_seq_err")},
+	nodeapi.OutOfSequence: {own("out_of_seq_request"), own("oos_drop_count"), own("Rcvd Out of order packets"), own("out_of_sequence")},
+	nodeapi.RNRReceived:   {own("rcvd_rnr_err"), own("rnr_naks_rcvd"), own("RNR received"), own("rnr_nak_retry_err")},
+	nodeapi.RNRSent:       {own("send_rnr_err"), own("rx_out_of_buffer"), own("RNR sent"), own("out_of_buffer")},
+
+	// rxe has no congestion control.
+	nodeapi.CongestionMarks:   {own("rx_ecn_marked_pkts"), own("RxECNMrkd"), own("np_ecn_marked_roce_packets")},
+	nodeapi.CongestionNotices: {own("rx_cnp_pkts"), own("cnpHandled"), own("rp_cnp_handled")},
+}
+
+// read fails with fs.ErrNotExist if the driver does not have the source.
+func (s source) read(port sysfs.RDMAPort) (sum uint64, err error) {
+	for i, file := range s.files {
+		n, err := port.Counter(file)
+		if err != nil && (i == 0 || !errors.Is(err, fs.ErrNotExist)) {
+			return 0, err
+		}
+		sum += n * s.unit
+	}
+	return sum, nil
+}
+
+// readCounts leaves out what the driver lacks or refuses. It fails only if it was refused and has nothing.
+func readCounts(port sysfs.RDMAPort) (nodeapi.Counts, error) {
+	counts := nodeapi.Counts{}
+	var refusal error
+	for counter, candidates := range sources {
+		for _, candidate := range candidates {
+			n, err := candidate.read(port)
+			if errors.Is(err, fs.ErrNotExist) {
+				continue
+			}
+			if err == nil {
+				counts[counter] = n
+			} else {
+				refusal = err
+			}
+			break
+		}
+	}
+	if len(counts) == 0 && refusal != nil {
+		return nil, refusal
+	}
+	return counts, nil
+}

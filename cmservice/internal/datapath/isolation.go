@@ -1,0 +1,119 @@
+package datapath
+
+import (
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// maxStack is the kernel's limit for interfaces on top of each other.
+const maxStack = 8
+
+// stackOf lists an interface of the calling thread's namespace, and those under it as far as they
+// are in that namespace. outside is the index of the next, or zero.
+func stackOf(ifIndex int) (stack []netlink.Link, outside int, err error) {
+	for ifIndex != 0 && len(stack) < maxStack {
+		nic, err := netlink.LinkByIndex(ifIndex)
+		if err != nil {
+			return nil, 0, err
+		}
+		stack = append(stack, nic)
+		attrs := nic.Attrs()
+		switch {
+		case nic.Type() == "veth": // its "parent" is its other end
+			return stack, 0, nil
+		case attrs.NetNsID >= 0:
+			return stack, attrs.ParentIndex, nil
+		case attrs.ParentIndex == ifIndex:
+			return stack, 0, nil
+		}
+		ifIndex = attrs.ParentIndex
+	}
+	return stack, 0, nil
+}
+
+// isOwnDevice reports whether the interface that a link's port is built on is in the pod.
+// Else the pod has only a macvlan, a VLAN or an IPoIB child of it, as others may.
+func isOwnDevice(ns *netns.NS, link *gsi.Link) (own bool, err error) {
+	err = ns.Do(func() (err error) {
+		if link.Ethernet {
+			own, err = rdmadev.HasInterfaceHere(rdmadev.Index(link.DeviceIndex), link.PortNum)
+			return err
+		}
+		_, outside, err := stackOf(link.IfIndex)
+		own = outside == 0
+		return err
+	})
+	return own, err
+}
+
+// vlanOfStack is the outermost tag that the kernel gives the interface's frames, or zero.
+func vlanOfStack(ns *netns.NS, ifIndex int) (vlan uint16, err error) {
+	var stack []netlink.Link
+	var outside int
+	err = ns.Do(func() (err error) {
+		stack, outside, err = stackOf(ifIndex)
+		return err
+	})
+	// A parent in any other namespace than the node's is not found, and so adds no VLAN.
+	onNode, _, _ := stackOf(outside)
+	for _, nic := range slices.Concat(stack, onNode) {
+		if tagged, ok := nic.(*netlink.Vlan); ok {
+			vlan = uint16(tagged.VlanId)
+		}
+	}
+	return vlan, err
+}
+
+// vlanOfVF is the tag that the physical function gives a VF's frames, or zero.
+func vlanOfVF(vf sysfs.PCI) (uint16, error) {
+	pf := sysfs.Host.PF(vf)
+	if pf == "" {
+		return 0, nil
+	}
+	nic, err := netlink.LinkByName(sysfs.Host.Netdev(pf))
+	if err != nil {
+		return 0, err
+	}
+	index := slices.Index(sysfs.Host.VFs(pf), vf)
+	for _, info := range nic.Attrs().Vfs {
+		if info.ID == index {
+			return uint16(info.Vlan), nil
+		}
+	}
+	return 0, nil
+}
+
+func (m *Meter) vlanOf(link *gsi.Link) (uint16, error) {
+	function, err := sysfs.ParsePCI(m.attachment.DeviceID)
+	if err != nil {
+		function = m.attachment.RDMAFunction
+	}
+	if function != "" {
+		if vlan, err := vlanOfVF(function); vlan != 0 || err != nil {
+			return vlan, err
+		}
+	}
+	return vlanOfStack(m.ns, link.IfIndex)
+}
+
+// Isolation reads how things stand now, whoever has set them up.
+func (m *Meter) Isolation(link *gsi.Link) (found nodeapi.Isolation, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := m.learnSharing(link); err != nil {
+		return found, err
+	}
+	found.SharedDevice = m.shared
+	found.Exclusive, err = netns.ExclusiveRDMA()
+	if err == nil && link.Ethernet {
+		found.VLAN, err = m.vlanOf(link)
+	}
+	return found, err
+}

@@ -1,0 +1,194 @@
+package datapath
+
+import (
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// Meter reads the device of one attachment. It is safe for concurrent use. Its methods
+// take the link as it was last seen, which is nil while there is none.
+type Meter struct {
+	node       *Node
+	ns         *netns.NS
+	attachment record.Attachment
+	log        *zap.Logger
+
+	mu sync.Mutex
+	// finished means that the device may be another pod's by now.
+	finished bool
+	// shared holds for the device of sharingOf, which is nil until it is known.
+	shared    bool
+	sharingOf *gsi.Link
+	// tally is nil until it has been loaded.
+	tally *tally
+	// These are the totals at each viewer's last clearing.
+	clearedByOperator, clearedByTenant nodeapi.Counts
+	// whole is the last reading of a shared device.
+	whole nodeapi.Traffic
+	// failedQPs were in the error state at the last look.
+	failedQPs map[mad.QPN]bool
+}
+
+// NewMeter reads nothing, and so does not block.
+func (n *Node) NewMeter(ns *netns.NS, at *record.Attachment, log *zap.Logger) *Meter {
+	return &Meter{node: n, ns: ns, attachment: *at, log: log}
+}
+
+var errNoLink = errors.New("the interface or its RDMA device is gone")
+
+func (m *Meter) path() string { return filepath.Join(m.node.dir, tallyName(&m.attachment)) }
+
+func (m *Meter) load() {
+	if m.tally == nil {
+		stored, _ := os.ReadFile(m.path()) // without one, counting starts now
+		m.tally = new(parseTally(stored))
+	}
+}
+
+func (m *Meter) save() {
+	if err := m.tally.save(m.path()); err != nil {
+		m.log.Warn("cannot store the traffic counts; a restart would count from zero", zap.Error(err))
+	}
+}
+
+// learnSharing finds out whether the link's device is shared, once for each device.
+func (m *Meter) learnSharing(link *gsi.Link) error {
+	switch {
+	case link == nil || m.finished:
+		return errNoLink
+	case m.sharingOf != nil && m.sharingOf.DeviceIndex == link.DeviceIndex:
+		return nil
+	}
+	own, err := isOwnDevice(m.ns, link)
+	if err == nil {
+		m.shared, m.sharingOf = !own, link
+	}
+	return err
+}
+
+func (m *Meter) readDevice(link *gsi.Link) (counts nodeapi.Counts, err error) {
+	err = withPort(m.ns, link, func(port sysfs.RDMAPort) (err error) {
+		counts, err = readCounts(port)
+		return err
+	})
+	return counts, err
+}
+
+// update brings the tally of a device that is the pod's own up to date. It says what has been lost since the last time, if anything.
+func (m *Meter) update(link *gsi.Link, maxAge time.Duration) (loss string, err error) {
+	m.load()
+	err = m.learnSharing(link)
+	if err != nil || m.shared || time.Since(m.tally.Read).Abs() < maxAge {
+		return "", err
+	}
+	counts, err := m.readDevice(link)
+	if err != nil {
+		return "", err
+	}
+	before, now := m.tally.Read, time.Now()
+	risen := m.tally.add(rdmadev.Index(link.DeviceIndex), counts, now)
+	loss = explainLoss(link.IfName, risen, now.Sub(before))
+	// Any stored tally leads to the same totals. It is stored again so that no loss is told twice.
+	if before.IsZero() || loss != "" {
+		m.save()
+	}
+	return loss, nil
+}
+
+// Start notes where the device's counters stand, unless an earlier agent has.
+func (m *Meter) Start(link *gsi.Link) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.load()
+	if m.tally.Read.IsZero() {
+		_, _ = m.update(link, 0) // the first Read tries again, and tells of a failure
+	}
+}
+
+// Read has what the attachment has moved since it was made. loss is for why, and is empty unless there is news.
+func (m *Meter) Read(link *gsi.Link) (traffic nodeapi.Traffic, loss string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	loss, err := m.update(link, leastAge)
+	traffic = nodeapi.Traffic{RDMADevice: m.attachment.RDMADevice, Shared: m.shared, Counts: maps.Clone(m.tally.Total), Read: m.tally.Read}
+	if link != nil {
+		traffic.RDMADevice, traffic.Port = link.Device, link.PortNum
+	}
+	if err != nil {
+		traffic.Problem = err.Error()
+	}
+	return traffic, loss
+}
+
+// ReadShared has all that a shared device has counted, whoever's it was. No pod may see it.
+func (m *Meter) ReadShared(link *gsi.Link) nodeapi.Traffic {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if time.Since(m.whole.Read) < leastAge {
+		return m.whole
+	}
+	counts, err := m.readDevice(link)
+	m.whole.RDMADevice, m.whole.Port, m.whole.Shared, m.whole.Problem = link.Device, link.PortNum, true, ""
+	if err != nil {
+		m.whole.Problem = err.Error()
+	} else {
+		m.whole.Counts, m.whole.Read = counts, time.Now()
+	}
+	return m.whole
+}
+
+// Finish takes a last look, so that a pod's losses outlive it, and forgets the attachment.
+func (m *Meter) Finish(link *gsi.Link) (loss string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.finished {
+		return ""
+	}
+	loss, _ = m.update(link, 0) // a device that has gone has nothing more to tell
+	m.finished = true
+	_ = atomicfile.Remove(m.path()) // the next start tries again
+	return loss
+}
+
+// Reading is one interface's traffic.
+type Reading struct {
+	Interface string
+	nodeapi.Traffic
+	Meter *Meter
+	// Whole is set for a shared device, and is Meter.ReadShared.
+	Whole func() nodeapi.Traffic
+}
+
+// SinceCleared is the part of some counts of Read's that has come since a viewer last cleared them.
+// With clearing, it then clears them. The viewers are the pod itself, and everybody else.
+func (m *Meter) SinceCleared(counts nodeapi.Counts, tenant, clearing bool) nodeapi.Counts {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	cleared := &m.clearedByOperator
+	if tenant {
+		cleared = &m.clearedByTenant
+	}
+	since := nodeapi.Counts{}
+	for counter, n := range counts {
+		since[counter] = n - min(n, (*cleared)[counter])
+	}
+	if clearing {
+		*cleared = counts
+	}
+	return since
+}

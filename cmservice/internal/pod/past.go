@@ -1,0 +1,56 @@
+package pod
+
+import (
+	"slices"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+)
+
+// Past is a copy of the endings that a pod remembers. Putting them into words is left to another goroutine.
+type Past struct {
+	cfg            Config
+	closed, failed []ending
+}
+
+// Past copies the last endings.
+func (p *Pod) Past() *Past {
+	return &Past{cfg: p.cfg, closed: slices.Clone(p.history.closed.entries), failed: slices.Clone(p.history.failed.entries)}
+}
+
+// Failures lists the last ones, in no order.
+func (p *Past) Failures() (all []nodeapi.Failure) {
+	for i := range p.failed {
+		all = append(all, p.failureOf(&p.failed[i]))
+	}
+	return all
+}
+
+func (p *Past) failureOf(e *ending) nodeapi.Failure {
+	s, i := &e.snapshot, &e.snapshot.Info
+	if s.Outcome == cep.Open {
+		return e.failure
+	}
+	f := nodeapi.Failure{Time: p.cfg.wallClock(s.At), Identity: p.cfg.Identity, Interface: e.place.ifName, PKey: i.Primary.PKey,
+		Local: addressOf(i.Local, i.Primary.LocalGID), Peer: addressOf(i.Remote, i.Primary.RemoteGID),
+		Cause: causeOf(s), Reason: p.cfg.explain(e), Count: e.failure.Count, CM: carrierName(s.Version)}
+	if i.LocalID != 0 {
+		f.ID = nodeapi.ConnID(i.LocalID)
+	}
+	if i.RemoteID != 0 && s.Version != cep.Delegated {
+		f.RemoteID = nodeapi.ConnID(i.RemoteID)
+	}
+	return f
+}
+
+// Descriptions has one for each ending that had a connection.
+func (p *Past) Descriptions() (all []nodeapi.Description) {
+	for _, list := range [][]ending{p.failed, p.closed} {
+		for i := range list {
+			if list[i].snapshot.Info.LocalID != 0 {
+				all = append(all, p.cfg.describeEnding(&list[i]))
+			}
+		}
+	}
+	return all
+}

@@ -1,0 +1,41 @@
+package nodeapi
+
+// Cause sorts failures. It is a metric's label, so the list is fixed and only grows.
+type Cause string
+
+// The causes of an attempt that made no connection.
+const (
+	// CauseResolution is an address without a route, a neighbour or a path.
+	CauseResolution     Cause = "resolution"
+	CauseNoAnswer       Cause = "no_answer"
+	CauseNoListener     Cause = "no_listener"
+	CauseWrongPartition Cause = "wrong_partition"
+	CauseMTU            Cause = "mtu"
+	CauseBacklog        Cause = "backlog"
+	CauseQuota          Cause = "quota"
+	// CauseRejected is any other refusal by the peer, and CauseRefused any other by this side.
+	CauseRejected Cause = "rejected"
+	CauseRefused  Cause = "refused"
+	// CauseAbandoned is an attempt that its program gave up.
+	CauseAbandoned Cause = "abandoned"
+	// CauseDenied is this side's policy, and CauseDeniedByPeer the other's.
+	CauseDenied       Cause = "denied"
+	CauseDeniedByPeer Cause = "denied_by_peer"
+	// CauseKernelCM is work that the kernel's CM could not take, or has lost.
+	CauseKernelCM  Cause = "kernel_cm"
+	CauseMulticast Cause = "multicast"
+	CauseNoDevice  Cause = "no_rdma_device"
+)
+
+// The causes of a connection that was broken.
+const (
+	CauseLinkLost Cause = "link_lost"
+	CausePeerLost Cause = "peer_lost"
+	CauseOperator Cause = "operator"
+)
+
+// The causes that are found on the device.
+const (
+	CauseTransportErrors Cause = "transport_errors"
+	CauseQPError         Cause = "qp_error"
+)

@@ -1,0 +1,140 @@
+package rdmadev
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// From rdma_netlink.h.
+const (
+	getPort, getQPs, getDomains = 5, 10, 14
+
+	attrQPs, attrDomains           = 19, 46
+	attrLocalQPN, attrRemoteQPN    = 21, 22
+	attrType, attrState            = 26, 27
+	attrThread, attrKernelName     = 28, 29
+	attrInterfaceIndex, attrDomain = 50, 60
+)
+
+// MaxQPs bounds one device's listing.
+const MaxQPs = 1 << 16
+
+// Thread is a thread's ID, as the caller's PID namespace has it.
+type Thread int32
+
+// Domain is a protection domain's number on its device.
+type Domain uint32
+
+// QP is a queue pair that a program has made.
+type QP struct {
+	Number, Remote mad.QPN
+	// Port is zero until the QP has left RESET.
+	Port uint8
+	// Type and State are the kernel's enum ib_qp_type and enum ib_qp_state.
+	Type, State uint8
+	// Thread made it. It is zero if that has exited, or is hidden from the caller.
+	Thread Thread
+	// Domain is valid if HasDomain. An XRC target has none.
+	Domain    Domain
+	HasDomain bool
+}
+
+// attributes are those of one level of a message, by type.
+type attributes map[uint16][]byte
+
+// eachAttribute stops at the first that does not fit.
+func eachAttribute(b []byte, visit func(kind uint16, value []byte)) {
+	for len(b) >= unix.SizeofNlAttr {
+		length := int(binary.NativeEndian.Uint16(b))
+		if length < unix.SizeofNlAttr || length > len(b) {
+			return
+		}
+		visit(binary.NativeEndian.Uint16(b[2:])&nl.NLA_TYPE_MASK, b[unix.SizeofNlAttr:length])
+		padded := (length + unix.NLA_ALIGNTO - 1) &^ (unix.NLA_ALIGNTO - 1)
+		b = b[min(padded, len(b)):]
+	}
+}
+
+func parseAttributes(b []byte) attributes {
+	a := attributes{}
+	eachAttribute(b, func(kind uint16, value []byte) { a[kind] = value })
+	return a
+}
+
+func (a attributes) has(kind uint16) bool { return a[kind] != nil }
+
+// number is zero for an attribute that is absent, or has neither 8 nor 32 bits.
+func (a attributes) number(kind uint16) uint32 {
+	switch value := a[kind]; len(value) {
+	case 1:
+		return uint32(value[0])
+	case 4:
+		return binary.NativeEndian.Uint32(value)
+	}
+	return 0
+}
+
+// eachResource visits the entries of a reply's table, but for the kernel's own.
+func eachResource(reply []byte, table uint16, visit func(attributes)) {
+	eachAttribute(parseAttributes(reply)[table], func(_ uint16, value []byte) {
+		if entry := parseAttributes(value); !entry.has(attrKernelName) {
+			visit(entry)
+		}
+	})
+}
+
+func parseQP(a attributes) QP {
+	return QP{Number: mad.QPN(a.number(attrLocalQPN)), Remote: mad.QPN(a.number(attrRemoteQPN)), Port: uint8(a.number(attrPortIndex)),
+		Type: uint8(a.number(attrType)), State: uint8(a.number(attrState)), Thread: Thread(a.number(attrThread)),
+		Domain: Domain(a.number(attrDomain)), HasDomain: a.has(attrDomain)}
+}
+
+func newRequest(command, flags int, index Index) *nl.NetlinkRequest {
+	request := nl.NewNetlinkRequest(nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT|command, flags)
+	request.AddData(indexAttr(index))
+	return request
+}
+
+// dump fails for a table of more than MaxQPs entries.
+func dump(index Index, command int, table uint16, visit func(attributes)) error {
+	count := 0
+	err := newRequest(command, unix.NLM_F_DUMP, index).ExecuteIter(unix.NETLINK_RDMA, 0, func(reply []byte) bool {
+		eachResource(reply, table, func(entry attributes) {
+			count++
+			visit(entry)
+		})
+		return count <= MaxQPs
+	})
+	if count > MaxQPs {
+		return fmt.Errorf("the device has more than %d, which is the most that are listed; rdma resource show lists any number", MaxQPs)
+	}
+	return err
+}
+
+// QPs lists a device's. The kernel asks the driver about each, which on an adapter is a firmware command.
+func QPs(index Index) (all []QP, err error) {
+	err = dump(index, getQPs, attrQPs, func(entry attributes) { all = append(all, parseQP(entry)) })
+	return all, err
+}
+
+// DomainMakers has the thread that made each protection domain, where that is known.
+func DomainMakers(index Index) (map[Domain]Thread, error) {
+	makers := map[Domain]Thread{}
+	err := dump(index, getDomains, attrDomains, func(entry attributes) {
+		makers[Domain(entry.number(attrDomain))] = Thread(entry.number(attrThread))
+	})
+	return makers, err
+}
+
+// HasInterfaceHere reports whether the interface that a RoCE port is built on is in the caller's namespace.
+func HasInterfaceHere(index Index, port uint8) (bool, error) {
+	request := newRequest(getPort, 0, index)
+	request.AddData(nl.NewRtAttr(attrPortIndex, nl.Uint32Attr(uint32(port))))
+	replies, err := request.Execute(unix.NETLINK_RDMA, 0)
+	return len(replies) > 0 && parseAttributes(replies[0]).has(attrInterfaceIndex), err
+}
