@@ -1,16 +1,20 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || cat VERSION 2>/dev/null || echo devel)
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -tags nri_no_wasm,grpcnotrace -ldflags '-s -w -X main.version=$(VERSION)'
+NODE_PROGRAMS = ./cmd/rdma-cm-plugin ./cmd/rdma-cm-plugin-cni
 PRELOAD = librdma-cm-preload.so
 GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 10m
 
-.PHONY: help build demo test lint soak fuzz lab hardware-test e2e bench image dist clean
+.PHONY: help build kubectl-rdma demo test lint soak fuzz lab hardware-test e2e bench image dist clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
 
 build: bin/$(PRELOAD) ## Build the program, the CNI plugin alone and the preload library into bin/
-	$(GO_BUILD) -o bin/ ./cmd/...
+	$(GO_BUILD) -o bin/ $(NODE_PROGRAMS)
+
+kubectl-rdma: ## Build the kubectl plugin into bin/, on Linux or macOS
+	$(GO_BUILD) -o bin/ ./cmd/kubectl-rdma
 
 bin/$(PRELOAD): $(wildcard preload/*.[ch]) preload/build.sh
 	preload/build.sh $@
@@ -57,7 +61,7 @@ bench: ## Run every comparison of docs/performance.md
 	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare
 
 image: ## Build the amd64 and arm64 image as an OCI archive, without Docker
-	for arch in amd64 arm64; do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ ./cmd/... || exit; done
+	for arch in amd64 arm64; do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ $(NODE_PROGRAMS) || exit; done
 	CC=x86_64-linux-gnu-gcc preload/build.sh dist/amd64/$(PRELOAD)
 	CC=aarch64-linux-gnu-gcc preload/build.sh dist/arm64/$(PRELOAD)
 	go run ./deploy/image -o dist/rdma-cm-plugin-image.tar dist/amd64 dist/arm64

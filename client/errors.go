@@ -21,12 +21,16 @@ type RejectError struct {
 	cm.Rejection
 	service mad.ServiceID
 	pkey    mad.PKey
+	mtu     mad.MTU
 }
 
 func (e *RejectError) Error() string {
 	msg := fmt.Sprintf("rejected: %v (reason %d)", e.Reason, uint16(e.Reason))
 	if e.Reason == mad.RejectInvalidServiceID {
 		return msg + fmt.Sprintf(": nothing listens on %v in partition %v", e.service, e.pkey)
+	}
+	if e.Reason == mad.RejectInvalidMTU && len(e.Info) > 0 && mad.MTU(e.Info[0]>>4).Valid() {
+		return msg + fmt.Sprintf(": the path MTU here is %d, and the peer takes at most %d", e.mtu.Bytes(), mad.MTU(e.Info[0]>>4).Bytes())
 	}
 	for _, data := range [][]byte{e.Info, e.PrivateData} {
 		data = bytes.TrimRight(data, "\x00")

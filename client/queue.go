@@ -45,7 +45,7 @@ func (e *Event) Err() error {
 	switch e.Kind {
 	case cm.EventRejected:
 		r := (&cm.Event{MAD: e.MAD}).Rejection()
-		return &RejectError{Rejection: r, service: e.Info.ServiceID, pkey: e.Info.Primary.PKey}
+		return &RejectError{Rejection: r, service: e.Info.ServiceID, pkey: e.Info.Primary.PKey, mtu: e.Info.Primary.MTU}
 	case cm.EventTimedOut:
 		return &NoAnswerError{cmp.Or(e.detail, "no answer")}
 	case cm.EventCancelled:

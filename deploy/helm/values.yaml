@@ -29,6 +29,9 @@ devicePlugin:
 nri:
   enabled: false
 
+# Gives containers NCCL's and UCX's settings for their devices, unless they set them. It turns nri on.
+injectEnv: false
+
 # Any flag of `rdma-cm-plugin agent`, such as {peer-timeout: 1m}. A change restarts the agents.
 settings: {}
 

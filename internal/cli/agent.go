@@ -15,6 +15,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
@@ -86,7 +87,8 @@ func tuneRuntime() {
 func runAgent(ctx context.Context, cfg *cmservice.Config, node *kube.Config, log *zap.Logger) error {
 	tuneRuntime()
 	stateDir, _ := cfg.Flags().GetString("state-dir")
-	services, err := kube.New(node, record.Store(stateDir), log)
+	socket, _ := cfg.Flags().GetString("socket")
+	services, err := kube.New(node, record.Store(stateDir), nodeapi.Client(socket), log)
 	if err != nil {
 		return err
 	}

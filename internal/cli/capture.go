@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -16,7 +17,11 @@ import (
 func captureCommand() *cobra.Command {
 	var path string
 	var limit int
+	var untilEOF bool
 	cmd := inspect("capture -w FILE", "Save one pod's CM messages for Wireshark, until Ctrl-C", cobra.NoArgs, nil, func(ctx context.Context, in *inspection, _ []string) error {
+		if untilEOF {
+			ctx = untilInputEnds(ctx)
+		}
 		errEnough := errors.New("enough")
 		var w *pcap.Writer
 		var failure error
@@ -49,7 +54,17 @@ func captureCommand() *cobra.Command {
 	})
 	cmd.Flags().StringVarP(&path, "write", "w", "", "the pcapng `file`, or - for standard output")
 	cmd.Flags().IntVarP(&limit, "count", "c", 0, "stop after this many messages")
+	cmd.Flags().BoolVar(&untilEOF, "until-eof", false, "stop when standard input ends, which is the only sign that the caller of a kubectl exec has gone")
 	_ = cmd.MarkFlagRequired("write")
 	_ = cmd.Flags().MarkHidden("output")
 	return cmd
+}
+
+func untilInputEnds(ctx context.Context) context.Context {
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		defer cancel()
+		_, _ = io.Copy(io.Discard, os.Stdin) // an error ends it too
+	}()
+	return ctx
 }

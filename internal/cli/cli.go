@@ -7,19 +7,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"strconv"
-	"strings"
 	"syscall"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli/demo"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/view"
 )
 
 // exitStatus ends the program without another message.
@@ -39,9 +36,9 @@ func Main(version string) int {
 		commands []*cobra.Command
 	}{
 		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), policyCommand(), installCommand(), hookCommand(), demoCommand()}},
-		{"Inside a pod:", []*cobra.Command{listenCommand(), pingCommand(), benchCommand(), runCommand()}},
+		{"Inside a pod:", []*cobra.Command{listenCommand(), pingCommand(), envCommand(), benchCommand(), runCommand()}},
 		{"Inspection, of all pods on a node and of itself inside a pod:", []*cobra.Command{podsCommand(), listenersCommand(), connsCommand(),
-			describeCommand(), whyCommand(), statsCommand(), captureCommand(), disconnectCommand()}},
+			qpsCommand(), describeCommand(), whyCommand(), statsCommand(), topCommand(), captureCommand(), disconnectCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title})
 		for _, c := range group.commands {
@@ -55,9 +52,7 @@ func Main(version string) int {
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
 		return int(status)
 	}
-	for line := range strings.Lines("rdma-cm-plugin: " + err.Error()) {
-		fmt.Fprintln(os.Stderr, text.Safe(strings.TrimSuffix(line, "\n")))
-	}
+	view.PrintError(os.Stderr, "rdma-cm-plugin", err)
 	return 1
 }
 
@@ -74,30 +69,3 @@ func demoCommand() *cobra.Command {
 	cmd.Flags().StringVarP(&capture, "write", "w", "", "save the messages as a pcapng `file`")
 	return cmd
 }
-
-// table prints aligned columns. It aligns a screenful at a time, so that a long listing streams.
-type table struct {
-	w    *tabwriter.Writer
-	rows int
-}
-
-func newTable(out io.Writer, header ...string) *table {
-	t := &table{w: tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)}
-	if len(header) > 0 {
-		t.row(header...)
-	}
-	return t
-}
-
-func (t *table) row(cells ...string) {
-	for i, c := range cells {
-		cells[i] = text.Safe(cmp.Or(c, "-"))
-	}
-	fmt.Fprintln(t.w, strings.Join(cells, "\t"))
-	t.rows++
-	if t.rows%1000 == 0 {
-		_ = t.flush() // the last flush reports a broken output
-	}
-}
-
-func (t *table) flush() error { return t.w.Flush() }

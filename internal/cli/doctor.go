@@ -9,6 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli/doctor"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/view"
 )
 
 func doctorCommand() *cobra.Command {
@@ -16,20 +18,8 @@ func doctorCommand() *cobra.Command {
 	cmd := inspect("doctor", "Check the node, or inside a pod its interfaces, and say how to fix what is wrong", cobra.NoArgs, nil,
 		func(ctx context.Context, in *inspection, _ []string) error {
 			findings := doctor.Examine(ctx, in.agent(), in.query(), cniDir)
-			var err error
-			if in.output == "json" {
-				err = printJSON(in.out, findings)
-			} else {
-				t := newTable(in.out)
-				for _, f := range findings {
-					t.row(string(f.Level), f.Check, f.Detail)
-					if f.Fix != "" {
-						t.row(" ", " ", "fix: "+f.Fix)
-					}
-				}
-				err = t.flush()
-			}
-			if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Fail }) {
+			err := show(ctx, in, in.out, findings, nil, view.FindingRows)
+			if err == nil && slices.ContainsFunc(findings, func(f nodeapi.Finding) bool { return f.Level == nodeapi.Fail }) {
 				return exitStatus(1)
 			}
 			return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"net"
 	"net/netip"
@@ -11,9 +12,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+
 	"github.com/spf13/cobra"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/frame"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
@@ -93,10 +97,11 @@ func listenCommand() *cobra.Command {
 func milliseconds(d time.Duration) string { return fmt.Sprintf("%.3f ms", d.Seconds()*1000) }
 
 func pingCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "ping ADDRESS:PORT", Short: "Connect and disconnect, and print the times", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{Use: "ping ADDRESS:PORT", Short: "Connect and disconnect, print the times, and check that a full-size frame gets through", Args: cobra.ExactArgs(1)}
 	target := targetFlags(cmd)
 	count := cmd.Flags().IntP("count", "c", 1, "how many connections to make, one after another")
 	timeout := cmd.Flags().Duration("timeout", 10*time.Second, "how long to wait for each")
+	frames := cmd.Flags().Bool("check-mtu", true, "on RoCE, check afterwards that a full-size frame gets through")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if *count < 1 || *timeout <= 0 {
 			return errors.New("--count and --timeout must be more than 0")
@@ -107,35 +112,74 @@ func pingCommand() *cobra.Command {
 		}
 		dialer, out := &client.Dialer{Source: source}, cmd.OutOrStdout()
 		least, most, total := time.Duration(math.MaxInt64), time.Duration(0), time.Duration(0)
+		var last pinged
 		for i := range *count {
-			up, down, err := pingOnce(cmd.Context(), dialer, address, *timeout)
+			last, err = pingOnce(cmd.Context(), dialer, address, *timeout)
 			if err != nil {
 				return err
 			}
+			up, down := last.up, last.down
 			fmt.Fprintf(out, "%s: seq=%d connect %s, disconnect %s\n", text.Safe(address), i+1, milliseconds(up), milliseconds(down))
 			least, most, total = min(least, up), max(most, up), total+up
 		}
 		if *count > 1 {
 			fmt.Fprintf(out, "%d connections; connect min %s, mean %s, max %s\n", *count, milliseconds(least), milliseconds(total/time.Duration(*count)), milliseconds(most))
 		}
-		return nil
+		if !*frames {
+			return nil
+		}
+		return checkFrames(cmd.Context(), out, &last.info)
 	}
 	return cmd
 }
 
-func pingOnce(ctx context.Context, dialer *client.Dialer, address string, timeout time.Duration) (up, down time.Duration, err error) {
+// pinged is one connection that was made and ended.
+type pinged struct {
+	info     cm.Info
+	up, down time.Duration
+}
+
+func pingOnce(ctx context.Context, dialer *client.Dialer, address string, timeout time.Duration) (p pinged, err error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	began := time.Now()
 	conn, err := dialer.Dial(ctx, address)
-	up = time.Since(began)
+	p.up = time.Since(began)
 	if err == nil {
+		p.info = conn.Info()
 		err = conn.Disconnect(ctx)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("%s: no answer in %v; rdma-cm-plugin why gives the likely cause", address, timeout)
 	}
-	return up, time.Since(began) - up, err
+	p.down = time.Since(began) - p.up
+	return p, err
+}
+
+// checkFrames fails only on evidence: a peer that answers no probe may still take every frame.
+func checkFrames(ctx context.Context, out io.Writer, i *cm.Info) error {
+	path := frame.Path{From: i.Local.Addr(), To: i.Remote.Addr(), MTU: i.Primary.MTU, TrafficClass: i.Primary.TrafficClass}
+	// On InfiniBand a GID is no IP address, and the subnet manager gives a path the MTU of its narrowest link.
+	if i.Primary.RemoteGID.IP() != path.To.WithZone("") {
+		return nil
+	}
+	const fix = "raise the MTU of every switch port and bridge on the way, or lower the interface's"
+	size := fmt.Sprintf("a full-size frame (path MTU %d, an IP packet of %d bytes)", path.MTU.Bytes(), path.PacketSize())
+	switch verdict, err := frame.Check(ctx, path); {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case err != nil:
+		fmt.Fprintf(out, "%s was not checked: %v\n", size, err)
+	case verdict == frame.Passes:
+		fmt.Fprintf(out, "%s gets through\n", size)
+	case verdict == frame.Dropped:
+		return fmt.Errorf("%s got no answer, and small ones did, so large transfers will probably stall; %s", size, fix)
+	case verdict == frame.TooLarge:
+		return fmt.Errorf("%s is more than the route to %v takes; %s", size, path.To, fix)
+	default:
+		fmt.Fprintf(out, "%s was not checked: the peer sends no ICMP for a closed UDP port\n", size)
+	}
+	return nil
 }
 
 func benchCommand() *cobra.Command {

@@ -121,3 +121,10 @@ func (s *setting) valuesOf(scopes []*nodeapi.Scope) (values, each []string) {
 	}
 	return values, each
 }
+
+// Missing picks the variables that an environment of NAME=VALUE entries lacks. An empty value is the container's own choice too.
+func Missing(variables []nodeapi.Variable, environment []string) []nodeapi.Variable {
+	return slices.DeleteFunc(slices.Clone(variables), func(v nodeapi.Variable) bool {
+		return slices.ContainsFunc(environment, func(entry string) bool { return strings.HasPrefix(entry, v.Name+"=") })
+	})
+}

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
@@ -34,6 +35,7 @@ const (
 // Config says which parts run. Each is off while its path is empty.
 type Config struct {
 	kubeletDir, pools, cdiDir, libDir, nriSocket string
+	injectEnv                                    bool
 }
 
 // AddFlags adds the settings to the agent's.
@@ -43,12 +45,14 @@ func (c *Config) AddFlags(f *pflag.FlagSet) {
 	f.StringVar(&c.cdiDir, "cdi-dir", "/var/run/cdi", "where the device plugin writes CDI specs")
 	f.StringVar(&c.libDir, "lib-dir", DefaultLibDir, "where install put the preload library on the host")
 	f.StringVar(&c.nriSocket, "nri-socket", "", "the runtime's NRI socket, to inject the preload library without the device plugin")
+	f.BoolVar(&c.injectEnv, "inject-env", false, "through NRI, give containers the variables that the command env prints, unless they have them")
 }
 
 // Services are the running parts.
 type Services struct {
 	cfg   *Config
 	store record.Store
+	agent nodeapi.Client
 	sys   sysfs.FS
 	log   *zap.Logger
 	pools []Pool
@@ -57,8 +61,11 @@ type Services struct {
 }
 
 // New checks the config, and starts nothing.
-func New(cfg *Config, store record.Store, log *zap.Logger) (*Services, error) {
-	s := &Services{cfg: cfg, store: store, sys: sysfs.Host, log: log}
+func New(cfg *Config, store record.Store, agent nodeapi.Client, log *zap.Logger) (*Services, error) {
+	s := &Services{cfg: cfg, store: store, agent: agent, sys: sysfs.Host, log: log}
+	if cfg.injectEnv && cfg.nriSocket == "" {
+		return nil, errors.New("inject-env needs nri-socket too")
+	}
 	if cfg.pools == "" {
 		return s, nil
 	}

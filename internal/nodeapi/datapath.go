@@ -115,6 +115,9 @@ type Traffic struct {
 	Problem string `json:"problem,omitempty"`
 }
 
+// These bound the time between top's two samples. The least is twice the age that a reading may have.
+const LeastInterval, MostInterval = 500 * time.Millisecond, time.Minute
+
 // Rate is one line of top: a pod, or with no pod, a shared device. Each figure is for one second.
 type Rate struct {
 	Identity

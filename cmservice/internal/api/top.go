@@ -11,16 +11,13 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
-// The time between top's two samples. The least is twice the age that a reading may have.
-const leastInterval, usualInterval, mostInterval = 500 * time.Millisecond, time.Second, time.Minute
-
 func parseInterval(interval string) (time.Duration, error) {
 	if interval == "" {
-		return usualInterval, nil
+		return time.Second, nil
 	}
 	d, err := time.ParseDuration(interval)
-	if err != nil || d < leastInterval || d > mostInterval {
-		return 0, failure(http.StatusBadRequest, "interval is %q: the allowed range is %v to %v", interval, leastInterval, mostInterval)
+	if err != nil || d < nodeapi.LeastInterval || d > nodeapi.MostInterval {
+		return 0, failure(http.StatusBadRequest, "interval is %q: the allowed range is %v to %v", interval, nodeapi.LeastInterval, nodeapi.MostInterval)
 	}
 	return d, nil
 }

@@ -1,4 +1,5 @@
 {{- $paths := .Values.paths -}}
+{{- $nri := or .Values.nri.enabled .Values.injectEnv -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -56,8 +57,11 @@ spec:
             - --device-pools=/etc/rdma-cm-plugin/pools.yaml
             - --cdi-dir=/host/cdi
             {{- end }}
-            {{- if .Values.nri.enabled }}
+            {{- if $nri }}
             - --nri-socket=/host/nri/nri.sock
+            {{- end }}
+            {{- if .Values.injectEnv }}
+            - --inject-env
             {{- end }}
           env:
             - {name: RDMA_CM_CNI_BIN_DIR, value: /host/cni}
@@ -88,7 +92,7 @@ spec:
             - {name: device-plugins, mountPath: "{{ $paths.kubelet }}/device-plugins"}
             - {name: cdi, mountPath: /host/cdi}
             {{- end }}
-            {{- if .Values.nri.enabled }}
+            {{- if $nri }}
             - {name: nri, mountPath: /host/nri, readOnly: true}
             {{- end }}
       volumes:
@@ -97,7 +101,7 @@ spec:
         {{- /* All of /dev, since the kernel removes /dev/infiniband along with its last device. */}}
         {{- if .Values.privileged }}{{ $_ := set $host "dev" "/dev" }}{{ end }}
         {{- if .Values.devicePlugin.enabled }}{{ $_ := set $host "cdi" $paths.cdi }}{{ $_ := set $host "device-plugins" (print $paths.kubelet "/device-plugins") }}{{ end }}
-        {{- if .Values.nri.enabled }}{{ $_ := set $host "nri" $paths.nri }}{{ end }}
+        {{- if $nri }}{{ $_ := set $host "nri" $paths.nri }}{{ end }}
         {{- range $name, $path := $host }}
         - {name: {{ $name }}, hostPath: {path: {{ $path | quote }}, type: DirectoryOrCreate}}
         {{- end }}

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"net/url"
 	"os/exec"
 	"path/filepath"
@@ -14,35 +15,18 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/view"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// Level is how much a finding matters.
-type Level string
+type report []nodeapi.Finding
 
-// The levels.
-const (
-	OK   Level = "ok"
-	Warn Level = "warn"
-	Fail Level = "FAIL"
-)
-
-// Finding is the result of one check.
-type Finding struct {
-	Level  Level  `json:"level"`
-	Check  string `json:"check"`
-	Detail string `json:"detail"`
-	Fix    string `json:"fix,omitempty"`
-}
-
-type report []Finding
-
-func (r *report) add(level Level, check, fix, format string, args ...any) {
-	*r = append(*r, Finding{level, check, fmt.Sprintf(format, args...), fix})
+func (r *report) add(level nodeapi.Level, check, fix, format string, args ...any) {
+	*r = append(*r, nodeapi.Finding{Level: level, Check: check, Detail: fmt.Sprintf(format, args...), Fix: fix})
 }
 
 // Examine checks the pods that agent and filter show, and the node too unless agent is a pod's socket.
-func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDir string) []Finding {
+func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDir string) []nodeapi.Finding {
 	var r report
 	inPod := agent == podproto.APISocket
 	if inPod {
@@ -60,15 +44,19 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 			return r
 		}
 	}
-	pods, err := nodeapi.Get[[]nodeapi.Pod](ctx, agent, "pods", filter)
+	query := maps.Clone(filter)
+	query.Set("isolation", "true")
+	pods, err := nodeapi.Get[[]nodeapi.Pod](ctx, agent, "pods", query)
 	if err != nil && inPod {
-		r.add(Fail, "agent", "if this lasts, end any program that holds "+podproto.APISocket+", or ask the node's operator", "%v", err)
+		r.add(nodeapi.Fail, "agent", "if this lasts, end any program that holds "+podproto.APISocket+", or ask the node's operator", "%v", err)
 	} else if err != nil {
-		r.add(Fail, "pods", "try again", "%v", err)
+		r.add(nodeapi.Fail, "pods", "try again", "%v", err)
+	} else if len(pods) == 0 && len(filter) > 0 {
+		r.add(nodeapi.Warn, "pods", "check the name, and that the pod runs on this node", "%s", view.NoPodMatches(filter))
 	}
 	for _, p := range pods {
 		if p.SocketProblem != "" {
-			r.add(Fail, p.String(), "end that program (ss -xp in the pod names it); the agent takes the name within a second", "%s", p.SocketProblem)
+			r.add(nodeapi.Fail, p.String(), "end that program (ss -xp in the pod names it); the agent takes the name within a second", "%s", p.SocketProblem)
 		}
 		for i := range p.Scopes {
 			r.scope(p.String(), &p.Scopes[i])
@@ -80,13 +68,16 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
 	s, _ := nodeapi.Get[nodeapi.Storage](ctx, agent, "storage", nil) // an agent of an earlier release has no such route
 	if s.WriteError != "" {
-		r.add(Fail, "state directory", "put that right; until then no pod can be added", "%s", s.WriteError)
+		r.add(nodeapi.Fail, "state directory", "put that right; until then no pod can be added", "%s", s.WriteError)
 	}
 	for _, problem := range s.Records {
-		r.add(Fail, "records", "delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
+		r.add(nodeapi.Fail, "records", "delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
+	}
+	for _, problem := range s.Evidence {
+		r.add(nodeapi.Warn, "evidence", "delete the file, or let it expire; why and describe pass over it", "%s", problem)
 	}
 	for _, problem := range s.Journals {
-		r.add(Warn, "journal", "restart the pod's programs; this clears with the pod, or with the next restart of the agent", "%s", problem)
+		r.add(nodeapi.Warn, "journal", "restart the pod's programs; this clears with the pod, or with the next restart of the agent", "%s", problem)
 	}
 }
 
@@ -94,18 +85,21 @@ func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
 func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Status {
 	s, err := nodeapi.Get[nodeapi.Status](ctx, agent, "status", nil)
 	if err != nil {
-		r.add(Fail, "agent", "start it with Helm or rdma-cm-plugin agent, or give --socket", "%v", err)
+		r.add(nodeapi.Fail, "agent", "start it with Helm or rdma-cm-plugin agent, or give --socket", "%v", err)
 		return nil
 	}
-	r.add(OK, "agent", "", "version %s, with %d pods and %d endpoints", s.Version, s.Pods, s.Endpoints)
+	r.add(nodeapi.OK, "agent", "", "version %s, with %d pods and %d endpoints", s.Version, s.Pods, s.Endpoints)
 	if s.JournalError != "" {
-		r.add(Fail, "journal", "free space in the state directory, and do not restart the agent until this clears", "%s", s.JournalError)
+		r.add(nodeapi.Fail, "journal", "free space in the state directory, and do not restart the agent until this clears", "%s", s.JournalError)
 	}
 	if s.PolicyError != "" {
-		r.add(Fail, "policy", "correct the file; rdma-cm-plugin policy check FILE tests one", "%s", s.PolicyError)
+		r.add(nodeapi.Fail, "policy", "correct the file; rdma-cm-plugin policy check FILE tests one", "%s", s.PolicyError)
+	}
+	if s.AuditError != "" {
+		r.add(nodeapi.Fail, "audit log", "put that right; until then its lines are lost", "%s", s.AuditError)
 	}
 	if s.Full != "" {
-		r.add(Warn, "agent", "delete a pod, or raise the setting", "%s", s.Full)
+		r.add(nodeapi.Warn, "agent", "delete a pod, or raise the setting", "%s", s.Full)
 	}
 	return &s
 }
@@ -113,57 +107,57 @@ func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Statu
 func (r *report) install(cniDir string) {
 	path := filepath.Join(cniDir, "rdma-cm-plugin")
 	if _, err := exec.LookPath(path); err != nil {
-		r.add(Fail, "CNI plugin", "run rdma-cm-plugin install, or give the runtime's folder as --cni-bin-dir", "%s is missing or not executable", path)
+		r.add(nodeapi.Fail, "CNI plugin", "run rdma-cm-plugin install, or give the runtime's folder as --cni-bin-dir", "%s is missing or not executable", path)
 	} else {
-		r.add(OK, "CNI plugin", "", "%s", path)
+		r.add(nodeapi.OK, "CNI plugin", "", "%s", path)
 	}
 }
 
 func (r *report) kernel(sys sysfs.FS, status *nodeapi.Status) {
 	exclusive, err := netns.ExclusiveRDMA()
 	if err != nil {
-		r.add(Warn, "modules", "for real QPs run: modprobe -a ib_umad ib_uverbs", "the kernel has no RDMA subsystem, so only the udp transport works")
+		r.add(nodeapi.Warn, "modules", "for real QPs run: modprobe -a ib_umad ib_uverbs", "the kernel has no RDMA subsystem, so only the udp transport works")
 		return
 	}
 	for _, module := range []string{"ib_umad", "ib_uverbs"} {
 		if sys.Loaded(module) {
-			r.add(OK, "modules", "", "%s is loaded", module)
+			r.add(nodeapi.OK, "modules", "", "%s is loaded", module)
 		} else {
-			r.add(Fail, "modules", "modprobe "+module, "%s is not loaded", module)
+			r.add(nodeapi.Fail, "modules", "modprobe "+module, "%s is not loaded", module)
 		}
 	}
 	if exclusive {
-		r.add(OK, "namespace mode", "", "exclusive: each pod sees only its own RDMA device")
+		r.add(nodeapi.OK, "namespace mode", "", "exclusive: each pod sees only its own RDMA device")
 	} else {
-		r.add(Warn, "namespace mode", "unless you use Soft-RoCE or macvlan, run before any pod starts: rdma system set netns exclusive",
+		r.add(nodeapi.Warn, "namespace mode", "unless you use Soft-RoCE or macvlan, run before any pod starts: rdma system set netns exclusive",
 			"shared: every pod can list every RDMA device")
 	}
 	switch {
 	case status == nil:
 	case status.AgentsOnly != "":
-		r.add(Fail, "kernel peers", "put that right; running pods follow within ten seconds",
+		r.add(nodeapi.Fail, "kernel peers", "put that right; running pods follow within ten seconds",
 			"pods can use neither the standard CM class nor the kernel's CM, and so reach only peers that have an agent: %s", status.AgentsOnly)
 	case sys.Loaded("ib_cm"):
-		r.add(OK, "kernel peers", "", "ib_cm is loaded, so the kernel's CM carries connections with peers that have no agent")
+		r.add(nodeapi.OK, "kernel peers", "", "ib_cm is loaded, so the kernel's CM carries connections with peers that have no agent")
 	default:
-		r.add(OK, "kernel peers", "", "ib_cm is not loaded, so the agent has the standard CM class, and reaches any peer itself")
+		r.add(nodeapi.OK, "kernel peers", "", "ib_cm is not loaded, so the agent has the standard CM class, and reaches any peer itself")
 	}
 }
 
 func (r *report) adapters(sys sysfs.FS) {
 	pfs := sys.PFs()
 	if len(pfs) == 0 {
-		r.add(Warn, "VFs", "echo 8 > /sys/class/net/PF/device/sriov_numvfs", "no device has virtual functions, so only software VFs work")
+		r.add(nodeapi.Warn, "VFs", "echo 8 > /sys/class/net/PF/device/sriov_numvfs", "no device has virtual functions, so only software VFs work")
 	}
 	for _, pf := range pfs {
 		vfs := sys.VFs(pf)
 		free := slices.DeleteFunc(slices.Clone(vfs), func(vf sysfs.PCI) bool { return sys.Netdev(vf) == "" })
-		r.add(OK, "VFs", "", "%s (%s) has %d, of which %d are on the host", sys.Netdev(pf), pf, len(vfs), len(free))
+		r.add(nodeapi.OK, "VFs", "", "%s (%s) has %d, of which %d are on the host", sys.Netdev(pf), pf, len(vfs), len(free))
 		for _, port := range sys.RDMAPorts(cmp.Or(sys.RDMADevice(pf), "none")) {
 			if port.Active() {
-				r.add(OK, "port", "", "%s/%d is active", port.Device, port.Num)
+				r.add(nodeapi.OK, "port", "", "%s/%d is active", port.Device, port.Num)
 			} else {
-				r.add(Fail, "port", "check the cable, that the PF is up, and on InfiniBand that a subnet manager runs", "%s/%d is not active", port.Device, port.Num)
+				r.add(nodeapi.Fail, "port", "check the cable, that the PF is up, and on InfiniBand that a subnet manager runs", "%s/%d is not active", port.Device, port.Num)
 			}
 		}
 	}
@@ -179,22 +173,23 @@ func (r *report) scope(pod string, s *nodeapi.Scope) {
 	}
 	switch {
 	case s.Problem != "":
-		r.add(Fail, name, "put that right, or delete the pod", "%s", s.Problem)
+		r.add(nodeapi.Fail, name, "put that right, or delete the pod", "%s", s.Problem)
 	case !s.Up:
-		r.add(Fail, name, "check the physical function's link, and the network's link_state", "the link is down")
+		r.add(nodeapi.Fail, name, "check the physical function's link, and the network's link_state", "the link is down")
 	case len(addresses) == 0:
-		r.add(Warn, name, `give the network an "ipam" section`, "it has no address, and so no GID")
+		r.add(nodeapi.Warn, name, `give the network an "ipam" section`, "it has no address, and so no GID")
 	default:
-		r.add(OK, name, "", "%s over %s, %s mode, P_Key %v at index %d, %s",
+		r.add(nodeapi.OK, name, "", "%s over %s, %s mode, P_Key %v at index %d, %s",
 			cmp.Or(s.RDMADevice, "no RDMA device"), s.Transport, s.WireMode, s.PKey, s.PKeyIndex, strings.Join(addresses, ", "))
 	}
 	if s.Fallback != "" {
-		r.add(Warn, name, `load the VF's RDMA driver, or set "softRoCE"; "requireRDMA" stops such pods from starting`, "%s", s.Fallback)
+		r.add(nodeapi.Warn, name, `load the VF's RDMA driver, or set "softRoCE"; "requireRDMA" stops such pods from starting`, "%s", s.Fallback)
 	}
 	if s.OtherPeers == nodeapi.NoCM {
-		r.add(Fail, name, "put that right on the node", "it can use neither the standard CM class nor the kernel's CM, and so reaches only peers that have an agent: %s", s.NoKernelCM)
+		r.add(nodeapi.Fail, name, "put that right on the node", "it can use neither the standard CM class nor the kernel's CM, and so reaches only peers that have an agent: %s", s.NoKernelCM)
 	}
+	r.isolation(name, s)
 	for _, problem := range s.RailProblems {
-		r.add(Fail, name, "make the pod anew, with its addresses from IPAM; or set arp_ignore=1, arp_announce=2 and a source route for each interface", "%s", problem)
+		r.add(nodeapi.Fail, name, "make the pod anew, with its addresses from IPAM; or set arp_ignore=1, arp_announce=2 and a source route for each interface", "%s", problem)
 	}
 }
