@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net/netip"
 	"path"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -125,6 +127,27 @@ type Conn struct {
 
 // ConnID writes a communication ID as Conn.ID has it, and as commands take it.
 func ConnID(id mad.CommID) string { return fmt.Sprintf("%08x", uint32(id)) }
+
+// ParseConnID reads what ConnID writes, with or without 0x.
+func ParseConnID(text string) (mad.CommID, error) {
+	n, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(text), "0x"), 16, 32)
+	if err != nil || n == 0 {
+		return 0, fmt.Errorf("%q is not an ID: use the eight hexadecimal digits that conns shows", text)
+	}
+	return mad.CommID(n), nil
+}
+
+// AddressIn takes an address with or without a port.
+func AddressIn(text string) netip.Addr {
+	if ip, err := netip.ParseAddr(text); err == nil {
+		return ip
+	}
+	withPort, _ := netip.ParseAddrPort(text)
+	return withPort.Addr()
+}
+
+// ClosedInOrder is the Outcome of a connection that did not fail.
+const ClosedInOrder = "closed in order"
 
 // Description is all that is known of one connection.
 type Description struct {

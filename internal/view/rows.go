@@ -89,7 +89,7 @@ func QPRow(qp *nodeapi.QP) Row {
 
 // FailureRow goes under FailureHeader.
 func FailureRow(f *nodeapi.Failure) Row {
-	return Row{clock(f.Time), f.String(), f.Peer, f.ID, string(f.CM), Reason(f)}
+	return Row{Clock(f.Time), f.String(), f.Peer, f.ID, string(f.CM), Reason(f)}
 }
 
 // Reason says how often, too.
@@ -100,8 +100,8 @@ func Reason(f *nodeapi.Failure) string {
 	return f.Reason
 }
 
-// clock adds the date unless that is today's.
-func clock(t time.Time) string {
+// Clock is a time of day. It adds the date unless that is today's.
+func Clock(t time.Time) string {
 	t = t.Local()
 	if t.Format(time.DateOnly) != time.Now().Format(time.DateOnly) {
 		return t.Format("2006-01-02T15:04:05")

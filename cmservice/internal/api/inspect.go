@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -82,7 +80,7 @@ func (s *Server) listQPs(r *http.Request, f *filter) ([]nodeapi.QP, error) {
 			return nil, fmt.Errorf("pod %v: %w", p.Identity(), err)
 		}
 		for _, qp := range qps {
-			if f.hasPKey(qp.PKey) && f.hasPeer(addressIn(qp.Remote)) && (f.qpState == "" || qp.State == nodeapi.QPState(f.qpState)) {
+			if f.hasPKey(qp.PKey) && f.hasPeer(nodeapi.AddressIn(qp.Remote)) && (f.qpState == "" || qp.State == nodeapi.QPState(f.qpState)) {
 				all = append(all, qp)
 			}
 		}
@@ -92,11 +90,10 @@ func (s *Server) listQPs(r *http.Request, f *filter) ([]nodeapi.QP, error) {
 
 // findConn finds the one pod that has a connection, now or lately.
 func (s *Server) findConn(r *http.Request, f *filter) (owner Pod, id mad.CommID, d nodeapi.Description, err error) {
-	n, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(r.PathValue("id")), "0x"), 16, 32)
-	if err != nil || n == 0 {
-		return nil, 0, d, failure(http.StatusBadRequest, "%q is not an ID: use the eight hexadecimal digits that conns shows", r.PathValue("id"))
+	id, err = nodeapi.ParseConnID(r.PathValue("id"))
+	if err != nil {
+		return nil, 0, d, failure(http.StatusBadRequest, "%v", err)
 	}
-	id = mad.CommID(n)
 	owners := 0
 	err = s.inspect(r, f, func(p Pod, core *pod.Pod) {
 		if found, ok := core.Describe(id); ok {

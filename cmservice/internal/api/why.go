@@ -3,7 +3,6 @@ package api
 import (
 	"maps"
 	"net/http"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -26,15 +25,6 @@ func parseSince(since string, now time.Time) (time.Time, error) {
 		return at, nil
 	}
 	return time.Time{}, failure(http.StatusBadRequest, "since is %q: write an age such as 10m or 48h, or a time such as 2026-01-31T08:00:00Z", since)
-}
-
-// addressIn takes an address with or without a port.
-func addressIn(text string) netip.Addr {
-	if ip, err := netip.ParseAddr(text); err == nil {
-		return ip
-	}
-	withPort, _ := netip.ParseAddrPort(text)
-	return withPort.Addr()
 }
 
 // failureKey tells one entry from another. An entry that is repeated gets a new time, and so a new key.
@@ -78,7 +68,7 @@ func (s *Server) listFailures(r *http.Request, f *filter, since, storedSince tim
 			all = append(all, v)
 		}
 	}
-	all = slices.DeleteFunc(all, func(v nodeapi.Failure) bool { return !f.hasPeer(addressIn(v.Peer)) || v.Time.Before(since) })
+	all = slices.DeleteFunc(all, func(v nodeapi.Failure) bool { return !f.hasPeer(nodeapi.AddressIn(v.Peer)) || v.Time.Before(since) })
 	slices.SortStableFunc(all, func(a, b nodeapi.Failure) int { return a.Time.Compare(b.Time) })
 	return all
 }

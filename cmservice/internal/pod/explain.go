@@ -33,7 +33,7 @@ func (c *Config) explain(e *ending) string {
 	s, i := &e.snapshot, &e.snapshot.Info
 	switch s.Outcome {
 	case cep.Closed:
-		return "closed in order"
+		return nodeapi.ClosedInOrder
 	case cep.Abandoned:
 		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + explainSilence(s, &e.place)
 	case cep.Unanswered:
