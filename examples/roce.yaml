@@ -6,6 +6,9 @@ networks:
     resourceName: rdma-cm-plugin.io/roce
     config:
       pkey: "0x8001"
+      # A pkey stops only connections that ask a CM. The VLAN keeps NCCL's and all other traffic
+      # from other tenants: give each its own, and let the switch ports carry it.
+      vlan: 101
       spoofchk: "on"
       trafficClass: 104
       # A NIC without RDMA gets a Soft-RoCE device; an HCA keeps its own.

@@ -203,6 +203,9 @@ func TestExclusiveMode(t *testing.T) {
 		meet(t, b, a)
 		some := []string{"rping", "udaddy", "ib_write_bw"}
 		runPrograms(t, "pod-to-pod", a, b, some...)
+		// Each device's counters are in its own pod's sysfs, under the one name.
+		Equal(t, "the pod's traffic is counted", b.counts(t)[nodeapi.SentBytes] > 0, true)
+		Equal(t, "the isolation", *Get[[]nodeapi.Pod](t, b.pod.Node, "pods", "isolation=true")[0].Scopes[0].Isolation, nodeapi.Isolation{Exclusive: true})
 		Equal(t, "connections that the kernel carried", b.established(t, nodeapi.Kernel), 0)
 		runPrograms(t, "pod-to-kernel", k, a, some...)
 		runPrograms(t, "kernel-to-pod", b, k, some...)
@@ -214,6 +217,7 @@ func TestExclusiveMode(t *testing.T) {
 		r.nodes[0].Stop(syscall.SIGKILL)
 		OK(t, r.nodes[0].Start())
 		pingsOn(t, caller)
+		Equal(t, "the QP's connection", inspectPod[nodeapi.QP](t, a, "qps")[0].Conn, a.conns(t, "state=ESTABLISHED")[0].ID)
 		a.run(t, "disconnect", a.conns(t, "state=ESTABLISHED")[0].ID)
 		awaitDisconnect(t, server)
 	})

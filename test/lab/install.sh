@@ -30,13 +30,27 @@ done
 
 has_igb() { qemu-system-x86_64 -device help 2>/dev/null | grep '"igb"' >/dev/null; }
 
-if [ ${#missing[@]} = 0 ] && has_igb && [ -f "$cache/initrd" ]; then
+if [ ${#missing[@]} = 0 ] && has_igb && [ -f "$cache/initrd" ] && [ -d "$cache/prometheus" ]; then
 	exec "$(dirname "$0")/rxe.sh"
 fi
 
 # A third-party source that is out of reach must not stop the install.
 "${sudo[@]}" apt-get update -qq 2>/dev/null || true
 [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+
+# Prometheus is only unpacked, since installing it would start it as a service.
+if [ ! -d "$cache/prometheus" ]; then
+	rm -rf "$cache/prometheus.new"
+	mkdir -p "$cache/prometheus.new"
+	# From Debian 13 on, promtool has a package of its own.
+	mapfile -t names < <(apt-cache pkgnames prom | grep -x -e prometheus -e promtool)
+	(cd "$cache/prometheus.new" && apt-get download -qq -o APT::Sandbox::User=root "${names[@]}")
+	for deb in "$cache"/prometheus.new/*.deb; do
+		dpkg -x "$deb" "$cache/prometheus.new"
+		rm "$deb"
+	done
+	mv "$cache/prometheus.new" "$cache/prometheus"
+fi
 
 # shellcheck source=test/lab/suite.sh
 . "$(dirname "$0")/suite.sh"

@@ -54,6 +54,7 @@ func boot() error {
 		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "cmtrace"), "testdata/cmtrace.c", "-lrdmacm"),
 		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "cmtrace65"), "testdata/cmtrace.c", "-DHAS_USER_EVENTS",
 			"-I"+rdmaCore65("include"), "-L"+rdmaCore65("lib"), "-Wl,-rpath,"+rdmaCore65("lib"), "-lrdmacm"),
+		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "lonelyqp"), "testdata/lonelyqp.c", "-libverbs", "-lpthread"),
 		exec.Command("mpicc", "-Wall", "-Wextra", "-Werror", "-o", filepath.Join(dir, "allreduce"), "testdata/allreduce.c"),
 		exec.Command("cc", "-O1", "-o", filepath.Join(dir, "ucp_client_server"), "/usr/share/doc/libucx-dev/examples/ucp_client_server.c", "-lucp", "-lucs")} {
 		if out, err := cmd.CombinedOutput(); err != nil {
@@ -225,7 +226,7 @@ func (h *host) run(t *testing.T, args ...string) string {
 func (h *host) metric(t *testing.T, parts ...string) int {
 	for line := range strings.Lines(HTTPGet(t, h.pod.Node, "/metrics")) {
 		if !strings.HasPrefix(line, "#") && !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(line, part) }) {
-			return Must(strconv.Atoi(strings.Fields(line)[1]))(t)
+			return int(Must(strconv.ParseFloat(strings.Fields(line)[1], 64))(t))
 		}
 	}
 	return 0

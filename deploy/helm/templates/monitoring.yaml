@@ -14,7 +14,10 @@ spec:
     matchLabels: {{- include "rdma-cm.selector" . | nindent 6 }}
   podMetricsEndpoints:
     # The namespace and pod labels are those of the pods served, not the agent's.
-    - {port: http, honorLabels: true}
+    - port: http
+      honorLabels: true
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---
@@ -25,6 +28,41 @@ spec:
   groups:
     - name: rdma-cm-plugin
       rules:
+        # The first half knows the PodMonitor's job. The second finds an agent under any other scrape config.
+        - alert: RDMAAgentDown
+          expr: >-
+            up{job="{{ .Release.Namespace }}/{{ include "rdma-cm.name" . }}"} == 0
+            or (up == 0 and on (job, instance) last_over_time(rdma_cm_pods[1d]))
+          for: 3m
+          labels: {severity: critical}
+          annotations: {summary: An agent does not answer. Its node's pods can make no new connections.}
+        - alert: RDMAConnectsFailing
+          expr: >-
+            sum by (node, namespace, pod) (rate(rdma_cm_failures_total{reason=~"resolution|no_answer|no_listener|wrong_partition|mtu|backlog|quota|rejected|kernel_cm"}[5m])) > 0.01
+          for: 10m
+          labels: {severity: warning}
+          annotations: {summary: A pod's connections keep failing. Run kubectl rdma why.}
+        - alert: RDMADenials
+          expr: sum by (node, namespace, pod) (increase(rdma_cm_failures_total{reason="denied"}[10m])) > 0
+          labels: {severity: warning}
+          annotations: {summary: The policy has denied a connection. kubectl rdma why names the rule.}
+        - alert: RDMATransportErrors
+          expr: >-
+            sum without (type) (rate(rdma_cm_transport_errors_total{type!~"rnr_.*"}[5m])) > 1
+            or sum without (type) (rate(rdma_cm_shared_device_transport_errors_total{type!~"rnr_.*"}[5m])) > 1
+          for: 5m
+          labels: {severity: warning}
+          annotations: {summary: An RDMA device keeps losing packets. Run kubectl rdma top --sort errors.}
+        - alert: RDMARetriesExceeded
+          expr: >-
+            increase(rdma_cm_transport_errors_total{type="retries_exceeded"}[10m]) > 0
+            or increase(rdma_cm_shared_device_transport_errors_total{type="retries_exceeded"}[10m]) > 0
+          labels: {severity: warning}
+          annotations: {summary: A QP has run out of retries and failed. Run kubectl rdma why.}
+        - alert: RDMAAuditLogIncomplete
+          expr: increase(rdma_cm_audit_lost_total[10m]) > 0
+          labels: {severity: warning}
+          annotations: {summary: The audit log has lost lines. Run doctor.}
         - alert: RDMAJournalFailing
           expr: rdma_cm_journal_failing == 1
           for: 1m
