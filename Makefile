@@ -51,6 +51,7 @@ hardware-test: ## Test on this machine's own adapter, as root: make hardware-tes
 e2e: image ## Install the chart on a real cluster whose node is a lab guest
 	test/lab/install.sh
 	test/kubernetes/install.sh
+	go mod download
 	go test -tags kubernetes -count 1 -timeout 60m -v ./test/kubernetes $(ARGS)
 
 bench: ## Run every comparison of docs/performance.md

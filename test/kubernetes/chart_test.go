@@ -23,7 +23,7 @@ import (
 
 func TestChart(t *testing.T) {
 	c := newCluster(t)
-	const everything = "--set nri.enabled=true,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,settings.peer-timeout=1m,settings.pod-rate=2000000"
+	const everything = "--set nri.enabled=true,injectEnv=true,settings.audit-log=-,settings.evidence-retention=48h,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,settings.peer-timeout=1m,settings.pod-rate=2000000"
 	for example, options := range map[string]string{"roce": "", "infiniband": everything, "no-hardware": "--set privileged=false,devicePlugin.enabled=false,paths.kubelet=/srv/kubelet"} {
 		c.run("helm lint --strict deploy/helm -f examples/%s.yaml %s", example, options)
 		Contains(t, c.run("helm install rdma deploy/helm -n kube-system -f examples/%s.yaml %s", example, options), "k8s.v1.cni.cncf.io/networks: default/")

@@ -49,7 +49,7 @@ func (c *cluster) write(name, content string) string {
 
 func (c *cluster) try(name, stdin string, args ...string) (string, error) {
 	cmd := exec.Command(tool(name), args...)
-	cmd.Env, cmd.Stdin, cmd.Dir = []string{"KUBECONFIG=" + c.dir + "/kubeconfig", "HOME=" + c.dir}, strings.NewReader(stdin), Root()
+	cmd.Env, cmd.Stdin, cmd.Dir = []string{"KUBECONFIG=" + c.dir + "/kubeconfig", "HOME=" + c.dir, "PATH=" + c.dir + "/bin"}, strings.NewReader(stdin), Root()
 	return testnet.Output(c.ns, cmd)
 }
 
@@ -80,7 +80,7 @@ func newCluster(t *testing.T) *cluster {
 		"clusters": [{"name": "c", "cluster": {"server": "https://%s:6443", "insecure-skip-tls-verify": true}}], "users": [{"name": "c", "user": {"token": %q}}]}`, hostIP, token))
 	OK(t, os.Chmod(c.dir+"/kubeconfig", 0o600))
 	c.start("etcd", "--data-dir %s/etcd --unsafe-no-fsync --log-level error", c.dir)
-	c.start("kube-apiserver", "--etcd-servers http://127.0.0.1:2379 --cert-dir %s --advertise-address %s --allow-privileged --service-cluster-ip-range 198.19.0.0/24 "+
+	c.start("kube-apiserver", "--etcd-servers http://127.0.0.1:2379 --cert-dir %s --advertise-address %s --allow-privileged --authorization-mode RBAC --service-cluster-ip-range 198.19.0.0/24 "+
 		"--token-auth-file %s --service-account-key-file %[4]s --service-account-signing-key-file %[4]s --service-account-issuer lab --kubelet-preferred-address-types InternalIP",
 		c.dir, hostIP, c.write("tokens", token+",admin,admin,system:masters\n"), key)
 	Eventually(t, "the API server is ready", func() bool { return Err(c.try("kubectl", "", "get", "namespace", "default")) == nil })

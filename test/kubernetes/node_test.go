@@ -163,7 +163,7 @@ func TestCluster(t *testing.T) {
 
 	step("helm install")
 	values := c.write("values.yaml", string(Must(os.ReadFile(Root()+"/examples/roce.yaml"))(t))+`
-  - {name: other, namespace: default, resourceName: rdma-cm-plugin.io/roce, config: {pkey: "0x8002", ipam: {type: host-local, subnet: 192.0.2.0/24, rangeStart: 192.0.2.100}}}
+  - {name: other, namespace: default, resourceName: rdma-cm-plugin.io/roce, config: {pkey: "0x8002", vlan: 101, ipam: {type: host-local, subnet: 192.0.2.0/24, rangeStart: 192.0.2.100}}}
   - {name: software, namespace: default, config: {bridge: rdma0, createBridge: true}}
   - name: storage
     namespace: default
@@ -215,9 +215,12 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 		return strings.Contains(out, "nothing listens on port 7174 in partition 0x8002")
 	})
 
+	step("kubectl rdma")
+	c.inspectWithKubectl(before[0])
+
 	step("helm upgrade")
 	old := c.run("kubectl -n kube-system get pods -o name")
-	c.run("helm upgrade rdma-cm-plugin deploy/helm -n kube-system -f %s --set settings.window=32,nri.enabled=true --wait --timeout 4m", values)
+	c.run("helm upgrade rdma-cm-plugin deploy/helm -n kube-system -f %s --set settings.window=32,injectEnv=true,settings.audit-log=- --wait --timeout 4m", values)
 	c.run("kubectl -n kube-system rollout status ds/rdma-cm-plugin")
 	Equal(t, "the agent is a new one", c.run("kubectl -n kube-system get pods -o name") != old, true)
 	Equal(t, "the connection", connected()[0].ID, before[0].ID)
@@ -225,7 +228,18 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 	packets := c.onNode(traffic)
 	Equal(t, "data still moves", c.onNode(traffic) != packets, true)
 	Equal(t, "rping's restarts", c.run("kubectl get pod rping-client -o jsonpath={.status.containerStatuses[0].restartCount}"), "0")
+
+	step("injected settings, and the audit log")
+	c.pod(1, "trainer", append(sleeper, "securityContext: {", "env: [{name: NCCL_IB_TC, value: '8'}]\n      securityContext: {")...)
+	environment := c.run("kubectl exec trainer -- busybox env")
+	Contains(t, environment, "NCCL_IB_HCA==", "NCCL_IB_GID_INDEX=", "NCCL_IB_TC=8\n", "UCX_IB_TRAFFIC_CLASS=104\n")
+	Equal(t, "the times that the library is named", strings.Count(environment, kube.PreloadPath), 1)
 	c.run("kubectl delete pods --all")
+	Eventually(t, "the connection's end is logged", func() bool {
+		return strings.Contains(c.run("kubectl -n kube-system logs ds/rdma-cm-plugin"), `"event":"closed","pod":"rping-`)
+	})
+	Contains(t, c.run("kubectl rdma why outsider"), "nothing listens on port 7174 in partition 0x8002", "its other end")
+	Contains(t, c.run("kubectl rdma describe %s rping-client", before[0].ID), "default/rping-client", "IDLE")
 
 	step("NRI, without a resource request")
 	c.pod(1, "injected", append(sleeper, "networks: rdma", "networks: software", "limits: {rdma-cm-plugin.io/roce: 1}", "")...)

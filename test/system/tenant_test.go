@@ -115,6 +115,15 @@ func TestForgedMessagesHaveNoEffect(t *testing.T) {
 	OK(t, errors.Join(near.Err(), far.Err(), near.Disconnect(Context(t))))
 }
 
+func TestRequestInPartitionZeroLeavesWhyReadable(t *testing.T) {
+	p := newPair(t)
+	s := newStranger(t, p)
+	req := s.req(1, "192.0.2.66")
+	req.PKey = 0x8000
+	s.send(t, req, nil)
+	Eventually(t, "why has it", func() bool { return strings.Contains(cli(t, p.b.Node, "why"), "came with P_Key 0x8000") })
+}
+
 func TestFloodOfREQsIsBounded(t *testing.T) {
 	p := newPair(t, "--max-backlog", "8")
 	OK(t, Must(p.cb.NewQueue().Create(Context(t), cm.Options{}))(t).Listen(Context(t), cm.Listening{ServiceID: 9}))

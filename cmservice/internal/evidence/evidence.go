@@ -87,8 +87,11 @@ func (f *File) Save(failures []nodeapi.Failure, connections []nodeapi.Descriptio
 	return nil
 }
 
-// Close lets searches find the file.
+// Close lets searches find the file, and starts its retention.
 func (f *File) Close() {
+	if f.exists {
+		_ = os.Chtimes(filepath.Join(f.store.dir, f.name), time.Time{}, time.Now()) // it may have been pruned
+	}
 	f.store.mu.Lock()
 	defer f.store.mu.Unlock()
 	delete(f.store.open, f.name)
