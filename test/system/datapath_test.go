@@ -18,17 +18,23 @@ func TestPingChecksFullSizeFrames(t *testing.T) {
 	ping := func(address string, flags ...string) (string, error) {
 		return p.a.Run(ctx, append([]string{"ping", address, "--port", "1"}, flags...)...)
 	}
-	// The switch takes each family's largest packet, and then not quite. Linux lets a header's length more through.
-	for address, size := range map[string]int{ipB: 1088, "2001:db8::2": 1108} {
-		Sh(t, p.cluster.Switch, "ip link set node-2 mtu %d", size)
-		Contains(t, Must(ping(address))(t), fmt.Sprintf("(path MTU 1024, an IP packet of %d bytes) gets through", size))
-		Sh(t, p.cluster.Switch, "ip link set node-2 mtu %d", size-20)
-		Fails(t, Err(ping(address)), "seq=1 connect", "got no answer, and small ones did", "raise the MTU")
+	dropAtPeer := func(match string) {
+		Sh(t, p.b.NS, "nft 'flush ruleset; add table inet f; add chain inet f in { type filter hook input priority 0; }; add rule inet f in %s drop'", match)
 	}
-	Must(ping(ipB, "--check-mtu=false"))(t)
-
-	Sh(t, p.b.NS, "nft 'add table inet f; add chain inet f in { type filter hook input priority 0; }; add rule inet f in udp dport != 4791 drop'")
+	// The probe is as large as RoCE's largest packet, to the byte.
+	for address, size := range map[string]int{ipB: 1088, "2001:db8::2": 1108} {
+		dropAtPeer(fmt.Sprint("meta length gt ", size))
+		Contains(t, Must(ping(address))(t), fmt.Sprintf("(path MTU 1024, an IP packet of %d bytes) gets through", size))
+		dropAtPeer(fmt.Sprint("meta length ge ", size))
+		Fails(t, Err(ping(address)), "got no answer")
+	}
+	dropAtPeer("udp dport != 4791")
 	Contains(t, Must(ping(ipB))(t), "was not checked: the peer sends no ICMP")
+
+	Lose(t, p.b.NS, 0)
+	Sh(t, p.cluster.Switch, "ip link set node-2 mtu 1000")
+	Fails(t, Err(ping(ipB)), "seq=1 connect", "got no answer, and small ones did", "raise the MTU")
+	Must(ping(ipB, "--check-mtu=false"))(t)
 }
 
 func TestMTURejectShowsBothMTUs(t *testing.T) {

@@ -15,9 +15,9 @@ tests:
         eval_time: 9m
         exp_alerts:
           - exp_labels: {severity: critical, job: kube-system/rdma-rdma-cm-plugin, instance: never}
-            exp_annotations: {summary: An agent does not answer. Its node's pods can make no new connections.}
+            exp_annotations: {summary: "An agent does not answer. Its node's pods can make no new connections."}
           - exp_labels: {severity: critical, job: own, instance: died}
-            exp_annotations: {summary: An agent does not answer. Its node's pods can make no new connections.}
+            exp_annotations: {summary: "An agent does not answer. Its node's pods can make no new connections."}
   - name: "RDMAConnectsFailing: failures that go on; not a burst while a job starts, nor denials"
     interval: 1m
     input_series:
@@ -30,7 +30,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1, namespace: team, pod: steady}
-            exp_annotations: {summary: A pod's connections keep failing. Run kubectl rdma why.}
+            exp_annotations: {summary: "A pod's connections keep failing. Run kubectl rdma why."}
   - name: "RDMADenials: one denial, for a while"
     interval: 1m
     input_series:
@@ -42,7 +42,7 @@ tests:
         eval_time: 3m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1, namespace: team, pod: once}
-            exp_annotations: {summary: The policy has denied a connection. kubectl rdma why names the rule.}
+            exp_annotations: {summary: "The policy has denied a connection. kubectl rdma why names the rule."}
       - {alertname: RDMADenials, eval_time: 20m, exp_alerts: []}
   - name: "RDMATransportErrors: steady loss, also on a shared device; not a little, nor a slow receiver"
     interval: 1m
@@ -57,9 +57,9 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1, namespace: team, pod: lossy}
-            exp_annotations: {summary: An RDMA device keeps losing packets. Run kubectl rdma top --sort errors.}
+            exp_annotations: {summary: "An RDMA device keeps losing packets. Run kubectl rdma top --sort errors."}
           - exp_labels: {severity: warning, device: mlx5_0}
-            exp_annotations: {summary: An RDMA device keeps losing packets. Run kubectl rdma top --sort errors.}
+            exp_annotations: {summary: "An RDMA device keeps losing packets. Run kubectl rdma top --sort errors."}
   - name: "RDMARetriesExceeded: one failed QP, for a while"
     interval: 1m
     input_series:
@@ -71,9 +71,9 @@ tests:
         eval_time: 3m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1, namespace: team, pod: failed, type: retries_exceeded}
-            exp_annotations: {summary: A QP has run out of retries and failed. Run kubectl rdma why.}
+            exp_annotations: {summary: "A QP has run out of retries and failed. Run kubectl rdma why."}
           - exp_labels: {severity: warning, device: mlx5_0, type: retries_exceeded}
-            exp_annotations: {summary: A QP has run out of retries and failed. Run kubectl rdma why.}
+            exp_annotations: {summary: "A QP has run out of retries and failed. Run kubectl rdma why."}
       - {alertname: RDMARetriesExceeded, eval_time: 20m, exp_alerts: []}
   - name: "RDMAAuditLogIncomplete: lines lost lately"
     interval: 1m
@@ -84,7 +84,7 @@ tests:
         eval_time: 3m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1}
-            exp_annotations: {summary: The audit log has lost lines. Run doctor.}
+            exp_annotations: {summary: "The audit log has lost lines. Run doctor."}
       - {alertname: RDMAAuditLogIncomplete, eval_time: 20m, exp_alerts: []}
   - name: "RDMAJournalFailing: on one node of two"
     interval: 1m
@@ -96,7 +96,7 @@ tests:
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: critical, node: n1}
-            exp_annotations: {summary: The agent cannot write its journal. Free disk space before it restarts.}
+            exp_annotations: {summary: "The agent cannot write its journal. Free disk space before it restarts."}
   - name: "RDMAPolicyNotLoaded: on one node of two"
     interval: 1m
     input_series:
@@ -107,7 +107,7 @@ tests:
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1}
-            exp_annotations: {summary: The policy does not parse, and the old one is in force. Run doctor.}
+            exp_annotations: {summary: "The policy does not parse, and the old one is in force. Run doctor."}
   - name: "RDMALinkDown: on one node of two"
     interval: 1m
     input_series:
@@ -118,7 +118,7 @@ tests:
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1}
-            exp_annotations: {summary: A pod's RDMA interface is down or gone. Run doctor.}
+            exp_annotations: {summary: "A pod's RDMA interface is down or gone. Run doctor."}
   - name: "RDMAAgentsOnly: on one node of two"
     interval: 1m
     input_series:
@@ -129,7 +129,7 @@ tests:
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1}
-            exp_annotations: {summary: Pods cannot reach peers that have no agent. Run doctor.}
+            exp_annotations: {summary: "Pods cannot reach peers that have no agent. Run doctor."}
   - name: "RDMADeviceMissing: on one node of two"
     interval: 1m
     input_series:
@@ -140,7 +140,7 @@ tests:
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1}
-            exp_annotations: {summary: A pod has a VF without an RDMA device. Run doctor.}
+            exp_annotations: {summary: "A pod has a VF without an RDMA device. Run doctor."}
   - name: "RDMAEndpointsNearLimit: as the node fills"
     interval: 1m
     input_series:
@@ -152,7 +152,7 @@ tests:
         eval_time: 16m
         exp_alerts:
           - exp_labels: {severity: warning, node: n1}
-            exp_annotations: {summary: The node is near max-endpoints.}
+            exp_annotations: {summary: "The node is near max-endpoints."}
   - name: "RDMAManyRetries: on one pod of two"
     interval: 1m
     input_series:
@@ -163,4 +163,4 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning, pod: many}
-            exp_annotations: {summary: A pod's CM messages are being lost. Run why.}
+            exp_annotations: {summary: "A pod's CM messages are being lost. Run why."}
