@@ -59,7 +59,7 @@ func (p Path) PacketSize() int {
 	return ipv6 + udp + headers + p.MTU.Bytes()
 }
 
-// Check tests the way there. The answers are small, so they do not test the way back.
+// Check tests the way there. An answer is cut short, so it does not test the way back.
 func Check(ctx context.Context, p Path) (Verdict, error) {
 	large, err := p.open(ctx)
 	if err != nil {
