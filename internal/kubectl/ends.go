@@ -82,35 +82,15 @@ func (s *session) complete(ctx context.Context, failures []failure) {
 		peers = append(peers, peerOfFailure(&failures[i].Failure))
 	}
 	names := s.findPeers(ctx, peers)
-	wanted := map[string]map[string]bool{}
+	var lacking []*failure
 	for i := range failures {
 		f := &failures[i]
 		f.PeerPod = names.name(peers[i])
-		if f.Local == "" || known.otherEndOf(&f.Failure) != nil {
-			continue
-		}
-		holders, _ := names.find(peers[i])
-		for _, h := range holders {
-			if wanted[h.node] == nil {
-				wanted[h.node] = map[string]bool{}
-			}
-			wanted[h.node][h.pod.String()] = true
+		if f.Local != "" && known.otherEndOf(&f.Failure) == nil {
+			lacking = append(lacking, f)
 		}
 	}
-	var targets []*target
-	for _, agent := range s.plan.agents {
-		if only := wanted[agent.node]; only != nil {
-			targets = append(targets, narrowed(agent, "", only))
-		}
-	}
-	for _, r := range ask(ctx, &s.asker, targets, question[[]nodeapi.Failure]{what: "the other ends", args: []string{"why"}}) {
-		if r.err != nil {
-			s.note("the other ends on %s are missing: %v", r.target.node, r.err)
-		}
-		for i := range r.answer {
-			known.add(r.target.node, &r.answer[i])
-		}
-	}
+	s.askOtherEnds(ctx, s.agentsOfPeers(lacking, names), known)
 	for i := range failures {
 		f := &failures[i]
 		f.OtherEnd = known.otherEndOf(&f.Failure)
@@ -118,6 +98,52 @@ func (s *session) complete(ctx context.Context, failures []failure) {
 		if f.OtherEnd != nil {
 			f.PeerPod = f.OtherEnd.String()
 		}
+	}
+}
+
+// agentsOfPeers are those that may know the other ends. If a peer's address is no pod's now, any agent may remember it.
+func (s *session) agentsOfPeers(failures []*failure, names *directory) (targets []*target) {
+	podsOn, ownAddresses, anyGone := map[string]map[string]bool{}, map[netip.Addr]bool{}, false
+	for _, f := range failures {
+		ownAddresses[nodeapi.AddressIn(f.Local)] = true
+		holders, _ := names.find(peerOfFailure(&f.Failure))
+		anyGone = anyGone || len(holders) == 0
+		for _, h := range holders {
+			if podsOn[h.node] == nil {
+				podsOn[h.node] = map[string]bool{}
+			}
+			podsOn[h.node][h.pod.String()] = true
+		}
+	}
+	for _, agent := range s.plan.agents {
+		switch {
+		case s.silent[agent.node] || !s.namePeers:
+		case anyGone:
+			t := narrowed(agent, "", nil)
+			if len(ownAddresses) == 1 {
+				t.filter = []string{"--peer=" + nodeapi.AddressIn(failures[0].Local).String()}
+			}
+			targets = append(targets, t)
+		case podsOn[agent.node] != nil:
+			targets = append(targets, narrowed(agent, "", podsOn[agent.node]))
+		}
+	}
+	return targets
+}
+
+func (s *session) askOtherEnds(ctx context.Context, agents []*target, known ends) {
+	var silent []string
+	for _, r := range ask(ctx, &s.asker, agents, question[[]nodeapi.Failure]{what: "the other ends", args: []string{"why"}}) {
+		if r.err != nil {
+			silent = append(silent, r.target.node)
+			s.silent[r.target.node] = true
+		}
+		for i := range r.answer {
+			known.add(r.target.node, &r.answer[i])
+		}
+	}
+	if len(silent) > 0 {
+		s.note("some other ends may be missing: %d nodes did not answer, such as %s", len(silent), silent[0])
 	}
 }
 

@@ -41,7 +41,7 @@ func (o *options) addFlags(f *pflag.FlagSet) {
 	f.StringVarP(&o.labels, "selector", "l", "", "only pods with these labels, such as job-name=train")
 	f.StringVar(&o.node, "node", "", "only the pods on this node")
 	f.StringVarP(&o.output, "output", "o", "table", "table or json")
-	f.BoolVar(&o.namePeers, "name-peers", true, "ask other nodes which pods the peers are")
+	f.BoolVar(&o.namePeers, "name-peers", true, "ask other nodes which pods the peers are, and for their side of a failure")
 	f.IntVar(&o.parallel, "parallel", 32, fmt.Sprintf("how many nodes to ask at once, 1 to %d", maxParallel))
 	f.DurationVar(&o.timeout, "timeout", 15*time.Second, "how long to wait for each node")
 	f.StringVar(&o.agentNamespace, "agent-namespace", "", "where the chart is installed (default: look in every namespace)")
@@ -71,7 +71,7 @@ type session struct {
 	namePeers bool
 	format    string
 	out       io.Writer
-	// silent has the nodes that did not answer the main question.
+	// silent has the nodes that have failed to answer, and are not asked again.
 	silent map[string]bool
 }
 

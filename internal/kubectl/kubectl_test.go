@@ -198,6 +198,8 @@ func TestBothEndsTogether(t *testing.T) {
 	Contains(t, with(another, theirs).must("why a"), ours.Reason, both, "team/b")
 	Contains(t, with(another, theirs).must("describe 2a"), ours.Reason, both, "node-1")
 	Equal(t, "the lines when both ends are selected", strings.Count(with(theirs).must("why"), "\n"), 3)
+	peerGone := threeNodes(t, map[string]any{"node-1 why": []nodeapi.Failure{ours}, "node-2 why": []nodeapi.Failure{theirs}, "node-2 pods": []int{}, "node-3 pods": []int{}})
+	Contains(t, peerGone.must("why a"), both, "team/b")
 	Contains(t, with(repeated).must("why a"), "probably its other end")
 	Equal(t, "an other end that does not fit shows", strings.Contains(with(another, earlier).must("why a"), "other end"), false)
 }

@@ -147,6 +147,9 @@ func (s *session) findPeers(ctx context.Context, peers []peer) *directory {
 	}
 	replies := ask(ctx, &s.asker, far, q)
 	silent := slices.DeleteFunc(replies, func(r reply[[]nodeapi.Pod]) bool { return r.err == nil })
+	for _, r := range silent {
+		s.silent[r.target.node] = true
+	}
 	if len(open) > 0 && len(silent) > 0 {
 		s.note("some peers may lack their names: %d other nodes did not answer, such as %s", len(silent), silent[0].target.node)
 	}

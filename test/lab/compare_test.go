@@ -3,17 +3,22 @@
 package lab
 
 import (
+	"context"
 	"flag"
 	"fmt"
+	"net/url"
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client/verbs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
@@ -196,6 +201,54 @@ func TestCompareDeadNeighbours(t *testing.T) {
 		OK(t, other.Close())
 		Eventually(t, "a DREQ waits for ARP", func() bool { return strings.Contains(Sh(t, pod.ns, "ip neigh"), "INCOMPLETE") })
 		return slowestDial()
+	}})
+}
+
+// The inspection is what a watched node has at once: why --watch, top, and a scrape each second.
+func TestCompareInspection(t *testing.T) {
+	needCompare(t)
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	linked(t, a, b)
+	meet(t, a, b)
+	const qps = 256
+	command := fmt.Sprintf("ib_write_bw -F -d %%s -x %%s -s 64 -t 1 -Q 1 -q %d --run_infinitely ", qps)
+	programs := []*Process{b.serveVerbs(t, command), a.startVerbs(t, command+b.ip)}
+	Eventually(t, "the QPs are ready", func() bool { return len(Get[[]nodeapi.QP](t, a.pod.Node, "qps", "state=rts")) == qps })
+	// Soft-RoCE's data path would take both processors.
+	for _, p := range programs {
+		OK(t, p.Cmd.Process.Signal(syscall.SIGSTOP))
+	}
+	Serve(t, Client(t, b.pod), ":1")
+	dialer := &client.Dialer{Client: Client(t, a.pod)}
+	meanDial := func() float64 {
+		const dials = 100
+		var total time.Duration
+		for range dials {
+			time.Sleep(30 * time.Millisecond)
+			began := time.Now()
+			conn := Must(dialer.Dial(Context(t), b.ip+":1"))(t)
+			total += time.Since(began)
+			OK(t, conn.Disconnect(Context(t)))
+		}
+		return total.Seconds() * 1000 / dials
+	}
+	meanDial()
+	Compare(t, "the mean of 100 dials", "ms", 7, Side{Name: "alone", Run: meanDial}, Side{Name: "beside inspection", Run: func() float64 {
+		ctx, stop := context.WithCancel(t.Context())
+		var asking sync.WaitGroup
+		defer asking.Wait()
+		defer stop()
+		agent := a.pod.Node.Agent
+		asking.Go(func() {
+			_ = nodeapi.Each(ctx, agent, "why", url.Values{"watch": {"true"}}, nil, func(*nodeapi.Failure) error { return nil }) // it ends with ctx
+		})
+		asking.Go(func() {
+			for Err(nodeapi.Get[[]nodeapi.Rate](ctx, agent, "top", nil)) == nil {
+				HTTPGet(t, a.pod.Node, "/metrics")
+			}
+		})
+		return meanDial()
 	}})
 }
 
