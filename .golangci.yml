@@ -17,7 +17,8 @@ linters:
         - name: exported
           arguments: [disableStutteringCheck]
         - name: package-comments
-        - name: var-naming
+        # QPs are queue pairs, and not queries a second.
+        - {name: var-naming, arguments: [[QPS], []]}
         - name: context-as-argument
         - name: unused-parameter
     # Imports point one way; docs/architecture.md has the picture.

@@ -116,7 +116,10 @@ type Traffic struct {
 }
 
 // These bound the time between top's two samples. The least is twice the age that a reading may have.
-const LeastInterval, MostInterval = 500 * time.Millisecond, time.Minute
+const (
+	LeastInterval = 500 * time.Millisecond
+	MostInterval  = time.Minute
+)
 
 // Rate is one line of top: a pod, or with no pod, a shared device. Each figure is for one second.
 type Rate struct {
