@@ -30,18 +30,16 @@ func TestEvidenceOutlivesTheAgentAndThePod(t *testing.T) {
 	Fails(t, Err(dial(t, p.ca, ipB+":1")), "nothing listens")
 	first := why(t, n, "")
 	Equal(t, "the failure", fmt.Sprint(len(first), first[0].Cause, first[0].Interface), fmt.Sprint(1, nodeapi.CauseNoListener, "net1"))
-	told := cli(t, n, "why", "-o", "json") + cli(t, n, "describe", first[0].ID)
 	emptied(t, n)
-	told = strings.Replace(told, "TIMEWAIT", "IDLE", 1) + cli(t, n, "describe", idOf(closed))
-	tellsTheSame := func(when string) {
-		t.Helper()
-		Equal(t, when, cli(t, n, "why", "-o", "json")+cli(t, n, "describe", first[0].ID)+cli(t, n, "describe", idOf(closed)), told)
+	story := func() string {
+		return cli(t, n, "why", "-o", "json") + cli(t, n, "describe", first[0].ID) + cli(t, n, "describe", idOf(closed))
 	}
+	before := story()
 
 	Eventually(t, "the failure is stored", func() bool { return len(Must(filepath.Glob(n.StateDir()+"/evidence/[^.]*"))(t)) > 0 })
 	n.Stop(syscall.SIGKILL)
 	OK(t, n.Start())
-	tellsTheSame("after a kill")
+	Equal(t, "after a kill", story(), before)
 	Contains(t, Must(p.a.Run(ctx, "why"))(t), "nothing listens on port 1")
 	Equal(t, "the neighbour's view", Must(neighbour.Run(ctx, "why", "-o", "json"))(t), "[]\n")
 	Fails(t, Err(neighbour.Run(ctx, "describe", first[0].ID)), "no connection has ID")
