@@ -141,10 +141,8 @@ func (m *Manager) end(e *endpoint, outcome Outcome, refusal *mad.MAD) *Snapshot 
 	case refusal.Attr() == mad.AttrREJ:
 		var rej mad.REJ
 		rej.Decode(refusal)
-		s.Reason, s.Denied = rej.Reason, string(rej.Info[:min(rej.InfoLength, mad.InfoSize)]) == DeniedInfo
-		if offered := mad.MTU(rej.Info[0] >> 4); rej.Reason == mad.RejectInvalidMTU && rej.InfoLength > 0 && offered.Valid() {
-			s.MaxMTU = offered
-		}
+		r := cm.Rejection{Reason: rej.Reason, Info: rej.Info[:min(rej.InfoLength, mad.InfoSize)]}
+		s.Reason, s.Denied, s.MaxMTU = r.Reason, string(r.Info) == DeniedInfo, r.MaxMTU()
 	default:
 		var rep mad.SIDRRep
 		rep.Decode(refusal)

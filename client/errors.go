@@ -29,8 +29,8 @@ func (e *RejectError) Error() string {
 	if e.Reason == mad.RejectInvalidServiceID {
 		return msg + fmt.Sprintf(": nothing listens on %v in partition %v", e.service, e.pkey)
 	}
-	if e.Reason == mad.RejectInvalidMTU && len(e.Info) > 0 && mad.MTU(e.Info[0]>>4).Valid() {
-		return msg + fmt.Sprintf(": the path MTU here is %d, and the peer takes at most %d", e.mtu.Bytes(), mad.MTU(e.Info[0]>>4).Bytes())
+	if most := e.MaxMTU(); most != 0 {
+		return msg + fmt.Sprintf(": the path MTU here is %d, and the peer takes at most %d", e.mtu.Bytes(), most.Bytes())
 	}
 	for _, data := range [][]byte{e.Info, e.PrivateData} {
 		data = bytes.TrimRight(data, "\x00")

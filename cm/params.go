@@ -133,3 +133,14 @@ func PathFromRecord(r *mad.PathRecord) Path {
 	return Path{LocalGID: r.SGID, RemoteGID: r.DGID, LocalLID: r.SLID, RemoteLID: r.DLID, PKey: r.PKey, MTU: r.MTU,
 		Rate: r.Rate, SL: r.SL, FlowLabel: r.FlowLabel, TrafficClass: r.TrafficClass, HopLimit: r.HopLimit, PacketLife: r.PacketLife}
 }
+
+// MaxMTU is the largest path MTU that the rejecting side takes. It is zero unless that was the reason, and the side has said.
+func (r Rejection) MaxMTU() mad.MTU {
+	if r.Reason != mad.RejectInvalidMTU || len(r.Info) == 0 {
+		return 0
+	}
+	if offered := mad.MTU(r.Info[0] >> 4); offered.Valid() {
+		return offered
+	}
+	return 0
+}

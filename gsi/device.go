@@ -18,16 +18,11 @@ var errRenamed = errors.New("the RDMA device keeps changing its name")
 // followDevice describes the link's RDMA port. Sysfs knows it only by name, so
 // what is read there counts only if the name is still the same afterwards.
 func (l *Link) followDevice(ns *netns.NS, nic *netdev, known *Link) error {
-	// In exclusive mode the device shows only in the pod's own sysfs.
-	view := sysfs.Host
-	if exclusive, _ := netns.ExclusiveRDMA(); exclusive {
-		root, err := ns.Sysfs()
-		if err != nil {
-			return fmt.Errorf("mounting the pod's sysfs: %w", err)
-		}
-		defer root.Close()
-		view = sysfs.At(root)
+	view, release, err := sysfs.WithRDMAOf(ns)
+	if err != nil {
+		return err
 	}
+	defer release()
 	blank := *l
 	return ns.Do(func() error {
 		for range 3 {

@@ -135,13 +135,7 @@ func (kernel) busAddress(link netlink.Link) sysfs.PCI {
 
 func (kernel) exclusive() (bool, error) { return netns.ExclusiveRDMA() }
 
-func (kernel) sysfsOf(ns *netns.NS) (sysfs.FS, func(), error) {
-	root, err := ns.Sysfs()
-	if err != nil {
-		return "", nil, fmt.Errorf("mounting the pod's sysfs: %w", err)
-	}
-	return sysfs.At(root), func() { _ = root.Close() }, nil
-}
+func (kernel) sysfsOf(ns *netns.NS) (sysfs.FS, func(), error) { return sysfs.Of(ns) }
 
 func (kernel) rdmaByName(name string) (rdmadev.Device, error)          { return rdmadev.ByName(name) }
 func (kernel) rdmaByIndex(index rdmadev.Index) (rdmadev.Device, error) { return rdmadev.ByIndex(index) }

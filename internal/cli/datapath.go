@@ -21,7 +21,7 @@ func qpsCommand() *cobra.Command {
 	cmd := inspect("qps", "List queue pairs, with or without a CM", cobra.NoArgs, []string{"pkey", "state", "peer"}, func(ctx context.Context, in *inspection, _ []string) error {
 		return list(ctx, in, http.MethodGet, "qps", view.QPHeader, oneRow(view.QPRow))
 	})
-	cmd.Flags().Lookup("state").Usage = "only this state, such as RTS or ERR"
+	cmd.Flags().Lookup("state").Usage = view.QPStateHelp
 	cmd.Flags().Lookup("peer").Usage += "; that is known only where a CM has connected the QP"
 	return cmd
 }

@@ -70,9 +70,9 @@ func inspect(use, short string, args cobra.PositionalArgs, filters []string, run
 	f.StringVar(&in.socket, "socket", "", "the node socket's `path` (default: the pod's own socket, or "+nodeapi.DefaultSocket+")")
 	f.StringVarP(&in.output, "output", "o", "table", "table or json")
 	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{"table", "json"}, cobra.ShellCompDirectiveNoFileComp))
-	help := map[string]string{"pod": "only this pod", "namespace": "only this Kubernetes namespace", "pkey": "only this partition, such as 0x8001",
-		"state": "only this state, such as ESTABLISHED", "peer": "only this peer: an address, a GID or a CIDR",
-		"since": "only what is newer than an age such as 10m, or a time such as 2026-01-31T08:00:00Z"}
+	help := map[string]string{"pod": "only this pod", "namespace": "only this Kubernetes namespace", "pkey": view.PKeyHelp,
+		"state": view.ConnStateHelp, "peer": view.PeerHelp,
+		"since": view.SinceHelp}
 	for _, name := range append([]string{"pod", "namespace"}, filters...) {
 		in.filters[name] = f.StringP(name, map[string]string{"namespace": "n"}[name], "", help[name])
 	}
@@ -103,13 +103,7 @@ func show[T any](ctx context.Context, in *inspection, out io.Writer, all []T, he
 	if len(all) == 0 {
 		in.noteIfNoPod(ctx)
 	}
-	t := view.NewTable(out, header...)
-	for i := range all {
-		for _, row := range rows(&all[i]) {
-			t.Add(row...)
-		}
-	}
-	return t.Flush()
+	return view.PrintTable(out, header, all, rows)
 }
 
 // list shows a route's whole answer.

@@ -12,11 +12,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-
 	"github.com/spf13/cobra"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/frame"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"

@@ -24,7 +24,7 @@ type otherEnd struct {
 	Inferred bool `json:"inferred,omitempty"`
 }
 
-func peerOfFailure(f *nodeapi.Failure) peer {
+func peerOfFailure(f *failure) peer {
 	return peer{nodeapi.AddressIn(f.Peer), f.PKey, f.Identity, f.Interface}
 }
 
@@ -76,16 +76,13 @@ func (e ends) otherEndOf(f *nodeapi.Failure) *otherEnd {
 // complete names each failure's peer, and asks that pod's agent for its side of the story.
 func (s *session) complete(ctx context.Context, failures []failure) {
 	known := ends{}
-	var peers []peer
 	for i := range failures {
 		known.add(failures[i].Node, &failures[i].Failure)
-		peers = append(peers, peerOfFailure(&failures[i].Failure))
 	}
-	names := s.findPeers(ctx, peers)
+	names := namePeers(ctx, s, failures, peerOfFailure, func(f *failure, name string) { f.PeerPod = name })
 	var lacking []*failure
 	for i := range failures {
 		f := &failures[i]
-		f.PeerPod = names.name(peers[i])
 		if f.Local != "" && known.otherEndOf(&f.Failure) == nil {
 			lacking = append(lacking, f)
 		}
@@ -106,7 +103,7 @@ func (s *session) agentsOfPeers(failures []*failure, names *directory) (targets 
 	podsOn, ownAddresses, anyGone := map[string]map[string]bool{}, map[netip.Addr]bool{}, false
 	for _, f := range failures {
 		ownAddresses[nodeapi.AddressIn(f.Local)] = true
-		holders, _ := names.find(peerOfFailure(&f.Failure))
+		holders, _ := names.find(peerOfFailure(f))
 		anyGone = anyGone || len(holders) == 0
 		for _, h := range holders {
 			if podsOn[h.node] == nil {

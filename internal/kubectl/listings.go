@@ -15,8 +15,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/view"
 )
 
-const pkeyHelp, peerHelp = "only this partition, such as 0x8001", "only this peer: an address, a GID or a CIDR"
-
 // with adds cells to a row of package view's.
 func with(row view.Row, more ...string) view.Row { return slices.Concat(row, more) }
 
@@ -38,7 +36,7 @@ func (o *options) podsCommand() *cobra.Command {
 			return rows
 		})
 	}
-	return o.build(command{use: "pods [POD...]", short: "List pods and their RDMA interfaces", filters: map[string]string{"pkey": pkeyHelp}, run: run})
+	return o.build(command{use: "pods [POD...]", short: "List pods and their RDMA interfaces", filters: map[string]string{"pkey": view.PKeyHelp}, run: run})
 }
 
 type conn struct {
@@ -47,32 +45,25 @@ type conn struct {
 	PeerPod string `json:"peerPod,omitempty"`
 }
 
-func peerOfConn(c *nodeapi.Conn) peer {
+func peerOfConn(c *conn) peer {
 	return peer{nodeapi.AddressIn(c.Remote), c.PKey, c.Identity, c.Interface}
 }
 
 func (o *options) connsCommand() *cobra.Command {
 	run := func(ctx context.Context, s *session, filters []string) error {
-		var peers []peer
 		all, err := gather(ctx, s, append([]string{"conns"}, filters...), func(t *target, c *nodeapi.Conn) (conn, bool) {
 			return conn{Node: t.node, Conn: *c}, t.wants(c.Identity)
 		})
 		if err != nil {
 			return err
 		}
-		for i := range all.Items {
-			peers = append(peers, peerOfConn(&all.Items[i].Conn))
-		}
-		names := s.findPeers(ctx, peers)
-		for i := range all.Items {
-			all.Items[i].PeerPod = names.name(peers[i])
-		}
+		namePeers(ctx, s, all.Items, peerOfConn, func(c *conn, name string) { c.PeerPod = name })
 		return all.print(s, with(view.ConnHeader, "PEER-POD", "NODE"), func(c *conn) []view.Row {
 			return []view.Row{with(view.ConnRow(&c.Conn), c.PeerPod, c.Node)}
 		})
 	}
 	return o.build(command{use: "conns [POD...]", short: "List the connections that a CM has made", run: run,
-		filters: map[string]string{"pkey": pkeyHelp, "peer": peerHelp, "state": "only this state, such as ESTABLISHED"}})
+		filters: map[string]string{"pkey": view.PKeyHelp, "peer": view.PeerHelp, "state": view.ConnStateHelp}})
 }
 
 type qp struct {
@@ -80,6 +71,8 @@ type qp struct {
 	nodeapi.QP
 	PeerPod string `json:"peerPod,omitempty"`
 }
+
+func peerOfQP(q *qp) peer { return peer{nodeapi.AddressIn(q.Remote), q.PKey, q.Identity, q.Interface} }
 
 func (o *options) qpsCommand() *cobra.Command {
 	run := func(ctx context.Context, s *session, filters []string) error {
@@ -89,20 +82,13 @@ func (o *options) qpsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		var peers []peer
-		for _, q := range all.Items {
-			peers = append(peers, peer{nodeapi.AddressIn(q.Remote), q.PKey, q.Identity, q.Interface})
-		}
-		names := s.findPeers(ctx, peers)
-		for i := range all.Items {
-			all.Items[i].PeerPod = names.name(peers[i])
-		}
+		namePeers(ctx, s, all.Items, peerOfQP, func(q *qp, name string) { q.PeerPod = name })
 		return all.print(s, with(view.QPHeader, "PEER-POD", "NODE"), func(q *qp) []view.Row {
 			return []view.Row{with(view.QPRow(&q.QP), q.PeerPod, q.Node)}
 		})
 	}
 	return o.build(command{use: "qps [POD...]", short: "List queue pairs, with or without a CM", run: run,
-		filters: map[string]string{"pkey": pkeyHelp, "peer": peerHelp, "state": "only this state, such as RTS or ERR"}})
+		filters: map[string]string{"pkey": view.PKeyHelp, "peer": view.PeerHelp, "state": view.QPStateHelp}})
 }
 
 // failureRows has a second for the other end.
@@ -137,7 +123,7 @@ func (o *options) whyCommand() *cobra.Command {
 		return all.print(s, view.Row{"TIME", "NODE", "POD", "PEER", "PEER-POD", "ID", "WHY"}, failureRows)
 	}
 	return o.build(command{use: "why [POD...]", short: "Explain the last failures from both ends, also of pods that are gone", withGone: true, run: run,
-		filters: map[string]string{"pkey": pkeyHelp, "peer": peerHelp, "since": "only what is newer than an age such as 10m, or a time such as 2026-01-31T08:00:00Z"}})
+		filters: map[string]string{"pkey": view.PKeyHelp, "peer": view.PeerHelp, "since": view.SinceHelp}})
 }
 
 type finding struct {
@@ -223,7 +209,7 @@ func (o *options) topCommand() *cobra.Command {
 		})
 		return cmp.Or(err, incomplete)
 	}
-	cmd := o.build(command{use: "top [POD...]", short: "Show pods by throughput, errors and new connections, live", filters: map[string]string{"pkey": pkeyHelp}, run: run})
+	cmd := o.build(command{use: "top [POD...]", short: "Show pods by throughput, errors and new connections, live", filters: map[string]string{"pkey": view.PKeyHelp}, run: run})
 	top.AddFlags(cmd.Flags())
 	return cmd
 }

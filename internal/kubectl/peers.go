@@ -112,6 +112,19 @@ func (p *plan) splitAgents() (near, far []*target) {
 	return near, far
 }
 
+// namePeers gives each item its peer's name.
+func namePeers[T any](ctx context.Context, s *session, items []T, peerOf func(*T) peer, setName func(*T, string)) *directory {
+	peers := make([]peer, len(items))
+	for i := range items {
+		peers[i] = peerOf(&items[i])
+	}
+	names := s.findPeers(ctx, peers)
+	for i := range items {
+		setName(&items[i], names.name(peers[i]))
+	}
+	return names
+}
+
 // findPeers asks for the pods of node after node, until it is sure of every peer.
 func (s *session) findPeers(ctx context.Context, peers []peer) *directory {
 	d := newDirectory()

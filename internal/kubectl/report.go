@@ -94,13 +94,7 @@ func (r *report[T]) write(out io.Writer, format string, header view.Row, rows fu
 	if format == "json" {
 		return view.PrintJSON(out, r)
 	}
-	t := view.NewTable(out, header...)
-	for i := range r.Items {
-		for _, row := range rows(&r.Items[i]) {
-			t.Add(row...)
-		}
-	}
-	return t.Flush()
+	return view.PrintTable(out, header, r.Items, rows)
 }
 
 // print fails after printing, if a part is missing.

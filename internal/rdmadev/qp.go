@@ -1,10 +1,8 @@
 package rdmadev
 
 import (
-	"encoding/binary"
 	"fmt"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -44,41 +42,6 @@ type QP struct {
 	HasDomain bool
 }
 
-// attributes are those of one level of a message, by type.
-type attributes map[uint16][]byte
-
-// eachAttribute stops at the first that does not fit.
-func eachAttribute(b []byte, visit func(kind uint16, value []byte)) {
-	for len(b) >= unix.SizeofNlAttr {
-		length := int(binary.NativeEndian.Uint16(b))
-		if length < unix.SizeofNlAttr || length > len(b) {
-			return
-		}
-		visit(binary.NativeEndian.Uint16(b[2:])&nl.NLA_TYPE_MASK, b[unix.SizeofNlAttr:length])
-		padded := (length + unix.NLA_ALIGNTO - 1) &^ (unix.NLA_ALIGNTO - 1)
-		b = b[min(padded, len(b)):]
-	}
-}
-
-func parseAttributes(b []byte) attributes {
-	a := attributes{}
-	eachAttribute(b, func(kind uint16, value []byte) { a[kind] = value })
-	return a
-}
-
-func (a attributes) has(kind uint16) bool { return a[kind] != nil }
-
-// number is zero for an attribute that is absent, or has neither 8 nor 32 bits.
-func (a attributes) number(kind uint16) uint32 {
-	switch value := a[kind]; len(value) {
-	case 1:
-		return uint32(value[0])
-	case 4:
-		return binary.NativeEndian.Uint32(value)
-	}
-	return 0
-}
-
 // eachResource visits the entries of a reply's table, but for the kernel's own.
 func eachResource(reply []byte, table uint16, visit func(attributes)) {
 	eachAttribute(parseAttributes(reply)[table], func(_ uint16, value []byte) {
@@ -94,16 +57,10 @@ func parseQP(a attributes) QP {
 		Domain: Domain(a.number(attrDomain)), HasDomain: a.has(attrDomain)}
 }
 
-func newRequest(command, flags int, index Index) *nl.NetlinkRequest {
-	request := nl.NewNetlinkRequest(nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT|command, flags)
-	request.AddData(indexAttr(index))
-	return request
-}
-
 // dump fails for a table of more than MaxQPs entries.
 func dump(index Index, command int, table uint16, visit func(attributes)) error {
 	count := 0
-	err := newRequest(command, unix.NLM_F_DUMP, index).ExecuteIter(unix.NETLINK_RDMA, 0, func(reply []byte) bool {
+	err := newRequest(command, unix.NLM_F_DUMP, indexAttr(index)).ExecuteIter(unix.NETLINK_RDMA, 0, func(reply []byte) bool {
 		eachResource(reply, table, func(entry attributes) {
 			count++
 			visit(entry)
@@ -133,8 +90,6 @@ func DomainMakers(index Index) (map[Domain]Thread, error) {
 
 // HasInterfaceHere reports whether the interface that a RoCE port is built on is in the caller's namespace.
 func HasInterfaceHere(index Index, port uint8) (bool, error) {
-	request := newRequest(getPort, 0, index)
-	request.AddData(nl.NewRtAttr(attrPortIndex, nl.Uint32Attr(uint32(port))))
-	replies, err := request.Execute(unix.NETLINK_RDMA, 0)
+	replies, err := newRequest(getPort, 0, indexAttr(index), portAttr(port)).Execute(unix.NETLINK_RDMA, 0)
 	return len(replies) > 0 && parseAttributes(replies[0]).has(attrInterfaceIndex), err
 }

@@ -65,7 +65,7 @@ func VerbsNode(index Index) (string, error) { return charDevice("uverbs", indexA
 
 // UmadNode is the name of a port's MAD file under /dev/infiniband.
 func UmadNode(index Index, port uint8) (string, error) {
-	return charDevice("umad", indexAttr(index), nl.NewRtAttr(attrPortIndex, nl.Uint32Attr(uint32(port))))
+	return charDevice("umad", indexAttr(index), portAttr(port))
 }
 
 // LoadKernelCM has the kernel load rdma_ucm if it can, as librdmacm does.
@@ -74,27 +74,17 @@ func LoadKernelCM() error {
 	return err
 }
 
-func indexAttr(index Index) *nl.RtAttr {
-	return nl.NewRtAttr(nl.RDMA_NLDEV_ATTR_DEV_INDEX, nl.Uint32Attr(uint32(index)))
-}
-
 // charDevice also makes the kernel load the module that provides the file.
 func charDevice(kind string, attrs ...*nl.RtAttr) (string, error) {
-	request := nl.NewNetlinkRequest(nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT|getCharDevice, 0)
+	request := newRequest(getCharDevice, 0, attrs...)
 	request.AddData(nl.NewRtAttr(attrCharDeviceType, nl.ZeroTerminated(kind)))
-	for _, attr := range attrs {
-		request.AddData(attr)
-	}
 	replies, err := request.Execute(unix.NETLINK_RDMA, 0)
 	if err != nil {
 		return "", err
 	}
 	for _, reply := range replies {
-		fields, _ := nl.ParseRouteAttr(reply)
-		for _, field := range fields {
-			if field.Attr.Type == attrCharDeviceName {
-				return unix.ByteSliceToString(field.Value), nil
-			}
+		if name := parseAttributes(reply)[attrCharDeviceName]; name != nil {
+			return unix.ByteSliceToString(name), nil
 		}
 	}
 	return "", unix.ENOENT

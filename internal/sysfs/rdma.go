@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // RDMAPort is one port of an RDMA device.
@@ -95,4 +96,21 @@ func (p RDMAPort) Counter(file string) (uint64, error) {
 		return 0, err
 	}
 	return strconv.ParseUint(strings.TrimSpace(string(b)), 10, 64)
+}
+
+// WithRDMAOf is the sysfs that shows a namespace's RDMA devices: in exclusive mode only its own does. Call release when done.
+func WithRDMAOf(ns *netns.NS) (view FS, release func(), err error) {
+	if exclusive, _ := netns.ExclusiveRDMA(); !exclusive {
+		return Host, func() {}, nil
+	}
+	return Of(ns)
+}
+
+// Of is a namespace's own sysfs. Call release when done.
+func Of(ns *netns.NS) (view FS, release func(), err error) {
+	root, err := ns.Sysfs()
+	if err != nil {
+		return "", nil, fmt.Errorf("mounting the pod's sysfs: %w", err)
+	}
+	return At(root), func() { _ = root.Close() }, nil
 }

@@ -52,6 +52,17 @@ func (t *Table) Add(cells ...string) {
 // Flush prints the rows so far.
 func (t *Table) Flush() error { return t.w.Flush() }
 
+// PrintTable prints some rows for each element.
+func PrintTable[T any](out io.Writer, header Row, all []T, rows func(*T) []Row) error {
+	t := NewTable(out, header...)
+	for i := range all {
+		for _, row := range rows(&all[i]) {
+			t.Add(row...)
+		}
+	}
+	return t.Flush()
+}
+
 // PrintFixed is for rows that come one at a time, so that the columns cannot be fitted to them.
 func PrintFixed(out io.Writer, widths []int, row Row) error {
 	var line strings.Builder
@@ -88,6 +99,15 @@ func CheckFormat(format string) error {
 	}
 	return nil
 }
+
+// The help of the filters that both command lines have.
+const (
+	PKeyHelp      = "only this partition, such as 0x8001"
+	PeerHelp      = "only this peer: an address, a GID or a CIDR"
+	ConnStateHelp = "only this state, such as ESTABLISHED"
+	QPStateHelp   = "only this state, such as RTS or ERR"
+	SinceHelp     = "only what is newer than an age such as 10m, or a time such as 2026-01-31T08:00:00Z"
+)
 
 // NoPodMatches words a filter's flags.
 func NoPodMatches(filter url.Values) string {

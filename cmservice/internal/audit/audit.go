@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -135,9 +136,7 @@ func (l *Log) write(entries []nodeapi.AuditEntry) {
 	const linesAtOnce = 256
 	var lines bytes.Buffer
 	encoder := json.NewEncoder(text.JSONWriter{To: &lines})
-	for len(entries) > 0 {
-		batch := entries[:min(len(entries), linesAtOnce)]
-		entries = entries[len(batch):]
+	for batch := range slices.Chunk(entries, linesAtOnce) {
 		lines.Reset()
 		for i := range batch {
 			batch[i].Version = nodeapi.AuditVersion

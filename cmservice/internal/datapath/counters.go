@@ -4,8 +4,11 @@ import (
 	"errors"
 	"io/fs"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // source is where one driver keeps a counter: the sum of some files, times a unit.
@@ -85,4 +88,25 @@ func readCounts(port sysfs.RDMAPort) (nodeapi.Counts, error) {
 		return nil, refusal
 	}
 	return counts, nil
+}
+
+// readDevice reads a link's port. Sysfs knows a device only by name, so a rename meanwhile is an error.
+func readDevice(ns *netns.NS, link *gsi.Link) (counts nodeapi.Counts, err error) {
+	view, release, err := sysfs.WithRDMAOf(ns)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	err = ns.Do(func() error {
+		before, err := rdmadev.ByIndex(rdmadev.Index(link.DeviceIndex))
+		if err != nil {
+			return err
+		}
+		counts, err = readCounts(sysfs.RDMAPort{FS: view, Device: before.Name, Num: link.PortNum})
+		if after, _ := rdmadev.ByIndex(before.Index); after != before {
+			return errors.New("the device was renamed or removed while it was read")
+		}
+		return err
+	})
+	return counts, err
 }

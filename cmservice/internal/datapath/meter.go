@@ -16,7 +16,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -81,14 +80,6 @@ func (m *Meter) learnSharing(link *gsi.Link) error {
 	return err
 }
 
-func (m *Meter) readDevice(link *gsi.Link) (counts nodeapi.Counts, err error) {
-	err = withPort(m.ns, link, func(port sysfs.RDMAPort) (err error) {
-		counts, err = readCounts(port)
-		return err
-	})
-	return counts, err
-}
-
 // update brings the tally of a device that is the pod's own up to date. It says what has been lost since the last time, if anything.
 func (m *Meter) update(link *gsi.Link, maxAge time.Duration) (loss string, err error) {
 	m.load()
@@ -96,7 +87,7 @@ func (m *Meter) update(link *gsi.Link, maxAge time.Duration) (loss string, err e
 	if err != nil || m.shared || time.Since(m.tally.Read).Abs() < maxAge {
 		return "", err
 	}
-	counts, err := m.readDevice(link)
+	counts, err := readDevice(m.ns, link)
 	if err != nil {
 		return "", err
 	}
@@ -142,7 +133,7 @@ func (m *Meter) ReadShared(link *gsi.Link) nodeapi.Traffic {
 	if time.Since(m.whole.Read) < leastAge {
 		return m.whole
 	}
-	counts, err := m.readDevice(link)
+	counts, err := readDevice(m.ns, link)
 	m.whole.RDMADevice, m.whole.Port, m.whole.Shared, m.whole.Problem = link.Device, link.PortNum, true, ""
 	if err != nil {
 		m.whole.Problem = err.Error()

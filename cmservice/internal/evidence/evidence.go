@@ -147,18 +147,15 @@ func (s *Store) each(search Search, read func(*reader)) {
 	// File systems round times down.
 	const rounding = 2 * time.Second
 	for _, file := range s.files(search.Owner) {
-		isUnfinished := strings.HasPrefix(file.Name(), ".")
-		if isUnfinished || s.isOpen(file.Name()) || time.Since(file.ModTime()) > s.retention || file.ModTime().Add(rounding).Before(search.Since) {
+		if isUnfinished(file) || s.isOpen(file.Name()) || time.Since(file.ModTime()) > s.retention || file.ModTime().Add(rounding).Before(search.Since) {
 			continue
 		}
-		f, err := os.Open(filepath.Join(s.dir, file.Name()))
-		if err != nil {
-			continue
-		}
-		if r, err := newReader(f); err == nil && search.Match(r.Identity) {
-			read(r)
-		}
-		_ = f.Close()
+		_ = readFile(filepath.Join(s.dir, file.Name()), func(r *reader) error { // Damaged tells of a failure
+			if search.Match(r.Identity) {
+				read(r)
+			}
+			return nil
+		})
 	}
 }
 
@@ -183,18 +180,26 @@ func (s *Store) Describe(search Search, id string) (all []nodeapi.Description) {
 // Damaged names each file that cannot be read whole, and says how.
 func (s *Store) Damaged() (problems []string) {
 	for _, file := range s.files("") {
-		if strings.HasPrefix(file.Name(), ".") {
+		if isUnfinished(file) {
 			continue
 		}
 		path := filepath.Join(s.dir, file.Name())
-		if err := check(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		err := readFile(path, func(r *reader) error {
+			_, err := r.connections("")
+			return err
+		})
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			problems = append(problems, fmt.Sprintf("%s: %v", path, err))
 		}
 	}
 	return problems
 }
 
-func check(path string) error {
+// isUnfinished reports a file that atomicfile is writing, or was when its agent was killed.
+func isUnfinished(file fs.FileInfo) bool { return strings.HasPrefix(file.Name(), ".") }
+
+// readFile reads the header, and lets read go on.
+func readFile(path string, read func(*reader) error) error {
 	f, err := os.Open(path)
 	if err != nil {
 		return err
@@ -204,6 +209,5 @@ func check(path string) error {
 	if err != nil {
 		return err
 	}
-	_, err = r.connections("")
-	return err
+	return read(r)
 }

@@ -9,19 +9,12 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
 
-func direction(inbound bool) string {
-	if inbound {
-		return "in"
-	}
-	return "out"
-}
-
 func (p *Pod) newAuditEntry(event nodeapi.AuditEvent, ifName string, owner cep.Owner) nodeapi.AuditEntry {
 	return nodeapi.AuditEntry{Time: p.wallClock(p.now), Event: event, Identity: p.cfg.Identity, Interface: ifName, Process: p.processOf(owner)}
 }
 
 func addConnection(e *nodeapi.AuditEntry, i *cm.Info) {
-	e.ID, e.PKey, e.Direction, e.Service = nodeapi.ConnID(i.LocalID), i.Primary.PKey, direction(!i.Active), i.ServiceID.String()
+	e.ID, e.PKey, e.Direction, e.Service = nodeapi.ConnID(i.LocalID), i.Primary.PKey, string(directionOf(!i.Active)), i.ServiceID.String()
 	e.Local, e.Peer = addressOf(i.Local, i.Primary.LocalGID), addressOf(i.Remote, i.Primary.RemoteGID)
 }
 
@@ -56,7 +49,7 @@ func (p *Pod) auditDenial(s *scope, a cep.Admission, denial error) {
 		return
 	}
 	e := p.newAuditEntry(nodeapi.AuditDenied, s.IfName, a.Owner)
-	e.PKey, e.Direction, e.Service, e.Rule = a.PKey, direction(a.Inbound), a.ServiceID.String(), podproto.FailureOf(denial).Detail
+	e.PKey, e.Direction, e.Service, e.Rule = a.PKey, string(directionOf(a.Inbound)), a.ServiceID.String(), podproto.FailureOf(denial).Detail
 	e.Peer = a.PeerGID.String()
 	p.ready.Audit = append(p.ready.Audit, e)
 }

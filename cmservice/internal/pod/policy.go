@@ -24,12 +24,16 @@ func (p *Pod) grantsDefault(s *scope, peer mad.GID) bool {
 	return p.cfg.Policy.GrantsDefault(s.PKey, peer) || s.judge.GrantsDefault(s.PKey, peer)
 }
 
+func directionOf(inbound bool) policy.Direction {
+	if inbound {
+		return policy.In
+	}
+	return policy.Out
+}
+
 // requestOf is an admission as a policy sees it.
 func (s *scope) requestOf(a cep.Admission) policy.Request {
-	r := policy.Request{Direction: policy.Out, Namespace: s.Pod.Namespace, PKey: s.PKey, ServiceID: a.ServiceID, GID: a.PeerGID, Default: a.Foreign}
-	if a.Inbound {
-		r.Direction = policy.In
-	}
+	r := policy.Request{Direction: directionOf(a.Inbound), Namespace: s.Pod.Namespace, PKey: s.PKey, ServiceID: a.ServiceID, GID: a.PeerGID, Default: a.Foreign}
 	// On RoCE the GID is the address, and a header could only be a lie about it.
 	if !s.link.Ethernet {
 		r.IP = a.PeerIP
