@@ -17,7 +17,7 @@ import (
 )
 
 // What one target may print. A pod that answers for itself is not trusted.
-const maxAnswer, maxComplaint = 64 << 20, 4 << 10
+const maxAnswer, maxStderr = 64 << 20, 4 << 10
 
 // boundedBuffer drops what is beyond its limit. The stream may write to it even after a timeout has ended the wait.
 type boundedBuffer struct {
@@ -57,8 +57,8 @@ type asker struct {
 }
 
 // explainExit prefers the program's own words to its exit status.
-func explainExit(err error, complaint []byte) error {
-	said := strings.TrimSpace(strings.TrimPrefix(string(complaint), "rdma-cm-plugin: "))
+func explainExit(err error, stderr []byte) error {
+	said := strings.TrimSpace(strings.TrimPrefix(string(stderr), "rdma-cm-plugin: "))
 	if _, exited := errors.AsType[exec.CodeExitError](err); !exited || said == "" {
 		return err
 	}
@@ -81,7 +81,7 @@ func (a *asker) run(ctx context.Context, t *target, args []string) ([]byte, erro
 	ctx, cancel := context.WithDeadlineCause(ctx, deadline, tooSlow)
 	defer cancel()
 	stdout := boundedBuffer{limit: maxAnswer, onOverflow: func() { giveUp(fmt.Errorf("its answer is over %d MiB; ask about fewer pods", maxAnswer>>20)) }}
-	stderr := boundedBuffer{limit: maxComplaint}
+	stderr := boundedBuffer{limit: maxStderr}
 	err := a.cluster.exec(ctx, t.container, t.command(args...), nil, &stdout, &stderr)
 	switch {
 	case ctx.Err() != nil:

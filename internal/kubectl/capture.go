@@ -15,8 +15,8 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// lateFile is made with the first write, so that a mistake costs no earlier capture.
-type lateFile struct {
+// lazyFile is made with the first write, so that a mistake costs no earlier capture.
+type lazyFile struct {
 	path string
 	// onOpen is called once the file is there, and onFailure for each write that fails.
 	onOpen, onFailure func()
@@ -26,7 +26,7 @@ type lateFile struct {
 	err  error
 }
 
-func (f *lateFile) Write(p []byte) (n int, err error) {
+func (f *lazyFile) Write(p []byte) (n int, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.file == nil && f.err == nil {
@@ -48,7 +48,7 @@ func (f *lateFile) Write(p []byte) (n int, err error) {
 }
 
 // close returns the first failure.
-func (f *lateFile) close() error {
+func (f *lazyFile) close() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.file == nil {
@@ -75,8 +75,8 @@ func (o *options) captureCommand() *cobra.Command {
 
 // capture ends the remote command by closing its input. Hanging up would leave it running.
 func (s *session) capture(interrupted context.Context, t *target, path string, limit int) error {
-	// goodbye is how long the command has to send the last messages.
-	const goodbye = 3 * time.Second
+	// stopTimeout is how long the command has to send the last messages.
+	const stopTimeout = 3 * time.Second
 	if t.unavailable != nil {
 		return fmt.Errorf("node %s: %w", t.node, t.unavailable)
 	}
@@ -86,16 +86,16 @@ func (s *session) capture(interrupted context.Context, t *target, path string, l
 	defer input.Close()
 	stop := func() {
 		_ = input.Close() // a pipe's always succeeds
-		time.AfterFunc(goodbye, func() { hangUp(nil) })
+		time.AfterFunc(stopTimeout, func() { hangUp(nil) })
 	}
 	defer context.AfterFunc(interrupted, stop)()
 	waiting := time.AfterFunc(s.timeout, func() { hangUp(fmt.Errorf("node %s: no answer in %v (--timeout)", t.node, s.timeout)) })
 	defer waiting.Stop()
-	out := &lateFile{path: path, onFailure: stop, onOpen: func() {
+	out := &lazyFile{path: path, onFailure: stop, onOpen: func() {
 		waiting.Stop()
 		s.note("capturing; Ctrl-C ends it")
 	}}
-	said := boundedBuffer{limit: maxComplaint}
+	said := boundedBuffer{limit: maxStderr}
 	args := append([]string{"capture", "--write=-", "--until-eof", "--count=" + strconv.Itoa(limit)}, t.filter...)
 	err := s.cluster.exec(ctx, t.container, t.command(args...), stdin, out, &said)
 	if failure := out.close(); failure != nil {

@@ -82,7 +82,7 @@ func (s *session) addOtherEnd(ctx context.Context, d *description) {
 		f.Time = f.Time.Add(time.Duration(d.Ladder[n-1].Seconds * float64(time.Second)))
 	}
 	one := []failure{{Node: d.Node, Failure: f}}
-	s.complete(ctx, one)
+	s.addOtherEnds(ctx, one)
 	d.PeerPod = one[0].PeerPod
 	// One that was closed in order has no failure at the other end to be guessed at.
 	if end := one[0].OtherEnd; end != nil && (!end.Inferred || d.Outcome != nodeapi.ClosedInOrder) {

@@ -73,8 +73,8 @@ func (e ends) otherEndOf(f *nodeapi.Failure) *otherEnd {
 	return nearest
 }
 
-// complete names each failure's peer, and asks that pod's agent for its side of the story.
-func (s *session) complete(ctx context.Context, failures []failure) {
+// addOtherEnds names each failure's peer, and asks that pod's agent for its side of the story.
+func (s *session) addOtherEnds(ctx context.Context, failures []failure) {
 	known := ends{}
 	for i := range failures {
 		known.add(failures[i].Node, &failures[i].Failure)

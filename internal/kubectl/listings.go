@@ -116,7 +116,7 @@ func (o *options) whyCommand() *cobra.Command {
 			return err
 		}
 		slices.SortStableFunc(all.Items, func(a, b failure) int { return a.Time.Compare(b.Time) })
-		s.complete(ctx, all.Items)
+		s.addOtherEnds(ctx, all.Items)
 		if s.format == "table" {
 			all.Items = withoutRepeats(all.Items)
 		}

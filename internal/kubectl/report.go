@@ -28,8 +28,8 @@ type report[T any] struct {
 }
 
 // lacksProgram recognises the runtime's words for a container without RDMA.
-func lacksProgram(r error) bool {
-	return strings.Contains(r.Error(), podProgram) && strings.Contains(r.Error(), "no such file")
+func lacksProgram(err error) bool {
+	return strings.Contains(err.Error(), podProgram) && strings.Contains(err.Error(), "no such file")
 }
 
 // gather asks the plan's targets, and makes an item of each element that keep returns one for.

@@ -49,7 +49,7 @@ type QP struct {
 	Remote string `json:"remote,omitempty"`
 }
 
-// Counter is a name that means the same with every driver. docs/operations.md has their sources.
+// Counter is a name that means the same with every driver. docs/monitoring.md has their sources.
 type Counter string
 
 // The counters.

@@ -27,8 +27,8 @@ type sharedDevices []nodeapi.Traffic
 func (s *sharedDevices) add(readings []datapath.Reading) {
 	for _, r := range readings {
 		isSame := func(known nodeapi.Traffic) bool { return known.RDMADevice == r.RDMADevice && known.Port == r.Port }
-		if r.Whole != nil && !slices.ContainsFunc(*s, isSame) {
-			*s = append(*s, r.Whole())
+		if r.ReadShared != nil && !slices.ContainsFunc(*s, isSame) {
+			*s = append(*s, r.ReadShared())
 		}
 	}
 }

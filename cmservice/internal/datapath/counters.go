@@ -18,8 +18,8 @@ type source struct {
 	unit  uint64
 }
 
-// own names files of the driver's own.
-func own(names ...string) source {
+// hwCounters names files of the driver's own.
+func hwCounters(names ...string) source {
 	s := source{unit: 1}
 	for _, name := range names {
 		s.files = append(s.files, "hw_counters/"+name)
@@ -35,23 +35,23 @@ const word = 4
 
 // sources are in the order rxe, bnxt_re, irdma, mlx5. The first that a port has counts.
 var sources = map[nodeapi.Counter][]source{
-	nodeapi.SentBytes:       {own("sent_bytes"), own("tx_bytes"), own("ip4OutOctets", "ip6OutOctets"), standard("port_xmit_data", word)},
-	nodeapi.ReceivedBytes:   {own("rcvd_bytes"), own("rx_bytes"), own("ip4InOctets", "ip6InOctets"), standard("port_rcv_data", word)},
-	nodeapi.SentPackets:     {own("sent_pkts"), own("tx_pkts"), own("ip4OutPkts", "ip6OutPkts"), standard("port_xmit_packets", 1)},
-	nodeapi.ReceivedPackets: {own("rcvd_pkts"), own("rx_pkts"), own("ip4InPkts", "ip6InPkts"), standard("port_rcv_packets", 1)},
+	nodeapi.SentBytes:       {hwCounters("sent_bytes"), hwCounters("tx_bytes"), hwCounters("ip4OutOctets", "ip6OutOctets"), standard("port_xmit_data", word)},
+	nodeapi.ReceivedBytes:   {hwCounters("rcvd_bytes"), hwCounters("rx_bytes"), hwCounters("ip4InOctets", "ip6InOctets"), standard("port_rcv_data", word)},
+	nodeapi.SentPackets:     {hwCounters("sent_pkts"), hwCounters("tx_pkts"), hwCounters("ip4OutPkts", "ip6OutPkts"), standard("port_xmit_packets", 1)},
+	nodeapi.ReceivedPackets: {hwCounters("rcvd_pkts"), hwCounters("rx_pkts"), hwCounters("ip4InPkts", "ip6InPkts"), standard("port_rcv_packets", 1)},
 
 	// Newer kernels give bnxt_re's errors the names of mlx5's.
-	nodeapi.Retransmissions: {own("completer_retry_err"), own("to_retransmits"), own("RTO"), own("local_ack_timeout_err", "roce_adp_retrans")},
-	nodeapi.RetriesExceeded: {own("retry_exceeded_err"), own("max_retry_exceeded"), own("req_transport_retries_exceeded")},
-	nodeapi.SequenceErrors: {own("rcvd_seq_err"), own("seq_err_naks_rcvd", "missing_resp"),
-		own("Nak Sequence Error", "Nak Sequence Error Implied"), own("packet_seq_err", "implied_nak_seq_err")},
-	nodeapi.OutOfSequence: {own("out_of_seq_request"), own("oos_drop_count"), own("Rcvd Out of order packets"), own("out_of_sequence")},
-	nodeapi.RNRReceived:   {own("rcvd_rnr_err"), own("rnr_naks_rcvd"), own("RNR received"), own("rnr_nak_retry_err")},
-	nodeapi.RNRSent:       {own("send_rnr_err"), own("rx_out_of_buffer"), own("RNR sent"), own("out_of_buffer")},
+	nodeapi.Retransmissions: {hwCounters("completer_retry_err"), hwCounters("to_retransmits"), hwCounters("RTO"), hwCounters("local_ack_timeout_err", "roce_adp_retrans")},
+	nodeapi.RetriesExceeded: {hwCounters("retry_exceeded_err"), hwCounters("max_retry_exceeded"), hwCounters("req_transport_retries_exceeded")},
+	nodeapi.SequenceErrors: {hwCounters("rcvd_seq_err"), hwCounters("seq_err_naks_rcvd", "missing_resp"),
+		hwCounters("Nak Sequence Error", "Nak Sequence Error Implied"), hwCounters("packet_seq_err", "implied_nak_seq_err")},
+	nodeapi.OutOfSequence: {hwCounters("out_of_seq_request"), hwCounters("oos_drop_count"), hwCounters("Rcvd Out of order packets"), hwCounters("out_of_sequence")},
+	nodeapi.RNRReceived:   {hwCounters("rcvd_rnr_err"), hwCounters("rnr_naks_rcvd"), hwCounters("RNR received"), hwCounters("rnr_nak_retry_err")},
+	nodeapi.RNRSent:       {hwCounters("send_rnr_err"), hwCounters("rx_out_of_buffer"), hwCounters("RNR sent"), hwCounters("out_of_buffer")},
 
 	// rxe has no congestion control.
-	nodeapi.CongestionMarks:   {own("rx_ecn_marked_pkts"), own("RxECNMrkd"), own("np_ecn_marked_roce_packets")},
-	nodeapi.CongestionNotices: {own("rx_cnp_pkts"), own("cnpHandled"), own("rp_cnp_handled")},
+	nodeapi.CongestionMarks:   {hwCounters("rx_ecn_marked_pkts"), hwCounters("RxECNMrkd"), hwCounters("np_ecn_marked_roce_packets")},
+	nodeapi.CongestionNotices: {hwCounters("rx_cnp_pkts"), hwCounters("cnpHandled"), hwCounters("rp_cnp_handled")},
 }
 
 // read fails with fs.ErrNotExist if the driver does not have the source.

@@ -37,8 +37,8 @@ type Meter struct {
 	tally *tally
 	// These are the totals at each viewer's last clearing.
 	clearedByOperator, clearedByTenant nodeapi.Counts
-	// whole is the last reading of a shared device.
-	whole nodeapi.Traffic
+	// sharedReading is the last reading of a shared device.
+	sharedReading nodeapi.Traffic
 	// failedQPs were in the error state at the last look.
 	failedQPs map[mad.QPN]bool
 }
@@ -130,17 +130,17 @@ func (m *Meter) Read(link *gsi.Link) (traffic nodeapi.Traffic, loss string) {
 func (m *Meter) ReadShared(link *gsi.Link) nodeapi.Traffic {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if time.Since(m.whole.Read) < leastAge {
-		return m.whole
+	if time.Since(m.sharedReading.Read) < leastAge {
+		return m.sharedReading
 	}
 	counts, err := readDevice(m.ns, link)
-	m.whole.RDMADevice, m.whole.Port, m.whole.Shared, m.whole.Problem = link.Device, link.PortNum, true, ""
+	m.sharedReading.RDMADevice, m.sharedReading.Port, m.sharedReading.Shared, m.sharedReading.Problem = link.Device, link.PortNum, true, ""
 	if err != nil {
-		m.whole.Problem = err.Error()
+		m.sharedReading.Problem = err.Error()
 	} else {
-		m.whole.Counts, m.whole.Read = counts, time.Now()
+		m.sharedReading.Counts, m.sharedReading.Read = counts, time.Now()
 	}
-	return m.whole
+	return m.sharedReading
 }
 
 // Finish takes a last look, so that a pod's losses outlive it, and forgets the attachment.
@@ -161,8 +161,8 @@ type Reading struct {
 	Interface string
 	nodeapi.Traffic
 	Meter *Meter
-	// Whole is set for a shared device, and is Meter.ReadShared.
-	Whole func() nodeapi.Traffic
+	// ReadShared is set for a shared device, and calls Meter.ReadShared.
+	ReadShared func() nodeapi.Traffic
 }
 
 // SinceCleared is the part of some counts of Read's that has come since a viewer last cleared them.

@@ -88,8 +88,8 @@ type listing struct {
 	stale time.Time
 }
 
-// restFactor keeps a device's firmware answering us for a tenth of its time at most.
-const restFactor = 9
+// pauseFactor keeps a device's firmware answering us for a tenth of its time at most.
+const pauseFactor = 9
 
 func (n *Node) listingOf(device rdmadev.Index) *listing {
 	n.mu.Lock()
@@ -124,7 +124,7 @@ func (n *Node) qpsOf(ns *netns.NS, device rdmadev.Index) ([]ownedQP, error) {
 	// Failing to enter one pod's namespace says nothing of the device.
 	err := ns.Do(func() error {
 		l.qps, l.err = listQPs(device)
-		l.stale = time.Now().Add(max(leastAge, restFactor*time.Since(began)))
+		l.stale = time.Now().Add(max(leastAge, pauseFactor*time.Since(began)))
 		return nil
 	})
 	return l.qps, cmp.Or(err, l.err)

@@ -21,7 +21,7 @@ func addConnection(e *nodeapi.AuditEntry, i *cm.Info) {
 // auditOpening names the rules that apply now. They are those that admitted it, unless the policy changed during the handshake.
 func (p *Pod) auditOpening(d *cep.Delivery) {
 	snap, _ := p.cm.Lookup(d.Info.LocalID)
-	e := p.newAuditEntry(nodeapi.AuditOpened, p.placeOf(snap.Port).ifName, d.Owner)
+	e := p.newAuditEntry(nodeapi.AuditOpened, p.snapshotScope(snap.Port).ifName, d.Owner)
 	addConnection(&e, &d.Info)
 	if s := p.linkedScope(snap.Port); s != nil {
 		request := s.requestOf(s.admissionOf(&d.Info))
@@ -38,7 +38,7 @@ func (p *Pod) auditClosing(s *cep.Snapshot) {
 	if s.Info.State < cm.Established || s.Info.State > cm.SimDREQRcvd {
 		return
 	}
-	e := p.newAuditEntry(nodeapi.AuditClosed, p.placeOf(s.Port).ifName, s.Owner)
+	e := p.newAuditEntry(nodeapi.AuditClosed, p.snapshotScope(s.Port).ifName, s.Owner)
 	addConnection(&e, &s.Info)
 	e.Outcome = p.explainNow(s)
 	p.ready.Audit = append(p.ready.Audit, e)

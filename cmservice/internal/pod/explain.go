@@ -25,7 +25,7 @@ func (p *Pod) explainTimeout(h cm.Handle) string {
 
 // explainNow is for an ending of this turn.
 func (p *Pod) explainNow(s *cep.Snapshot) string {
-	return p.cfg.explain(&ending{snapshot: *s, place: p.placeOf(s.Port)})
+	return p.cfg.explain(&ending{snapshot: *s, scope: p.snapshotScope(s.Port)})
 }
 
 // explain says in plain words how a connection ended. What was seen is stated, and what is inferred is called likely.
@@ -35,13 +35,13 @@ func (c *Config) explain(e *ending) string {
 	case cep.Closed:
 		return nodeapi.ClosedInOrder
 	case cep.Abandoned:
-		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + explainSilence(s, &e.place)
+		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + explainSilence(s, &e.scope)
 	case cep.Unanswered:
 		asked := map[cm.State]string{cm.REPSent: "REP", cm.MRAREPRcvd: "REP", cm.DREQSent: "DREQ", cm.SimDREQRcvd: "DREQ", cm.SIDRReqSent: "SIDR_REQ"}[i.State]
 		if s.Version == cep.Delegated {
-			return fmt.Sprintf("the kernel's CM got no answer to its %s in %v", cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.place)
+			return fmt.Sprintf("the kernel's CM got no answer to its %s in %v", cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.scope)
 		}
-		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.place)
+		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.scope)
 	case cep.Rejected:
 		return explainRejection(s)
 	case cep.Refused:
@@ -50,7 +50,7 @@ func (c *Config) explain(e *ending) string {
 		}
 		return fmt.Sprintf("rejected on this side (%v)", s.Reason)
 	case cep.TurnedAway:
-		return explainRefusal(s, &e.place)
+		return explainRefusal(s, &e.scope)
 	default:
 		return map[cep.Outcome]string{
 			cep.PortLost:   "the pod lost the interface or its address",
@@ -64,7 +64,7 @@ func (c *Config) explain(e *ending) string {
 }
 
 // explainSilence gives the likely cause of a request that got no word back.
-func explainSilence(s *cep.Snapshot, at *place) string {
+func explainSilence(s *cep.Snapshot, at *scopeSnapshot) string {
 	const unreachable = "the peer or its link is down, the fabric drops the packets, "
 	switch {
 	case s.Info.State == cm.REPWait || s.Info.State == cm.MRAREPRcvd:
@@ -83,7 +83,7 @@ func explainSilence(s *cep.Snapshot, at *place) string {
 }
 
 // whyOnlyAgents says what kept a request from the kernel's CM, as far as its ending shows.
-func (at *place) whyOnlyAgents(ended *cep.Snapshot) string {
+func (at *scopeSnapshot) whyOnlyAgents(ended *cep.Snapshot) string {
 	partition := ended.Info.Primary.PKey
 	switch {
 	case at.agentsOnly != nil:
@@ -122,7 +122,7 @@ func explainRejection(s *cep.Snapshot) string {
 	}
 }
 
-func explainRefusal(s *cep.Snapshot, at *place) string {
+func explainRefusal(s *cep.Snapshot, at *scopeSnapshot) string {
 	i := &s.Info
 	if s.Reason == mad.RejectInvalidMTU && i.Primary.MTU.Valid() {
 		return fmt.Sprintf("the request asked for a path MTU of %d, and %s takes at most %d; %s", i.Primary.MTU.Bytes(), at.ifName, s.MaxMTU.Bytes(), mtuFix)

@@ -19,13 +19,13 @@ const recentEndings = 64
 type ending struct {
 	snapshot cep.Snapshot
 	process  nodeapi.Process
-	place    place
+	scope    scopeSnapshot
 	// failure has only its Count, if there was a connection.
 	failure nodeapi.Failure
 }
 
-// place is a scope as it was at one moment. An ending is explained by that, and not by what the scope has since become.
-type place struct {
+// scopeSnapshot is a scope as it was at one moment. An ending is explained by that, and not by what the scope has since become.
+type scopeSnapshot struct {
 	ifName, device string
 	// link is nil if the scope had none.
 	link *gsi.Link
@@ -33,23 +33,23 @@ type place struct {
 	agentsOnly error
 }
 
-func (p *Pod) placeOf(port cep.PortID) place {
+func (p *Pod) snapshotScope(port cep.PortID) scopeSnapshot {
 	s := p.scope(port)
 	if i := slices.IndexFunc(p.removed, func(gone *scope) bool { return gone.id == port }); s == nil && i >= 0 {
 		s = p.removed[i]
 	}
 	if s == nil {
-		return place{}
+		return scopeSnapshot{}
 	}
-	at := place{ifName: s.IfName, device: s.deviceName(), link: s.link}
+	at := scopeSnapshot{ifName: s.IfName, device: s.deviceName(), link: s.link}
 	if s.otherPeers() == nodeapi.NoCM {
 		at.agentsOnly = s.noKernel
 	}
 	return at
 }
 
-func (p *Pod) fill(e *ending, s *cep.Snapshot) {
-	e.snapshot, e.process, e.place = *s, p.processOf(s.Owner), p.placeOf(s.Port)
+func (p *Pod) fillEnding(e *ending, s *cep.Snapshot) {
+	e.snapshot, e.process, e.scope = *s, p.processOf(s.Owner), p.snapshotScope(s.Port)
 }
 
 // recent keeps the last endings.
@@ -135,8 +135,8 @@ func (p *Pod) remember(s *cep.Snapshot) {
 		p.auditClosing(s)
 	}
 	if s.Outcome == cep.Closed {
-		p.fill(p.history.closed.add(), s)
-		p.ready.Ended = true
+		p.fillEnding(p.history.closed.add(), s)
+		p.ready.NewClosed = true
 		return
 	}
 	p.countFailure(causeOf(s))
@@ -153,7 +153,7 @@ func (p *Pod) remember(s *cep.Snapshot) {
 	} else {
 		e = p.history.failed.add()
 	}
-	p.fill(e, s)
+	p.fillEnding(e, s)
 	e.failure.Count = count
 }
 
@@ -162,7 +162,7 @@ func (p *Pod) countFailure(cause nodeapi.Cause) {
 		p.history.causes = map[nodeapi.Cause]uint64{}
 	}
 	p.history.causes[cause]++
-	p.ready.Failed = true
+	p.ready.NewFailure = true
 }
 
 func isSameRefusal(a, b *cep.Snapshot) bool {
@@ -217,7 +217,7 @@ func (p *Pod) ClosedQPs() map[ClosedQP]bool {
 	all := map[ClosedQP]bool{}
 	for _, list := range [][]ending{p.history.failed.entries, p.history.closed.entries} {
 		for i := range list {
-			all[ClosedQP{list[i].place.device, list[i].snapshot.Info.LocalQPN}] = true
+			all[ClosedQP{list[i].scope.device, list[i].snapshot.Info.LocalQPN}] = true
 		}
 	}
 	return all

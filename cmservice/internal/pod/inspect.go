@@ -156,10 +156,10 @@ func (p *Pod) Describe(id mad.CommID) (d nodeapi.Description, found bool) {
 	e := p.endingOf(id)
 	switch {
 	case live && e != nil:
-		d = p.cfg.describe(&snap, &e.place, e.process)
+		d = p.cfg.describe(&snap, &e.scope, e.process)
 		d.Outcome = p.cfg.explain(e)
 	case live:
-		here := p.placeOf(snap.Port)
+		here := p.snapshotScope(snap.Port)
 		d = p.cfg.describe(&snap, &here, p.processOf(snap.Owner))
 	case e != nil:
 		d = p.cfg.describeEnding(e)
@@ -167,7 +167,7 @@ func (p *Pod) Describe(id mad.CommID) (d nodeapi.Description, found bool) {
 	return d, live || e != nil
 }
 
-func (c *Config) describe(snap *cep.Snapshot, at *place, process nodeapi.Process) nodeapi.Description {
+func (c *Config) describe(snap *cep.Snapshot, at *scopeSnapshot, process nodeapi.Process) nodeapi.Description {
 	seen := c.sight(snap, at.ifName)
 	d := nodeapi.Description{Conn: seen.Conn(), Attributes: seen.Info.Connection, RDMADevice: at.device, WireMode: modeName(snap.Version), Process: process}
 	for _, rung := range snap.Ladder() {
@@ -177,7 +177,7 @@ func (c *Config) describe(snap *cep.Snapshot, at *place, process nodeapi.Process
 }
 
 func (c *Config) describeEnding(e *ending) nodeapi.Description {
-	d := c.describe(&e.snapshot, &e.place, e.process)
+	d := c.describe(&e.snapshot, &e.scope, e.process)
 	d.State, d.Outcome = cm.Idle, c.explain(e)
 	return d
 }

@@ -43,8 +43,8 @@ type Ready struct {
 	Captured []nodeapi.Packet
 	// Audit is filled only if Settings ask for it.
 	Audit []nodeapi.AuditEntry
-	// Failed and Ended say that Past has a new failure, or a new connection that was closed in order.
-	Failed, Ended bool
+	// NewFailure and NewClosed say that Past has a new failure, or a new connection that was closed in order.
+	NewFailure, NewClosed bool
 	// Requests counts what the pod's clients have asked for.
 	Requests int
 }

@@ -107,7 +107,7 @@ func (w *Worker) Traffic(ctx context.Context) (all []datapath.Reading) {
 		w.noteFault(d, nodeapi.Failure{Cause: nodeapi.CauseTransportErrors, Reason: loss})
 		reading := datapath.Reading{Interface: d.ifName, Traffic: traffic, Meter: d.meter}
 		if traffic.Shared && d.link != nil {
-			reading.Whole = func() nodeapi.Traffic { return d.meter.ReadShared(d.link) }
+			reading.ReadShared = func() nodeapi.Traffic { return d.meter.ReadShared(d.link) }
 		}
 		all = append(all, reading)
 	}

@@ -13,8 +13,8 @@ import (
 // An ending is stored within these times, and at once when the pod or the agent ends in order.
 const saveFailureAfter, saveClosedAfter = 5 * time.Second, time.Minute
 
-// keeper stores the pod's last endings.
-type keeper struct {
+// evidenceSaver stores the pod's last endings.
+type evidenceSaver struct {
 	// file is nil if nothing is kept.
 	file *evidence.File
 	// due is when to save, and zero while nothing is new.
@@ -31,62 +31,62 @@ func (w *Worker) EvidenceOwner() evidence.Owner { return evidence.OwnerOf(w.iden
 
 func (w *Worker) noteEndings(r *pod.Ready) {
 	switch {
-	case w.keeper.file == nil:
-	case r.Failed:
+	case w.saver.file == nil:
+	case r.NewFailure:
 		w.saveEvidenceIn(saveFailureAfter)
-	case r.Ended:
+	case r.NewClosed:
 		w.saveEvidenceIn(saveClosedAfter)
 	}
 }
 
 func (w *Worker) saveEvidenceIn(wait time.Duration) {
-	k, due := &w.keeper, w.now+cep.Time(wait)
-	if k.due != 0 && k.due <= due {
+	s, due := &w.saver, w.now+cep.Time(wait)
+	if s.due != 0 && s.due <= due {
 		return
 	}
-	k.due = due
+	s.due = due
 	// The timer must not keep a pod's memory after the pod has gone.
-	if k.timer != nil {
-		k.timer.Stop()
+	if s.timer != nil {
+		s.timer.Stop()
 	}
-	k.timer = time.AfterFunc(wait, func() { w.post(w.startSavingEvidence) })
+	s.timer = time.AfterFunc(wait, func() { w.post(w.startSavingEvidence) })
 }
 
 func (w *Worker) startSavingEvidence() {
-	k := &w.keeper
-	k.due = 0
-	if k.saving {
+	s := &w.saver
+	s.due = 0
+	if s.saving {
 		w.saveEvidenceIn(saveFailureAfter)
 		return
 	}
-	k.saving = true
+	s.saving = true
 	past := w.core.Past()
 	w.background.Go(func() {
 		w.saveEvidence(past)
-		w.post(func() { k.saving = false })
+		w.post(func() { s.saving = false })
 	})
 }
 
 func (w *Worker) saveEvidence(past *pod.Past) {
-	k := &w.keeper
-	err := k.file.Save(past.Failures(), past.Descriptions())
-	if err != nil && !k.failing {
+	s := &w.saver
+	err := s.file.Save(past.Failures(), past.Descriptions())
+	if err != nil && !s.failing {
 		w.log.Warn("cannot store the last failures; a restart would forget them", zap.Error(err))
 	}
-	k.failing = err != nil
+	s.failing = err != nil
 }
 
 // closeEvidence runs when no other goroutine has the file.
 func (w *Worker) closeEvidence() {
-	k := &w.keeper
-	if k.file == nil {
+	s := &w.saver
+	if s.file == nil {
 		return
 	}
-	if k.timer != nil {
-		k.timer.Stop()
+	if s.timer != nil {
+		s.timer.Stop()
 	}
-	if k.due != 0 || k.failing {
+	if s.due != 0 || s.failing {
 		w.saveEvidence(w.core.Past())
 	}
-	k.file.Close()
+	s.file.Close()
 }

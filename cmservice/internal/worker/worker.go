@@ -89,7 +89,7 @@ type Worker struct {
 	// driverBusy is what the core was last told.
 	driverBusy bool
 	store      store
-	keeper     keeper
+	saver      evidenceSaver
 	observers  observers
 	overhead   pod.Overhead
 	// attached means that an attachment has been put, so that having none means the end.
@@ -115,7 +115,7 @@ func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judg
 	w.core = pod.New(w.config)
 	w.inbox = fabric.NewInbox(w.poller)
 	w.store.journal = node.Journals.Journal(journal.Name(ns.ID()))
-	w.keeper.file = node.Evidence.Open(identity, ns.ID())
+	w.saver.file = node.Evidence.Open(identity, ns.ID())
 	return w, nil
 }
 
