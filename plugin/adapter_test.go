@@ -181,3 +181,47 @@ func TestVFWithoutAUsableDevice(t *testing.T) {
 	Equal(t, "the device without either key", a.rec.RDMADevice, "")
 	a.del()
 }
+
+// ib-kubernetes writes the partition in the pod's annotation, as the pod's author could.
+func TestPartitionOfIBKubernetes(t *testing.T) {
+	for _, c := range []struct {
+		what                string
+		infiniBand, chained bool
+		networks, want      mad.PKey
+	}{
+		{"after ib-sriov", true, true, 0, 0x8006},
+		{"alone", true, false, 0, 0x8006},
+		{"against the network's", true, true, 0x8001, 0x8001},
+		{"on RoCE, after sriov", false, true, 0, mad.DefaultPKey},
+		{"on RoCE, alone", false, false, 0, mad.DefaultPKey},
+	} {
+		t.Run(c.what, func(t *testing.T) {
+			f := newFakeHCA(t, kernels["7.3"], c.infiniBand)
+			f.firstPKey = 0x8006
+			a := f.newPod()
+			if c.chained {
+				a = f.chained(true)
+			}
+			if c.networks != 0 {
+				a.rec.PKey, a.rec.OwnPKey = c.networks, false
+			}
+			OK(t, a.add(Request{Chained: c.chained, GrantedPKey: 0x8006}))
+			Equal(t, "the partition", a.rec.PKey, c.want)
+			Equal(t, "the pod's interfaces", len(a.links()), 1)
+			a.del()
+		})
+	}
+}
+
+func TestRebindsTakeTurns(t *testing.T) {
+	f := newFakeHCA(t, kernels["7.3"], true)
+	a := f.newPod()
+	rebinds := 0
+	f.onRebind = func() {
+		rebinds++
+		Is(t, Err(a.store.Lock(record.RebindKey, false)), record.ErrBusy)
+	}
+	OK(t, a.add(Request{GUID: 7}))
+	a.del()
+	Equal(t, "the rebinds of ADD and DEL", rebinds, 2)
+}

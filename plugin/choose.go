@@ -141,6 +141,9 @@ func (j *job) noteVF(pci sysfs.PCI) error {
 	}
 	j.rec.VF, j.rec.DeviceID = vf, cmp.Or(j.rec.DeviceID, string(pci))
 	j.useHCA(device)
+	if infiniBand {
+		j.useGrantedPKey()
+	}
 	if infiniBand && !j.rec.OwnPKey {
 		j.rec.IPoIBParent = j.shortName("ibp")
 	}

@@ -75,6 +75,7 @@ type fakeHCA struct {
 	others []fakeDevice
 	// udev renames the device in the udevDelay-th call after its arrival; udevIn counts down to that.
 	udevDelay, udevIn int
+	onRebind          func()
 }
 
 // persistentName is udev's for the VF's RDMA device.
@@ -205,6 +206,9 @@ func (f *fakeHCA) setGUIDs(_ sysfs.FS, _ sysfs.PCI, g record.GUIDs) error {
 }
 
 func (f *fakeHCA) rebind(_ sysfs.FS, vf sysfs.PCI, driver string) error {
+	if f.onRebind != nil {
+		f.onRebind()
+	}
 	f.link("bus/pci/devices/"+string(vf)+"/driver", driver)
 	f.makeNetdev(f.host)
 	f.bound, f.device = f.guids, fakeDevice{rdmadev.Device{Index: rdmadev.Index(f.generation), Name: fmt.Sprint("mlx5_", f.generation)}, f.host}

@@ -64,6 +64,9 @@ type Request struct {
 	MAC  net.HardwareAddr
 	MTU  int
 	GUID mad.GUID
+	// GrantedPKey is the partition that ib-kubernetes has put the GUID in. The pod's author can
+	// write it too, so it counts only on InfiniBand, and only if the network names none.
+	GrantedPKey mad.PKey
 	// Admin edits what the physical function holds for the VF; AdminKeys names
 	// the settings that it comes from, for errors.
 	Admin     func(*record.VFAdmin)

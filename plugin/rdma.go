@@ -60,20 +60,25 @@ func (j *job) useHCA(device *hca) {
 	}
 }
 
-// followRDMADevice notes the device's new index, if a rebind has made it anew.
-func (j *job) followRDMADevice() error {
-	function := j.rec.RDMAFunction
-	if function == "" {
-		return nil
-	}
-	var device *hca
-	if err := await(deviceWait, func() (err error) {
-		device, err = j.readHCA(j.sys, function)
+// awaitHCA waits until the attachment's function has an RDMA device on the host.
+func (j *job) awaitHCA() (device *hca, err error) {
+	err = await(deviceWait, func() (err error) {
+		device, err = j.readHCA(j.sys, j.rec.RDMAFunction)
 		if device == nil && err == nil {
-			return fmt.Errorf("VF %s has no RDMA device", function)
+			return fmt.Errorf("VF %s has no RDMA device", j.rec.RDMAFunction)
 		}
 		return err
-	}); err != nil || device.Index == *j.rec.RDMAIndex {
+	})
+	return device, err
+}
+
+// followRDMADevice notes the device's new index, if a rebind has made it anew.
+func (j *job) followRDMADevice() error {
+	if j.rec.RDMAFunction == "" {
+		return nil
+	}
+	device, err := j.awaitHCA()
+	if err != nil || device.Index == *j.rec.RDMAIndex {
 		return err
 	}
 	j.rec.RDMAIndex = &device.Index
@@ -109,6 +114,9 @@ func (j *job) planChained() error {
 		return nil
 	}); err != nil {
 		return err
+	}
+	if j.infiniBand {
+		j.useGrantedPKey()
 	}
 	if pci != "" {
 		j.rec.DeviceID, j.ownsDevice = cmp.Or(j.rec.DeviceID, string(pci)), true

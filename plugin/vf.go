@@ -34,12 +34,21 @@ func (h *Host) hostLink(pci sysfs.PCI, patience time.Duration) (link netlink.Lin
 	return link, err
 }
 
+// rebind takes turns with the node's other ones. The kernel gives a new RDMA device the lowest free
+// number, so two at once could swap the uverbsN that a device plugin has promised to each pod.
 func (j *job) rebind() error {
+	// Without a state directory to lock in, a DEL must still go on.
+	if unlock, err := j.store.Lock(record.RebindKey, true); err == nil {
+		defer unlock()
+	}
 	vf := j.rec.VF
 	if err := j.hw.rebind(j.sys, vf.PCI, vf.Driver); err != nil {
 		return fmt.Errorf("binding %s to %s anew: %w", vf.PCI, vf.Driver, err)
 	}
 	_, err := j.hostLink(vf.PCI, deviceWait)
+	if err == nil && j.rec.RDMAFunction != "" {
+		_, _ = j.awaitHCA() // the step that needs the device says so if it has not come
+	}
 	return err
 }
 

@@ -188,6 +188,9 @@ func (s Store) explain(err error) error {
 // ErrBusy means that another process holds a lock.
 var ErrBusy = errors.New("another CNI call is working on it")
 
+// RebindKey names, for Lock, the binding of any VF to its driver.
+var RebindKey = Key{IfName: "rebind"}
+
 // Lock takes one attachment, or with the zero key the choice of VFs. Each lock
 // is a byte of one file, so none leaves anything behind, even after a kill.
 func (s Store) Lock(k Key, wait bool) (unlock func(), err error) {

@@ -7,13 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"strconv"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
-	"github.com/containernetworking/cni/pkg/version"
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
@@ -53,8 +51,8 @@ func (c *call) add(ctx context.Context) error {
 	switch {
 	case c.resourceName != "" && c.deviceID == "":
 		err = c.addAllocated(ctx, pod, result)
-	case slices.ContainsFunc(result.Interfaces, func(i *current.Interface) bool { return i.Name == c.args.IfName && i.Sandbox != "" }):
-		c.Request = plugin.Request{Chained: true, SoftRoCE: c.SoftRoCE, Isolate: c.Isolate, RequireRDMA: c.RequireRDMA, RDMAName: c.RDMAName}
+	case c.isChained(pod, result):
+		c.Request = plugin.Request{Chained: true, SoftRoCE: c.SoftRoCE, Isolate: c.Isolate, RequireRDMA: c.RequireRDMA, RDMAName: c.RDMAName, GrantedPKey: c.GrantedPKey}
 		fallthrough
 	case c.Device != "" || c.Bridge != "" || len(c.Masters) > 0:
 		err = c.attach(ctx, pod, c.args.IfName, result)
@@ -65,23 +63,7 @@ func (c *call) add(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return types.PrintResult(result, c.CNIVersion)
-}
-
-func (c *call) previous() (*current.Result, error) {
-	if c.RawPrevResult == nil {
-		return &current.Result{CNIVersion: current.ImplementedSpecVersion}, nil
-	}
-	conf := c.PluginConf
-	var result *current.Result
-	err := version.ParsePrevResult(&conf)
-	if err == nil {
-		result, err = current.NewResultFromResult(conf.PrevResult)
-	}
-	if err != nil {
-		return nil, types.NewError(types.ErrDecodingFailure, "prevResult: "+err.Error(), "")
-	}
-	return result, nil
+	return c.print(result)
 }
 
 // addAllocated attaches the VFs that the kubelet gave the pod. Most pods have none.

@@ -50,8 +50,8 @@ func (c *call) checkOne(ctx context.Context, key record.Key, result *current.Res
 		return err
 	case scope.Problem != "":
 		return fmt.Errorf("the agent cannot serve %s: %s", key.IfName, scope.Problem)
-	case rec.OwnPKey && !c.hasPKey:
-		// The interface decides the partition.
+	case !c.hasPKey && (rec.OwnPKey || rec.PKey == c.GrantedPKey):
+		// The interface or ib-kubernetes decides the partition.
 	case scope.PKey.Partition() != c.pkey.Partition():
 		return fmt.Errorf("%s is in partition %v, and the config says %v", key.IfName, scope.PKey, c.pkey)
 	}

@@ -42,7 +42,7 @@ func Main(about string) int {
 		failure = skel.PluginMainFuncsWithError(skel.CNIFuncs{
 			Add: verb((*call).add, true), Check: verb((*call).check, true), Status: verb((*call).status, true),
 			Del: verb((*call).del, false), GC: verb((*call).gc, false),
-		}, version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"), about)
+		}, version.PluginSupports("0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"), about)
 	}
 	if failure == nil {
 		return 0

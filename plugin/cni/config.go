@@ -10,7 +10,6 @@ import (
 	"net"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -52,95 +51,6 @@ type config struct {
 	warnings []string
 }
 
-// object reads the keys of one JSON object, and keeps the first error with its key.
-type object struct {
-	prefix string
-	values map[string]json.RawMessage
-	known  []string
-	err    *error
-}
-
-func (o *object) fail(key, format string, args ...any) {
-	if *o.err == nil {
-		*o.err = fmt.Errorf("%s%s: %s", o.prefix, key, fmt.Sprintf(format, args...))
-	}
-}
-
-// raw ignores case, as Go's JSON does for the plugins that we replace.
-func (o *object) raw(key string) json.RawMessage {
-	o.known = append(o.known, key)
-	v, found := o.values[key]
-	for _, other := range slices.Sorted(maps.Keys(o.values)) {
-		if !found && strings.EqualFold(other, key) {
-			v, found = o.values[other], true
-		}
-	}
-	if string(v) == "null" {
-		return nil
-	}
-	return v
-}
-
-func (o *object) child(key string) *object {
-	c := &object{prefix: o.prefix + key + ".", err: o.err}
-	if v := o.raw(key); v != nil && json.Unmarshal(v, &c.values) != nil {
-		o.fail(key, "write an object")
-	}
-	return c
-}
-
-// text takes a number or a boolean as its spelling, since YAML quotes unevenly.
-func (o *object) text(key string) string {
-	v := o.raw(key)
-	s := string(v)
-	if json.Unmarshal(v, &s) != nil && strings.ContainsAny(s, "[{") {
-		o.fail(key, "write a single value")
-		return ""
-	}
-	return strings.TrimSpace(s)
-}
-
-func (o *object) number(key string, low, high int) (n int, given bool) {
-	s := o.text(key)
-	f, err := strconv.ParseFloat(s, 64)
-	if s != "" && (err != nil || f != math.Trunc(f) || f < float64(low) || f > float64(high)) {
-		o.fail(key, "%q is not a whole number from %d to %d", s, low, high)
-		return 0, false
-	}
-	return int(f), s != ""
-}
-
-// choice gives the index of the value among the choices, or -1.
-func (o *object) choice(key string, choices ...string) int {
-	s := o.text(key)
-	i := slices.Index(choices, strings.ToLower(s))
-	if s != "" && i < 0 {
-		o.fail(key, "%q is not one of %s", s, strings.Join(choices, ", "))
-	}
-	return i
-}
-
-func (o *object) flag(key string) (on, given bool) {
-	i := o.choice(key, "on", "off", "true", "false")
-	return i%2 == 0, i >= 0
-}
-
-func (o *object) isOn(key string) bool {
-	on, _ := o.flag(key)
-	return on
-}
-
-func parsed[T any](o *object, key string, parse func(string) (T, error)) (v T) {
-	if s := o.text(key); s != "" {
-		var err error
-		v, err = parse(s)
-		if err != nil {
-			o.fail(key, "%v", err)
-		}
-	}
-	return v
-}
-
 func parseMAC(s string) (net.HardwareAddr, error) {
 	mac, err := net.ParseMAC(s)
 	if err != nil || len(mac) != 6 || mac[0]&1 != 0 || slices.Max(mac) == 0 {
@@ -171,16 +81,6 @@ func parsePath(s string) (string, error) {
 	return s, nil
 }
 
-// envArgs makes an object of CNI_ARGS.
-func envArgs(args string, err *error) *object {
-	o := &object{prefix: "CNI_ARGS ", values: map[string]json.RawMessage{}, err: err}
-	for pair := range strings.SplitSeq(args, ";") {
-		key, value, _ := strings.Cut(pair, "=")
-		o.values[key], _ = json.Marshal(value)
-	}
-	return o
-}
-
 // parseConfig returns a usable config even with an error, as far as it got:
 // DEL must work from the config that ADD refused.
 func parseConfig(stdin []byte, args string) (c *config, err error) {
@@ -194,18 +94,16 @@ func parseConfig(stdin []byte, args string) (c *config, err error) {
 
 	c.agent = cmp.Or(nodeapi.Client(parsed(top, "agentSocket", parsePath)), c.agent)
 	c.store = cmp.Or(record.Store(parsed(top, "stateDir", parsePath)), c.store)
-	c.logFile, c.logLevel = top.text("logFile"), zapcore.WarnLevel
-	if i := top.choice("logLevel", "debug", "info", "warning", "warn", "error", "panic"); i >= 0 {
-		c.logLevel = []zapcore.Level{zap.DebugLevel, zap.InfoLevel, zap.WarnLevel, zap.WarnLevel, zap.ErrorLevel, zap.PanicLevel}[i]
-	}
-	if cniArgs.isOn("debug") {
-		c.logLevel = zap.DebugLevel
+	c.readLogging(top, cniArgs)
+	if top.raw("plugins") != nil {
+		top.fail("plugins", `a config with a "type" is a single plugin's, and its list would be ignored; remove the "type" that is beside "plugins"`)
 	}
 	c.pod = record.Pod{Name: env.text("K8S_POD_NAME"), Namespace: env.text("K8S_POD_NAMESPACE"), UID: env.text("K8S_POD_UID")}
 	c.deviceInfoFile = parsed(runtime, "CNIDeviceInfoFile", parsePath)
 
 	c.readDevice(top, runtime)
 	c.readScope(top)
+	c.GrantedPKey = cniArgs.pkey("pkey")
 	c.readAdmin(top)
 	for _, from := range []*object{top, env, cniArgs, runtime} {
 		if mac := parsed(from, "mac", parseMAC); mac != nil {
@@ -222,6 +120,22 @@ func parseConfig(stdin []byte, args string) (c *config, err error) {
 	}
 	c.noteNearMisses(top)
 	return c, err
+}
+
+// readLogging takes any level, as sriov-cni does.
+func (c *config) readLogging(top, cniArgs *object) {
+	levels := map[string]zapcore.Level{"": zap.WarnLevel, "debug": zap.DebugLevel, "info": zap.InfoLevel,
+		"warning": zap.WarnLevel, "warn": zap.WarnLevel, "error": zap.ErrorLevel, "panic": zap.PanicLevel}
+	name := top.text("logLevel")
+	level, known := levels[strings.ToLower(name)]
+	if !known {
+		level = zap.WarnLevel
+		c.warnings = append(c.warnings, fmt.Sprintf("logLevel %q is not one of debug, info, warning, error and panic, so it counts as warning", name))
+	}
+	if cniArgs.isOn("debug") {
+		level = zap.DebugLevel
+	}
+	c.logFile, c.logLevel = top.text("logFile"), level
 }
 
 func (c *config) readDevice(top, runtime *object) {
@@ -255,15 +169,8 @@ func (c *config) useDevice(id string) (err error) {
 }
 
 func (c *config) readScope(top *object) {
-	c.pkey = mad.DefaultPKey
-	if v := top.raw("pkey"); v != nil && string(v) != `""` {
-		c.hasPKey = true
-		if err := c.pkey.UnmarshalJSON(v); err != nil {
-			top.fail("pkey", "%v", err)
-		}
-	}
-	// The key names the partition however it is written; membership has a key of its own.
-	c.pkey |= mad.FullMember
+	given := top.pkey("pkey")
+	c.pkey, c.hasPKey = cmp.Or(given, mad.DefaultPKey), given != 0
 	if top.choice("membership", "full", "limited") == 1 {
 		c.pkey = c.pkey.Partition()
 	}

@@ -23,7 +23,7 @@ func TestConfigsAsPeopleTypeThem(t *testing.T) {
 	const guid = `"guid": "02:00:00:00:00:00:00:07"`
 	for clean, typed := range map[string][]string{
 		`"pkey": "0x8001"`:           {`"pkey": "0X1"`, `"pkey": 1`, `"pkey": 32769`, `"pKey": " 0x0001 "`},
-		`"pkey": "0xffff"`:           {`"pkey": ""`, `"pkey": null`, `"pkey": "0x7FFF"`, `"vfioPciMode": false`},
+		`"pkey": "0xffff"`:           {`"pkey": ""`, `"pkey": null`, `"pkey": "0x7FFF"`, `"vfioPciMode": false`, `"logLevel": "verbose"`, `"args": {"cni": {"pkey": "0x6"}}`},
 		`"deviceID": "0000:3b:00.4"`: {`"deviceID": "3B:00.4"`, `"deviceID": "0000:00:00.1", "runtimeConfig": {"deviceID": "0000:3b:00.4"}`},
 		`"master": ["a", "b"]`:       {`"master": "a, b"`},
 		`"mac": "02:00:00:00:00:0a"`: {`"mac": "02-00-00-00-00-0A"`, `"mac": "02:00:00:00:00:01", "runtimeConfig": {"mac": "02:00:00:00:00:0a"}`},
@@ -50,6 +50,7 @@ func TestErrorsNameTheKey(t *testing.T) {
 		`"policy": null`: "policy: it is blank", `"policy": {"rules": [{"action": "allow", "peers": null}]}`: "policy: rule 1: peers is blank",
 		`"polcy": {"default": "deny"}`: `polcy: this key would be ignored`, `"policies": [{"default": "deny"}]`: "policies:", `"acl": {"rules": []}`: "acl:",
 		`"rules": [{"action": "deny"}]`: "rules:", `"default": "deny"`: "default:", `"policy": {}, "Policy": {}`: "second policy",
+		`"plugins": [{"type": "rdma-cm-plugin", "pkey": 1}]`: `plugins: a config with a "type"`, `"args": {"cni": {"pkey": "six"}}`: "args.cni.pkey:",
 	} {
 		harness.Fails(t, harness.Err(summary(keys, "")), want)
 	}
