@@ -1,6 +1,6 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || cat VERSION 2>/dev/null || echo devel)
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -tags nri_no_wasm,grpcnotrace -ldflags '-s -w -X main.version=$(VERSION)'
-NODE_PROGRAMS = ./cmd/rdma-cm-plugin ./cmd/rdma-cm-plugin-cni
+NODE_PROGRAMS = ./cmd/rdma-cm-plugin ./cmd/rdma-cm-plugin-cni ./cmd/rdma-cm-plugin-controller
 PRELOAD = librdma-cm-preload.so
 GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 10m
@@ -10,7 +10,7 @@ FUZZTIME ?= 10m
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
 
-build: bin/$(PRELOAD) ## Build the program, the CNI plugin alone and the preload library into bin/
+build: bin/$(PRELOAD) ## Build the program, the CNI plugin alone, the controller and the preload library into bin/
 	$(GO_BUILD) -o bin/ $(NODE_PROGRAMS)
 
 kubectl-rdma: ## Build the kubectl plugin into bin/, on Linux or macOS
@@ -58,6 +58,7 @@ bench: ## Run every comparison of docs/performance.md
 	test/lab/install.sh
 	test/lab/rdma-core.sh
 	go test -run '^$$' -bench . -benchmem ./cep
+	$(MAKE) e2e ARGS='-run Scale -scale'
 	go test -tags bench -count 1 -timeout 60m -v ./test/bench $(ARGS)
 	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare
 

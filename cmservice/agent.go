@@ -6,6 +6,7 @@ package cmservice
 import (
 	"context"
 	"net"
+	"net/http"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,6 +25,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
@@ -36,10 +38,11 @@ type agent struct {
 	shared worker.Node
 	pods   registry
 	policy policyFile
+	labels labelPolicy
 
 	// sharedJournalDamage says what could not be read of an earlier release's journal.
 	sharedJournalDamage error
-	// creating is held while a worker is made, and while the policy is handed out.
+	// creating is held while a worker is made, and while a policy is handed out.
 	creating sync.Mutex
 	stopping atomic.Bool
 	// detaching lets one pod at a time start to disconnect, which takes memory in proportion to its size.
@@ -69,10 +72,11 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 		defer a.shared.AuditLog.Close()
 	}
 	server := api.NewServer(api.Config{Node: a, Evidence: a.shared.Evidence, Socket: cfg.socket, TCP: cfg.httpAddress, Pprof: cfg.pprof, Devices: cfg.Devices,
-		MaxEndpoints: cfg.maxEndpoints, MaxMemory: cfg.memoryLimit(), Log: log})
+		MoreRoutes: a.routes, MaxEndpoints: cfg.maxEndpoints, MaxMemory: cfg.memoryLimit(), Log: log})
 	a.shared.ServeAPI = func(w *worker.Worker, conn net.Conn, short bool) { server.ServePod(w, conn, short) }
 
 	a.loadPolicy()
+	a.loadLabelPolicy()
 	a.restore()
 	defer a.stop()
 	defer server.Close()
@@ -117,6 +121,15 @@ func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, erro
 		Fabric: fabric.New(fabric.Config{Pool: a.pool, WantStandard: cfg.wireMode == "auto", KernelCM: cfg.kernelCM, Tunnels: cfg.udpTunnels}),
 	}
 	return a, nil
+}
+
+// routes adds the controller's, and the caller's own.
+func (a *agent) routes(mux *http.ServeMux) {
+	mux.Handle("GET /v1/attachments", nodeapi.ListAfter(&a.pods.changes, a.listAttachments))
+	mux.Handle("PUT /v1/label-policy", nodeapi.Handler(a.putLabelPolicy))
+	if a.cfg.Routes != nil {
+		a.cfg.Routes(mux)
+	}
 }
 
 // tidy lets go of what inspection no longer needs.

@@ -33,6 +33,11 @@ func (a *agent) Attach(ctx context.Context, at *record.Attachment) (view nodeapi
 		return view, err
 	}
 	defer ns.Close()
+	if a.cfg.CheckPod != nil {
+		if err := a.cfg.CheckPod(ctx, at.Pod.Namespace, at.Pod.Name, at.DeviceID); err != nil {
+			return view, err
+		}
+	}
 	found := a.awaitLink(ctx, ns, at)
 	if err := cmp.Or(found.Err, ctx.Err()); err != nil {
 		return view, err
@@ -47,7 +52,11 @@ func (a *agent) Attach(ctx context.Context, at *record.Attachment) (view nodeapi
 			return view, err
 		}
 	}
-	return a.attachToWorker(ctx, ns, at, found)
+	view, err = a.attachToWorker(ctx, ns, at, found)
+	if err == nil {
+		a.waitForLabelPolicy(ctx, at)
+	}
+	return view, err
 }
 
 // awaitLink looks until the link is complete, or has had its time.
@@ -114,8 +123,7 @@ func (a *agent) newWorker(ns *netns.NS, at *record.Attachment) (*worker.Worker, 
 		ns.Close()
 		return nil, err
 	}
-	identity := nodeapi.Identity{Pod: cmp.Or(at.Pod.Name, at.ContainerID), Namespace: at.Pod.Namespace, UID: at.Pod.UID}
-	return worker.New(&a.shared, ns, identity, a.policy.judge)
+	return worker.New(&a.shared, ns, nodeapi.IdentityOf(at), a.policy.judge, a.labels.judge.Load())
 }
 
 func (a *agent) checkRoom() error {
@@ -143,7 +151,7 @@ func (a *agent) Detach(k record.Key) error {
 // sockets keep alive, and pods that must give back memory.
 func (a *agent) sweep() {
 	for k, s := range a.pods.allAttachments() {
-		if !s.worker.NS().IsAt(s.path) {
+		if !s.worker.NS().IsAt(s.attachment.Netns) {
 			a.log.Warn("the network namespace is gone without a DEL", zap.Stringer("pod", s.worker.Identity()), zap.String("interface", k.IfName))
 			a.pods.removeAttachment(k, s.worker)
 			go s.worker.Detach(k, &a.detaching) // it ends with the worker at the latest

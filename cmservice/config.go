@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/http"
 	"reflect"
 	"slices"
 	"strconv"
@@ -33,10 +34,16 @@ type Config struct {
 	OnServing func()
 	// Devices, if set, lists the device IDs that the kubelet gave a pod.
 	Devices func(ctx context.Context, namespace, pod, resource string) ([]string, error)
+	// CheckPod, if set, can refuse a new attachment. Any of the three names can be empty.
+	CheckPod func(ctx context.Context, namespace, pod, deviceID string) error
+	// NetworkOf, if set, gives an attachment's network as namespace/name, or nothing if it does not know.
+	NetworkOf func(containerID, ifName string) string
+	// Routes, if set, adds routes to the node socket.
+	Routes func(*http.ServeMux)
 
 	socket, stateDir, policyFile, httpAddress, wireMode string
 	auditLog                                            string
-	pprof, kernelCM, udpTunnels                         bool
+	pprof, kernelCM, udpTunnels, networkPolicy          bool
 
 	cm                                      cep.Config
 	responseTimeout, reqRetries, repRetries int
@@ -99,6 +106,7 @@ func NewConfig() *Config {
 	f.StringVar(&c.socket, "socket", nodeapi.DefaultSocket, "the node socket")
 	f.StringVar(&c.stateDir, "state-dir", record.DefaultDir, "where the attachment records and the journals are")
 	f.StringVar(&c.policyFile, "policy", "", "a policy file, reloaded when it changes")
+	f.BoolVar(&c.networkPolicy, "network-policy", false, "enforce the MultiNetworkPolicies that rdma-cm-plugin-controller sends; a pod is closed until it has")
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
 	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
 	f.StringVar(&c.auditLog, "audit-log", "", "a file, or - for standard output, with a JSON line for each connection opened, closed or denied")

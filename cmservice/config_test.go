@@ -24,7 +24,7 @@ func TestSettingsAreDocumented(t *testing.T) {
 	schema := string(harness.Must(os.ReadFile("../deploy/helm/values.schema.json"))(t))
 	table := "| setting | default | meaning and range |\n|---|---|---|\n"
 	NewConfig().Flags().VisitAll(func(f *pflag.Flag) {
-		if slices.Contains([]string{"socket", "state-dir", "policy", "http"}, f.Name) {
+		if slices.Contains([]string{"socket", "state-dir", "policy", "network-policy", "http"}, f.Name) {
 			return
 		}
 		table += fmt.Sprintf("| `%s` | %s | %s |\n", f.Name, f.DefValue, f.Usage)

@@ -9,6 +9,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
@@ -19,16 +20,18 @@ type registry struct {
 	// workers is oldest first.
 	workers     []*worker.Worker
 	attachments map[record.Key]served
+	// changes follows attachments.
+	changes nodeapi.Changes
 	// visitors are told of each new pod.
 	visitors map[*func(api.Pod)]bool
 	// retired has the counts of pods that are gone.
 	retired cep.Counters
 }
 
-// served is an attachment's worker, and the path that its namespace was given by.
+// served is an attachment and its worker.
 type served struct {
-	worker *worker.Worker
-	path   string
+	worker     *worker.Worker
+	attachment *record.Attachment
 }
 
 func (r *registry) all() []*worker.Worker {
@@ -98,7 +101,8 @@ func (r *registry) addAttachment(at *record.Attachment, w *worker.Worker) {
 	if r.attachments == nil {
 		r.attachments = map[record.Key]served{}
 	}
-	r.attachments[at.Key] = served{w, at.Netns}
+	r.attachments[at.Key] = served{w, at}
+	r.changes.Note()
 }
 
 // removeAttachment leaves alone one that has gone to another worker meanwhile.
@@ -107,6 +111,7 @@ func (r *registry) removeAttachment(k record.Key, w *worker.Worker) {
 	defer r.mu.Unlock()
 	if r.attachments[k].worker == w {
 		delete(r.attachments, k)
+		r.changes.Note()
 	}
 }
 

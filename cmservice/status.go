@@ -49,6 +49,7 @@ func (a *agent) Status() nodeapi.Status {
 	s := nodeapi.Status{Version: a.cfg.Version, Pods: len(workers), Endpoints: usage.Endpoints, MemoryBytes: int64(usage.Memory),
 		Goroutines: runtime.NumGoroutine(), HeapBytes: heap[0].Value.Uint64(), AgentsOnly: a.shared.Fabric.WhyAgentsOnly()}
 	_, s.Datagrams = a.pool.Usage()
+	s.AwaitingPolicy = a.countAwaitingPolicy()
 	s.Tunnelled = a.shared.Fabric.Tunnelled.Load()
 	for _, w := range workers {
 		size, failure, _ := w.Journal()

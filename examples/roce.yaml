@@ -1,5 +1,5 @@
 # Helm values: a RoCE network on SR-IOV VFs.
-# host-local suits one node; across nodes, use an IPAM plugin such as whereabouts.
+# host-local suits one node; several-nodes.yaml has IPAM for a cluster.
 networks:
   - name: rdma
     namespace: default

@@ -3,29 +3,60 @@ image:
   repository: rdma-cm-plugin
   # Empty is the chart's appVersion.
   tag: ""
+  # Such as sha256:4d1f...; it wins over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Networks become NetworkAttachmentDefinitions, which need Multus.
+# These change the objects' names. The label app.kubernetes.io/name stays, since kubectl rdma goes by it.
+nameOverride: ""
+fullnameOverride: ""
+# For every object, and for the agents' pods alone.
+commonLabels: {}
+podLabels: {}
+
+# A network becomes a NetworkAttachmentDefinition, which needs Multus; or, if its pool is DRA's, a DeviceClass.
 #  - name: storage
 #    namespace: team-a                      # default: the release's
 #    resourceName: rdma-cm-plugin.io/roce   # the pool that its VFs come from
 #    config: {pkey: "0x8001", ipam: {type: host-local, subnet: 192.0.2.0/24}}
+#    sharedWith: [team-b]                   # with DRA: other namespaces that may claim it, or "*"
+# To chain plugins, make config {plugins: [...]}. An entry without a type is ours.
 networks: []
 
 devicePlugin:
   # Switch this off, and nri on, where the SR-IOV device plugin hands out the VFs.
   enabled: true
-  # Each pool has a name, and either software or any of pfs, vendors, drivers and linkType.
+  # Each pool has a name, and either software or any of pfs, vendors, drivers, linkType and requireRDMA.
+  # pfs may name some of a port's VFs: ["ens1f0#0,2-7"]. requireRDMA leaves out VFs without an RDMA
+  # device; auto does that unless one of the pool's networks has softRoCE.
   pools:
     - name: rdma-cm-plugin.io/roce
       linkType: ethernet
+      requireRDMA: auto
     - name: rdma-cm-plugin.io/infiniband
       linkType: infiniband
+      requireRDMA: true
     - name: rdma-cm-plugin.io/software
       software: 64
 
-# Injects the preload library through the container runtime.
+# Dynamic Resource Allocation, for Kubernetes 1.34 or later. It turns nri on.
+dra:
+  enabled: false
+  # The names of the pools above that go to claims, and so leave the device plugin. Empty is all of them.
+  pools: []
+
+# Enforces MultiNetworkPolicy when connections are set up, and makes Events of denials and failures.
+networkPolicy:
+  enabled: false
+
+# The container that those two add, which alone has access to the Kubernetes API.
+controller:
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 512Mi}
+
+# Injects the preload library and the verbs device through the container runtime.
 nri:
   enabled: false
 
@@ -44,6 +75,10 @@ policy:
 paths:
   cniBin: /opt/cni/bin
   kubelet: /var/lib/kubelet
+  # The kubelet keeps this one here, whatever its root is.
+  devicePlugins: /var/lib/kubelet/device-plugins
+  # The runtime is asked whether it has CDI on. Of these sockets, the one whose runtime has pods counts.
+  runtimeSockets: [/run/containerd/containerd.sock, /run/k3s/containerd/containerd.sock, /run/k0s/containerd.sock, /run/crio/crio.sock]
   cdi: /var/run/cdi
   nri: /var/run/nri
   netns: /var/run/netns
@@ -68,6 +103,10 @@ tolerations:
   - operator: Exists
 affinity: {}
 podAnnotations: {}
+# The variables go to the agent and the controller, and the mounts to the agent.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 maxUnavailable: 1
 
 monitoring:

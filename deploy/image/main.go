@@ -17,7 +17,7 @@ func main() {
 	var images []oci.Image
 	for _, dir := range flag.Args() {
 		image := oci.Image{Architecture: filepath.Base(dir), Entrypoint: []string{"/usr/bin/rdma-cm-plugin"}, Files: map[string]string{}}
-		for _, file := range []string{"rdma-cm-plugin", "rdma-cm-plugin-cni", "librdma-cm-preload.so"} {
+		for _, file := range []string{"rdma-cm-plugin", "rdma-cm-plugin-cni", "rdma-cm-plugin-controller", "librdma-cm-preload.so"} {
 			image.Files["/usr/bin/"+file] = filepath.Join(dir, file)
 		}
 		images = append(images, image)

@@ -97,6 +97,7 @@ func runAgent(ctx context.Context, cfg *cmservice.Config, node *kube.Config, log
 	defer running.Wait()
 	defer stop()
 	cfg.OnAttach, cfg.Devices = services.Attached, services.Devices
+	cfg.CheckPod, cfg.NetworkOf, cfg.Routes = services.CheckPod, services.NetworkOf, services.Routes
 	// A second agent must not take over the first one's kubelet sockets.
 	cfg.OnServing = func() { running.Go(func() { services.Run(ctx) }) }
 	return cmservice.Run(ctx, cfg, log)

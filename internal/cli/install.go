@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
@@ -34,6 +35,21 @@ func hookCommand() *cobra.Command {
 		}}
 }
 
+func claimHookCommand() *cobra.Command {
+	return &cobra.Command{Use: kube.ClaimHookCommand + " FILE", Hidden: true, Args: cobra.ExactArgs(1), Short: "Fail if a new container lacks a claim's VFs; the runtime calls it",
+		RunE: func(cmd *cobra.Command, args []string) error { return kube.RunClaimHook(args[0], cmd.InOrStdin()) }}
+}
+
+// labelForContainers lets SELinux's confined containers read and run a file, and not change it.
+// A file without a label is on a node without SELinux.
+func labelForContainers(path string) error {
+	const attribute, label = "security.selinux", "system_u:object_r:container_ro_file_t:s0"
+	if _, unlabelled := unix.Getxattr(path, attribute, nil); unlabelled != nil {
+		return nil //nolint:nilerr // there is nothing to do
+	}
+	return unix.Setxattr(path, attribute, []byte(label), 0)
+}
+
 func installCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "install", Short: "Copy the CNI plugin and the preload library onto the node", Args: cobra.NoArgs}
 	cniDir := cmd.Flags().String("cni-bin-dir", "/opt/cni/bin", "where the runtime looks for CNI plugins")
@@ -42,6 +58,13 @@ func installCommand() *cobra.Command {
 		library, err := findPreload()
 		if err != nil {
 			return err
+		}
+		if err := os.MkdirAll(*libDir, 0o755); err != nil {
+			return err
+		}
+		// New files take their folder's type, so there is no moment when they lack it.
+		if err := labelForContainers(*libDir); err != nil {
+			cmd.PrintErrf("cannot give %s the SELinux type container_ro_file_t, so confined pods may not load the library: %v\n", *libDir, err)
 		}
 		for _, file := range [][2]string{{library, filepath.Join(*libDir, kube.PreloadName)},
 			{thisProgram, filepath.Join(*libDir, "rdma-cm-plugin")}, {findPlugin(), filepath.Join(*cniDir, "rdma-cm-plugin")}} {

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ldpreload"
 )
 
@@ -25,12 +26,25 @@ const pollInterval = 2 * time.Second
 type devicePlugin struct {
 	api.UnimplementedDevicePluginServer
 	*Services
-	index int
+	resource string
+}
+
+// socketDir is under the kubelet's root, if that is a mount of the usual one. A kubelet with
+// another root keeps its device plugins in the usual place all the same.
+func (d *devicePlugin) socketDir() string {
+	underRoot := filepath.Join(d.cfg.kubeletDir, "device-plugins")
+	if _, err := os.Stat(filepath.Join(underRoot, "kubelet.sock")); err == nil {
+		return underRoot
+	}
+	if _, err := os.Stat(api.KubeletSocket); err == nil {
+		return api.DevicePluginPath
+	}
+	return underRoot
 }
 
 // serve returns when the kubelet restarts, which it shows by deleting our socket.
 func (d *devicePlugin) serve(ctx context.Context) error {
-	dir, resource := filepath.Join(d.cfg.kubeletDir, "device-plugins"), d.pools[d.index].Name
+	dir, resource := d.socketDir(), d.resource
 	endpoint := fmt.Sprintf("rdma-cm-%08x.sock", crc32.ChecksumIEEE([]byte(resource)))
 	path := filepath.Join(dir, endpoint)
 	_ = os.Remove(path)
@@ -48,13 +62,14 @@ func (d *devicePlugin) serve(ctx context.Context) error {
 		return err
 	}
 	limited, cancel := context.WithTimeout(ctx, 30*time.Second)
-	_, err = api.NewRegistrationClient(kubelet).Register(limited, &api.RegisterRequest{Version: api.Version, Endpoint: endpoint, ResourceName: resource})
+	_, err = api.NewRegistrationClient(kubelet).Register(limited, &api.RegisterRequest{Version: api.Version, Endpoint: endpoint, ResourceName: resource, Options: pluginOptions()})
 	cancel()
 	_ = kubelet.Close()
 	if err != nil {
 		return fmt.Errorf("registering with the kubelet: %w", err)
 	}
 	d.log.Info("registered with the kubelet", zap.String("resource", resource))
+	d.health.set(devicePluginPart(resource), nil)
 	for tick := time.Tick(pollInterval); err == nil; _, err = os.Stat(path) {
 		select {
 		case <-ctx.Done():
@@ -65,14 +80,18 @@ func (d *devicePlugin) serve(ctx context.Context) error {
 	return errors.New("the kubelet has restarted")
 }
 
+func pluginOptions() *api.DevicePluginOptions {
+	return &api.DevicePluginOptions{PreStartRequired: true, GetPreferredAllocationAvailable: true}
+}
+
 func (*devicePlugin) GetDevicePluginOptions(context.Context, *api.Empty) (*api.DevicePluginOptions, error) {
-	return &api.DevicePluginOptions{}, nil
+	return pluginOptions(), nil
 }
 
 func (d *devicePlugin) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[api.ListAndWatchResponse]) error {
-	var last []device
+	var last []pools.VF
 	for tick, first := time.Tick(pollInterval), true; ; first = false {
-		if devices := d.devicesOf(d.index); first || !slices.Equal(devices, last) {
+		if devices := d.vfsOf(stream.Context(), d.resource); first || !slices.Equal(devices, last) {
 			last = devices
 			if err := stream.Send(listing(devices)); err != nil {
 				return err
@@ -86,19 +105,46 @@ func (d *devicePlugin) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingSer
 	}
 }
 
-func listing(devices []device) *api.ListAndWatchResponse {
+func listing(devices []pools.VF) *api.ListAndWatchResponse {
 	var r api.ListAndWatchResponse
 	for _, dev := range devices {
-		entry := &api.Device{ID: dev.id, Health: api.Unhealthy}
-		if dev.healthy {
+		entry := &api.Device{ID: dev.ID, Health: api.Unhealthy}
+		if dev.Withheld == "" {
 			entry.Health = api.Healthy
 		}
-		if dev.numa >= 0 {
-			entry.Topology = &api.TopologyInfo{Nodes: []*api.NUMANode{{ID: int64(dev.numa)}}}
+		if dev.NUMANode >= 0 {
+			entry.Topology = &api.TopologyInfo{Nodes: []*api.NUMANode{{ID: int64(dev.NUMANode)}}}
 		}
 		r.Devices = append(r.Devices, entry)
 	}
 	return &r
+}
+
+func (d *devicePlugin) GetPreferredAllocation(ctx context.Context, r *api.PreferredAllocationRequest) (*api.PreferredAllocationResponse, error) {
+	var response api.PreferredAllocationResponse
+	vfs := d.vfsOf(ctx, d.resource)
+	for _, container := range r.GetContainerRequests() {
+		ids := pools.Spread(vfs, container.GetAvailableDeviceIDs(), container.GetMustIncludeDeviceIDs(), int(container.GetAllocationSize()))
+		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerPreferredAllocationResponse{DeviceIDs: ids})
+	}
+	return &response, nil
+}
+
+// PreStartContainer comes after the pod's ADDs, and before each container. After a reboot it comes
+// without an Allocate, since the kubelet remembers those, and the CDI folder is empty.
+func (d *devicePlugin) PreStartContainer(ctx context.Context, r *api.PreStartContainerRequest) (*api.PreStartContainerResponse, error) {
+	served := d.served()
+	if d.cfg.requireInjection {
+		if err := d.checkContainer(ctx, r.GetDevicesIds(), served); err != nil {
+			return nil, err
+		}
+	}
+	for _, id := range r.GetDevicesIds() {
+		if err := d.refreshSpec(ctx, id, served); err != nil {
+			return nil, err
+		}
+	}
+	return &api.PreStartContainerResponse{}, nil
 }
 
 // Allocate names CDI devices and no device files: ADD comes later, and may make the RDMA device anew.
@@ -108,13 +154,13 @@ func (d *devicePlugin) Allocate(_ context.Context, r *api.AllocateRequest) (*api
 		var one api.ContainerAllocateResponse
 		for _, id := range container.GetDevicesIds() {
 			// This also drops the last pod's device file, which may be another's by now.
-			if err := d.writeSpec(id, ""); err != nil {
+			if err := d.writeVFSpec(id, ""); err != nil {
 				return nil, err
 			}
-			one.CdiDevices = append(one.CdiDevices, &api.CDIDevice{Name: cdiKind + "=" + cdiName(id)})
+			one.CdiDevices = append(one.CdiDevices, &api.CDIDevice{Name: cdiDevice(vfKind, id)})
 		}
 		// The SR-IOV device plugin sets this, and programs look for it.
-		variable := "PCIDEVICE_" + strings.ToUpper(strings.NewReplacer(".", "_", "/", "_", "-", "_").Replace(d.pools[d.index].Name))
+		variable := "PCIDEVICE_" + strings.ToUpper(strings.NewReplacer(".", "_", "/", "_", "-", "_").Replace(d.resource))
 		one.Envs = map[string]string{variable: strings.Join(container.GetDevicesIds(), ",")}
 		// musl knows no other way. Unlike a CDI spec's variable, this one gives way to the pod's own.
 		one.Envs[ldpreload.Variable] = PreloadPath

@@ -12,23 +12,43 @@ import (
 
 	oci "github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/claims"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ldpreload"
 )
 
-// HookCommand is the subcommand that calls RunHook.
-const HookCommand = "container-hook"
+// The subcommands that call RunHook and RunClaimHook.
+const (
+	HookCommand      = "container-hook"
+	ClaimHookCommand = "claim-hook"
+)
 
-// hookArgs is the command line of the runtime's createContainer hook.
-func (c *Config) hookArgs() []string {
-	return []string{filepath.Join(c.libDir, "rdma-cm-plugin"), HookCommand}
+// hookArgs is the command line of a hook that the runtime runs.
+func (c *Config) hookArgs(args ...string) []string {
+	return append([]string{filepath.Join(c.libDir, "rdma-cm-plugin")}, args...)
+}
+
+func readState(input io.Reader) (state oci.State, err error) {
+	if err := json.NewDecoder(input).Decode(&state); err != nil {
+		return state, fmt.Errorf("the input is not the state of a container: %w", err)
+	}
+	return state, nil
+}
+
+// RunClaimHook fails if a new container lacks the VFs of a stored claim. input is the container's state, from the runtime.
+func RunClaimHook(claimFile string, input io.Reader) error {
+	state, err := readState(input)
+	if err != nil {
+		return err
+	}
+	return claims.CheckContainer(claimFile, state.Pid)
 }
 
 // RunHook has the library reach the programs of a new container that start without
 // LD_PRELOAD, as under sshd and sudo. input is the container's state, from the runtime.
 func RunHook(input io.Reader) error {
-	var state oci.State
-	if err := json.NewDecoder(input).Decode(&state); err != nil {
-		return fmt.Errorf("the input is not the state of a container: %w", err)
+	state, err := readState(input)
+	if err != nil {
+		return err
 	}
 	config, err := os.ReadFile(filepath.Join(state.Bundle, "config.json"))
 	if err != nil {

@@ -4,26 +4,27 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/containerd/nri/pkg/api"
 	"github.com/containerd/nri/pkg/stub"
 	"go.uber.org/zap"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/jobenv"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/claims"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
-// injector adjusts the containers of pods that have an attachment. It gives them the preload
-// library where another device plugin hands out the VFs, and if asked, NCCL's and UCX's settings.
-type injector struct{ *Services }
+// The runtime drops a plugin that takes two seconds over an event. These two fit in that together.
+const claimWait, agentWait = time.Second, 500 * time.Millisecond
+
+// nriPlugin gives pods the VFs of their claims, and adjusts the containers of pods that have an attachment.
+type nriPlugin struct{ *Services }
 
 func (s *Services) serveNRI(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	plugin, err := stub.New(injector{s}, stub.WithPluginName("rdma-cm-plugin"), stub.WithPluginIdx("50"),
+	plugin, err := stub.New(nriPlugin{s}, stub.WithPluginName("rdma-cm-plugin"), stub.WithPluginIdx("50"),
 		stub.WithSocketPath(s.cfg.nriSocket), stub.WithOnClose(cancel))
 	if err != nil {
 		return err
@@ -32,58 +33,70 @@ func (s *Services) serveNRI(ctx context.Context) error {
 		return err
 	}
 	s.log.Info("registered with the runtime over NRI")
+	s.health.set(nriPart, nil)
 	<-ctx.Done()
 	plugin.Stop()
 	return errors.New("the runtime has closed the connection")
 }
 
-func (i injector) CreateContainer(ctx context.Context, pod *api.PodSandbox, container *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
-	records, _ := i.store.All() // a damaged record of another pod must not stop this one
-	records = slices.DeleteFunc(records, func(r *record.Record) bool { return r.ContainerID != pod.GetId() || !r.Served })
-	if len(records) == 0 {
+// Synchronize finds the containers that were made while the agent was away.
+func (n nriPlugin) Synchronize(_ context.Context, _ []*api.PodSandbox, containers []*api.Container) ([]*api.ContainerUpdate, error) {
+	served, missed := n.served(), map[containerKey]bool{}
+	for _, c := range containers {
+		if !hasLibraryMount(c) && slices.ContainsFunc(served, func(r *record.Record) bool { return r.ContainerID == c.GetPodSandboxId() }) {
+			missed[containerKey{c.GetPodSandboxId(), c.GetName()}] = true
+		}
+	}
+	n.health.setMissed(missed)
+	return nil, nil
+}
+
+func sandboxOf(pod *api.PodSandbox) *claims.Sandbox {
+	sandbox := &claims.Sandbox{ID: pod.GetId(), Pod: nodeapi.Identity{Pod: pod.GetName(), Namespace: pod.GetNamespace(), UID: pod.GetUid()}}
+	for _, ns := range pod.GetLinux().GetNamespaces() {
+		if ns.GetType() == "network" {
+			sandbox.Netns = ns.GetPath()
+		}
+	}
+	return sandbox
+}
+
+func (n nriPlugin) attachClaims(ctx context.Context, sandbox *claims.Sandbox) error {
+	ctx, cancel := context.WithTimeout(ctx, claimWait)
+	defer cancel()
+	return n.claims.Attach(ctx, sandbox)
+}
+
+// RunPodSandbox starts on the pod's claims. An adapter can take longer than the runtime waits.
+func (n nriPlugin) RunPodSandbox(ctx context.Context, pod *api.PodSandbox) error {
+	_ = n.attachClaims(ctx, sandboxOf(pod)) // CreateContainer tries again, and says why not
+	return nil
+}
+
+// StopPodSandbox comes while the pod still has its network, so that its peers can be told.
+func (n nriPlugin) StopPodSandbox(ctx context.Context, pod *api.PodSandbox) error {
+	ctx, cancel := context.WithTimeout(ctx, claimWait)
+	defer cancel()
+	n.claims.Detach(ctx, pod.GetId())
+	return nil
+}
+
+// CreateContainer fails until the pod has the VFs of its claims. The kubelet then tries again, whatever the restart policy.
+func (n nriPlugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, container *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
+	sandbox := sandboxOf(pod)
+	if err := n.attachClaims(ctx, sandbox); err != nil {
+		return nil, nil, err
+	}
+	own := slices.DeleteFunc(n.served(), func(r *record.Record) bool { return r.ContainerID != sandbox.ID })
+	if len(own) == 0 {
 		return nil, nil, nil
 	}
-	var adjustment api.ContainerAdjustment
-	if !slices.ContainsFunc(container.GetMounts(), func(m *api.Mount) bool { return m.GetDestination() == containerDir }) {
-		i.addLibrary(&adjustment, container)
-	}
-	if i.cfg.injectEnv {
-		env, err := i.envOf(ctx, records)
-		// An error would stop a container that may well do without.
-		if err != nil || len(env.Notes) > 0 {
-			i.log.Warn("a container starts without some of NCCL's and UCX's settings", zap.String("pod", records[0].Owner()), zap.Strings("notes", env.Notes), zap.Error(err))
-		}
-		for _, v := range jobenv.Missing(env.Variables, container.GetEnv()) {
-			adjustment.AddEnv(v.Name, v.Value)
-		}
-	}
-	return &adjustment, nil, nil
-}
-
-func (i injector) addLibrary(adjustment *api.ContainerAdjustment, container *api.Container) {
-	adjustment.AddMount(&api.Mount{Source: i.cfg.libDir, Destination: containerDir, Type: "bind", Options: mountOptions})
-	hook := i.cfg.hookArgs()
-	adjustment.AddHooks(&api.Hooks{CreateContainer: []*api.Hook{{Path: hook[0], Args: hook}}})
-	preload := PreloadPath
-	for _, variable := range container.GetEnv() {
-		if own, ok := strings.CutPrefix(variable, "LD_PRELOAD="); ok && own != "" {
-			preload = PreloadPath + ":" + own
-		}
-	}
-	adjustment.AddEnv("LD_PRELOAD", preload)
-}
-
-func (i injector) envOf(ctx context.Context, records []*record.Record) (nodeapi.Env, error) {
-	// The runtime drops a plugin that takes two seconds.
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	n.health.dropMissed(containerKey{sandbox.ID, container.GetName()})
+	ctx, cancel := context.WithTimeout(ctx, agentWait)
 	defer cancel()
-	var pod nodeapi.Pod
-	for _, r := range records {
-		scope, err := i.agent.Attachment(ctx, r.Key)
-		if err != nil {
-			return nodeapi.Env{}, err
-		}
-		pod.Scopes = append(pod.Scopes, scope)
+	adjuster := adjuster{Services: n.Services, container: container, log: n.log.With(zap.Stringer("pod", sandbox.Pod))}
+	if err := adjuster.adjust(ctx, own, n.claims.HasClaims(sandbox)); err != nil {
+		return nil, nil, err
 	}
-	return jobenv.For(&pod), nil
+	return &adjuster.adjustment, nil, nil
 }

@@ -1,6 +1,7 @@
 package kubectl
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -13,7 +14,6 @@ import (
 type failure struct {
 	Node string `json:"node"`
 	nodeapi.Failure
-	PeerPod  string    `json:"peerPod,omitempty"`
 	OtherEnd *otherEnd `json:"otherEnd,omitempty"`
 }
 
@@ -79,7 +79,8 @@ func (s *session) addOtherEnds(ctx context.Context, failures []failure) {
 	for i := range failures {
 		known.add(failures[i].Node, &failures[i].Failure)
 	}
-	names := namePeers(ctx, s, failures, peerOfFailure, func(f *failure, name string) { f.PeerPod = name })
+	// An agent's own name for a peer is from the time of the failure.
+	names := namePeers(ctx, s, failures, peerOfFailure, func(f *failure, name string) { f.PeerPod = cmp.Or(f.PeerPod, name) })
 	var lacking []*failure
 	for i := range failures {
 		f := &failures[i]

@@ -1,8 +1,8 @@
 package nodeapi
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"net/http"
 	"net/url"
 
@@ -11,16 +11,18 @@ import (
 
 // These calls are the CNI plugin's. The rest of the package builds on a laptop too, for the kubectl plugin.
 
+// IdentityOf names an attachment's pod.
+func IdentityOf(a *record.Attachment) Identity {
+	return Identity{Pod: cmp.Or(a.Pod.Name, a.ContainerID), Namespace: a.Pod.Namespace, UID: a.Pod.UID}
+}
+
 func attachmentRoute(k record.Key) string {
 	return "attachments/" + url.PathEscape(k.ContainerID) + "/" + url.PathEscape(k.IfName)
 }
 
 // Attach has the agent serve an attachment. Repeating it is harmless.
 func (c Client) Attach(ctx context.Context, a *record.Attachment) error {
-	body, err := json.Marshal(a)
-	if err == nil {
-		_, err = Call[Scope](ctx, c, http.MethodPut, attachmentRoute(a.Key), nil, body)
-	}
+	_, err := Put[Scope](ctx, c, attachmentRoute(a.Key), a)
 	return err
 }
 

@@ -112,6 +112,15 @@ func Get[T any](ctx context.Context, c Client, route string, query url.Values) (
 	return Call[T](ctx, c, http.MethodGet, route, query, nil)
 }
 
+// Put is Call with a value to send.
+func Put[Answer, Value any](ctx context.Context, c Client, route string, value Value) (answer Answer, err error) {
+	body, err := json.Marshal(value)
+	if err != nil {
+		return answer, err
+	}
+	return Call[Answer](ctx, c, http.MethodPut, route, nil, body)
+}
+
 // Each streams the elements of a route's array. started, if set, is called once
 // the agent has accepted the request.
 func Each[T any](ctx context.Context, c Client, route string, query url.Values, started func(), visit func(*T) error) error {

@@ -85,6 +85,8 @@ type Scope struct {
 	Fallback string `json:"fallback,omitempty"`
 	// RailProblems say how the interface gets in the way of another in its subnet.
 	RailProblems []string `json:"railProblems,omitempty"`
+	// VerbsNode is the RDMA device's file in /dev/infiniband.
+	VerbsNode string `json:"verbsNode,omitempty"`
 	// Port is the RDMA device's, from 1.
 	Port       uint8 `json:"port,omitempty"`
 	InfiniBand bool  `json:"infiniBand,omitempty"`
@@ -92,6 +94,17 @@ type Scope struct {
 	TrafficClass *uint8 `json:"trafficClass,omitempty"`
 	// Isolation is present only if it was asked for, and the scope has an RDMA device.
 	Isolation *Isolation `json:"isolation,omitempty"`
+}
+
+// Attached is an attachment, as the controller needs to know it.
+type Attached struct {
+	Identity
+	Interface string `json:"interface"`
+	// Network is the name in its CNI config. ClaimNetwork is set if a DRA claim has made it.
+	Network      string      `json:"network"`
+	ClaimNetwork NetworkName `json:"claimNetwork,omitempty"`
+	// AwaitsPolicy means that it is closed, because the policy by label does not have it.
+	AwaitsPolicy bool `json:"awaitsPolicy,omitempty"`
 }
 
 // Address is one of a scope's GIDs.
@@ -208,6 +221,16 @@ type Failure struct {
 	// Local and RemoteID are set for a connection. They find its other end.
 	Local    string `json:"local,omitempty"`
 	RemoteID string `json:"remoteID,omitempty"`
+	// PeerPod is namespace/name of the pod that had the peer's address then. It takes policy by label to know.
+	PeerPod string `json:"peerPod,omitempty"`
+}
+
+// ForTenant is the failure as its pod's owner may see it, who has no business with the names in other namespaces.
+func (f Failure) ForTenant() Failure {
+	if !strings.HasPrefix(f.PeerPod, f.Namespace+"/") {
+		f.PeerPod = ""
+	}
+	return f
 }
 
 // Stats are the counters of one scope, or with no pod, of the node.
@@ -249,6 +272,8 @@ type Status struct {
 	// AuditLost counts the lines that the audit log lacks, and AuditError says why it cannot be written.
 	AuditLost  uint64 `json:"auditLost,omitempty"`
 	AuditError string `json:"auditError,omitempty"`
+	// AwaitingPolicy counts the attachments that are closed until the controller has sent their policy by label.
+	AwaitingPolicy int `json:"awaitingPolicy,omitempty"`
 }
 
 // Storage is the condition of the state directory.

@@ -164,5 +164,18 @@ func (s FS) Loaded(module string) bool { return s.exists("module", module) }
 // Carrier reports whether a netdev is up and has a link.
 func (s FS) Carrier(netdev string) bool { return s.number("class/net", netdev, "carrier") == 1 }
 
+// SpeedMbps is a netdev's, or zero if its driver does not say.
+func (s FS) SpeedMbps(netdev string) int { return max(s.number("class/net", netdev, "speed"), 0) }
+
+// Upper is an interface that depends on a netdev, such as its bond or a VLAN, or empty.
+func (s FS) Upper(netdev string) string {
+	for _, name := range s.names("class/net", netdev) {
+		if upper, found := strings.CutPrefix(name, "upper_"); found {
+			return upper
+		}
+	}
+	return ""
+}
+
 // At is the sysfs whose root is an open file.
 func At(root *os.File) FS { return FS(fmt.Sprintf("/proc/self/fd/%d", root.Fd())) }

@@ -89,7 +89,15 @@ func QPRow(qp *nodeapi.QP) Row {
 
 // FailureRow goes under FailureHeader.
 func FailureRow(f *nodeapi.Failure) Row {
-	return Row{Clock(f.Time), f.String(), f.Peer, f.ID, string(f.CM), Reason(f)}
+	return Row{Clock(f.Time), f.String(), Peer(f), f.ID, string(f.CM), Reason(f)}
+}
+
+// Peer has its pod too, if that is known.
+func Peer(f *nodeapi.Failure) string {
+	if f.PeerPod == "" {
+		return f.Peer
+	}
+	return fmt.Sprintf("%s (%s)", f.PeerPod, f.Peer)
 }
 
 // Reason says how often, too.

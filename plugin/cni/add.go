@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"strconv"
 	"time"
 
@@ -180,7 +181,7 @@ func (c *call) complete(ctx context.Context, rec *record.Record, pod *netns.NS, 
 	}
 	c.log.Debug("step", zap.String("name", "register with the agent"))
 	err := c.withAgent(func() error { return c.agent.Attach(ctx, &rec.Attachment) })
-	if _, refused := errors.AsType[*nodeapi.Error](err); refused && rec.SoftRoCE != "" && rec.RDMAMove != nil {
+	if refusal, refused := errors.AsType[*nodeapi.Error](err); refused && refusal.Status == http.StatusInternalServerError && rec.SoftRoCE != "" && rec.RDMAMove != nil {
 		return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("softRoCE: %v; most kernels' Soft-RoCE has no QP 1 after a move "+
 			"between namespaces, so before any pod starts, run: rdma system set netns shared", err), "")
 	}

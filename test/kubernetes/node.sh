@@ -1,6 +1,6 @@
 #!/bin/sh
-# Makes the guest a node: node.sh CACHE ADDRESS. Then runs the commands that the
-# test leaves in /mnt/command, one at a time.
+# Makes the guest a node: node.sh CACHE ADDRESS KUBELET-ROOT. Then runs the commands that
+# the test leaves in /mnt/command, one at a time.
 set -eu
 export PATH="$1/containerd/usr/bin:$1/containerd/usr/sbin:$1/kubernetes/bin:$PATH"
 modprobe -a virtio_net overlay veth bridge
@@ -13,6 +13,8 @@ mount -t devpts devpts /dev/pts
 mount --make-rshared /
 mkdir -p /opt/cni/bin /run/cni /run/cdi
 cp /usr/lib/cni/loopback /usr/lib/cni/ptp /usr/lib/cni/host-local /mnt/multus /opt/cni/bin/
+# It stands in for sriov-cni: it moves the VF that Multus names, and runs IPAM.
+cp /usr/lib/cni/host-device /opt/cni/bin/sriov
 cp /mnt/cluster.conflist /run/cni/
 
 cat >/run/containerd.toml <<END
@@ -33,12 +35,16 @@ cat >/run/kubelet.yaml <<END
  localStorageCapacityIsolation: false, makeIPTablesUtilChains: false, evictionHard: {memory.available: 1Mi},
  authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}, authorization: {mode: AlwaysAllow}}
 END
-containerd -c /run/containerd.toml >/mnt/containerd.log 2>&1 &
+while :; do
+	containerd -c /run/containerd.toml >>/mnt/containerd.log 2>&1 &
+	echo $! >/run/containerd.pid
+	wait $! || true
+done &
 until ctr version >/dev/null 2>&1; do sleep 1; done
 for image in /mnt/pause.tar /mnt/tools.tar; do ctr -n k8s.io images import "$image"; done
 ctr -n k8s.io images import --base-name lab.invalid/rdma-cm-plugin /mnt/rdma-cm-plugin-image.tar
 while :; do
-	kubelet --config /run/kubelet.yaml --kubeconfig /mnt/kubeconfig --node-ip "$2" --housekeeping-interval 50s >>/mnt/kubelet.log 2>&1 &
+	kubelet --config /run/kubelet.yaml --kubeconfig /mnt/kubeconfig --node-ip "$2" --root-dir "$3" --housekeeping-interval 50s >>/mnt/kubelet.log 2>&1 &
 	echo $! >/run/kubelet.pid
 	wait $! || true
 done &

@@ -197,3 +197,16 @@ func TestFailedRollbackIsToldApart(t *testing.T) {
 	Fails(t, Err(pod.CNI("ADD", "net1", bridged+`, "ipam": {"type": "host-local"}`)), "no IP ranges specified; undoing the ADD failed too")
 	Must(pod.CNI("DEL", "net1", bridged))(t)
 }
+
+// Without SELinux a kernel only stores the label, so this cannot show what it allows.
+func TestInstallLabelsTheLibrary(t *testing.T) {
+	const attribute = "security.selinux"
+	n, dir := Node(t, Cluster(t), "node"), TempDir(t)
+	if err := syscall.Setxattr(dir, attribute, []byte("system_u:object_r:var_lib_t:s0"), 0); err != nil {
+		Skip(t, "a folder cannot be given an SELinux label: %v", err)
+	}
+	Sh(t, n.NS, "%s install --cni-bin-dir %s --lib-dir %s", Binary(), TempDir(t), dir)
+	label := make([]byte, 256)
+	size := Must(syscall.Getxattr(dir, attribute, label))(t)
+	Contains(t, string(label[:size]), ":container_ro_file_t:")
+}

@@ -6,6 +6,7 @@ package api
 import (
 	"context"
 	"errors"
+	"net/http"
 
 	"go.uber.org/zap"
 
@@ -71,7 +72,9 @@ type Config struct {
 	Socket, TCP string
 	Pprof       bool
 	// Devices, if set, lists the device IDs that the kubelet gave a pod.
-	Devices      func(ctx context.Context, namespace, pod, resource string) ([]string, error)
+	Devices func(ctx context.Context, namespace, pod, resource string) ([]string, error)
+	// MoreRoutes adds those of the node socket that are not about pods' connections.
+	MoreRoutes   func(*http.ServeMux)
 	MaxEndpoints int
 	// MaxMemory is in bytes.
 	MaxMemory int

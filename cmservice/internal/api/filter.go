@@ -41,7 +41,7 @@ func parseFilter(r *http.Request) (*filter, error) {
 	for name, into := range parsers {
 		if v := q.Get(name); v != "" {
 			if err := into.UnmarshalText([]byte(v)); err != nil {
-				return nil, failure(http.StatusBadRequest, "%s: %v", name, err)
+				return nil, nodeapi.Errorf(http.StatusBadRequest, "%s: %v", name, err)
 			}
 		}
 	}

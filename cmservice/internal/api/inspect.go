@@ -27,7 +27,7 @@ func (s *Server) inspectionRoutes(mux *http.ServeMux) {
 	mux.HandleFunc("GET /v1/conns", s.streamConns)
 	mux.HandleFunc("GET /v1/capture", s.streamCapture)
 	mux.Handle("/", answer(func(r *http.Request) (struct{}, error) {
-		return struct{}{}, failure(http.StatusNotFound, "this socket has no route %q", r.Method+" "+r.URL.Path)
+		return struct{}{}, nodeapi.Errorf(http.StatusNotFound, "this socket has no route %q", r.Method+" "+r.URL.Path)
 	}))
 }
 
@@ -92,7 +92,7 @@ func (s *Server) listQPs(r *http.Request, f *filter) ([]nodeapi.QP, error) {
 func (s *Server) findConn(r *http.Request, f *filter) (owner Pod, id mad.CommID, d nodeapi.Description, err error) {
 	id, err = nodeapi.ParseConnID(r.PathValue("id"))
 	if err != nil {
-		return nil, 0, d, failure(http.StatusBadRequest, "%v", err)
+		return nil, 0, d, nodeapi.Errorf(http.StatusBadRequest, "%v", err)
 	}
 	owners := 0
 	err = s.inspect(r, f, func(p Pod, core *pod.Pod) {
@@ -104,9 +104,9 @@ func (s *Server) findConn(r *http.Request, f *filter) (owner Pod, id mad.CommID,
 	switch {
 	case err != nil:
 	case owners == 0:
-		err = failure(http.StatusNotFound, "no connection has ID %s, now or lately", nodeapi.ConnID(id))
+		err = nodeapi.Errorf(http.StatusNotFound, "no connection has ID %s, now or lately", nodeapi.ConnID(id))
 	case owners > 1:
-		err = failure(http.StatusConflict, "%d pods have a connection with ID %s: name the pod", owners, nodeapi.ConnID(id))
+		err = nodeapi.Errorf(http.StatusConflict, "%d pods have a connection with ID %s: name the pod", owners, nodeapi.ConnID(id))
 	}
 	return owner, id, d, err
 }
@@ -121,7 +121,7 @@ func (s *Server) describe(r *http.Request, f *filter) (nodeapi.Description, erro
 	case len(stored) == 0:
 		return d, err
 	case slices.ContainsFunc(stored, func(other nodeapi.Description) bool { return other.String() != stored[0].String() }):
-		return d, failure(http.StatusConflict, "several pods had a connection with ID %s: name the pod", nodeapi.ConnID(id))
+		return d, nodeapi.Errorf(http.StatusConflict, "several pods had a connection with ID %s: name the pod", nodeapi.ConnID(id))
 	}
 	return stored[0], nil
 }
@@ -136,7 +136,7 @@ func (s *Server) disconnect(r *http.Request, f *filter) (nodeapi.Description, er
 		return d, err
 	}
 	if !order.Done {
-		return d, failure(http.StatusConflict, "connection %s is not established", nodeapi.ConnID(id))
+		return d, nodeapi.Errorf(http.StatusConflict, "connection %s is not established", nodeapi.ConnID(id))
 	}
 	err = owner.Inspect(r.Context(), func(core *pod.Pod) { d, _ = core.Describe(id) })
 	return d, err

@@ -28,7 +28,7 @@ func (s *Server) monitoringRoutes(mux *http.ServeMux) {
 func probe(check func() error) http.Handler {
 	return answer(func(*http.Request) (string, error) {
 		if err := check(); err != nil {
-			return "", failure(http.StatusServiceUnavailable, "%v", err)
+			return "", nodeapi.Errorf(http.StatusServiceUnavailable, "%v", err)
 		}
 		return "ok", nil
 	})
@@ -91,6 +91,7 @@ func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics) {
 	gauge("journal_bytes", "Size of the journals.", int(status.JournalBytes))
 	gauge("journal_failing", "1 while a journal cannot be written.", min(len(status.JournalError), 1))
 	gauge("policy_failing", "1 while the policy file cannot be read.", min(len(status.PolicyError), 1))
+	gauge("scopes_awaiting_policy", "Attachments that are closed until the controller has sent their policy by label.", status.AwaitingPolicy)
 	gauge("audit_failing", "1 while the audit log cannot be written.", min(len(status.AuditError), 1))
 	auditLost := describe("audit_lost_total", "Lines that the audit log lacks.")
 	out <- prometheus.MustNewConstMetric(auditLost, prometheus.CounterValue, float64(status.AuditLost))

@@ -2,15 +2,12 @@ package api
 
 import (
 	"cmp"
-	"encoding/json"
-	"io"
 	"net/http"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
 // nodeRoutes are on the node socket alone.
@@ -23,6 +20,7 @@ func (s *Server) nodeRoutes(mux *http.ServeMux) {
 	mux.Handle("GET /v1/devices", answer(s.listDevices))
 	mux.Handle("GET /v1/status", answer(func(*http.Request) (nodeapi.Status, error) { return node.Status(), nil }))
 	mux.Handle("GET /v1/storage", answer(func(*http.Request) (nodeapi.Storage, error) { return node.Storage(), nil }))
+	s.cfg.MoreRoutes(mux)
 }
 
 func keyOf(r *http.Request) record.Key {
@@ -30,13 +28,9 @@ func keyOf(r *http.Request) record.Key {
 }
 
 func (s *Server) putAttachment(r *http.Request) (nodeapi.Scope, error) {
-	var at record.Attachment
-	body, err := io.ReadAll(io.LimitReader(r.Body, text.MaxFile))
-	if err == nil {
-		err = json.Unmarshal(body, &at)
-	}
+	at, err := nodeapi.ReadBody[record.Attachment](r, "the attachment")
 	if err != nil {
-		return nodeapi.Scope{}, failure(http.StatusBadRequest, "the attachment: %v", err)
+		return nodeapi.Scope{}, err
 	}
 	at.Key, at.PKey = keyOf(r), cmp.Or(at.PKey, mad.DefaultPKey)
 	return s.cfg.Node.Attach(r.Context(), &at)
@@ -48,14 +42,14 @@ func (s *Server) getAttachment(r *http.Request) (view nodeapi.Scope, err error) 
 		_ = p.Inspect(r.Context(), func(core *pod.Pod) { view, found = core.Scope(pod.PortOf(keyOf(r))) }) // a pod that has gone serves nothing
 	}
 	if !found {
-		return view, failure(http.StatusNotFound, "the agent does not serve this attachment")
+		return view, nodeapi.Errorf(http.StatusNotFound, "the agent does not serve this attachment")
 	}
 	return view, nil
 }
 
 func (s *Server) listDevices(r *http.Request) ([]string, error) {
 	if s.cfg.Devices == nil {
-		return nil, failure(http.StatusNotImplemented, "the agent does not know the kubelet; start it with --kubelet-dir")
+		return nil, nodeapi.Errorf(http.StatusNotImplemented, "the agent does not know the kubelet; start it with --kubelet-dir")
 	}
 	q := r.URL.Query()
 	return s.cfg.Devices(r.Context(), q.Get("namespace"), q.Get("pod"), q.Get("resource"))

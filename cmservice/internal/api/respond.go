@@ -3,32 +3,20 @@ package api
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/http"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
-func failure(status int, format string, args ...any) error {
-	return &nodeapi.Error{Status: status, Message: fmt.Sprintf(format, args...)}
-}
-
 func writeError(w http.ResponseWriter, err error) {
-	e, ok := errors.AsType[*nodeapi.Error](err)
-	if !ok {
-		e = &nodeapi.Error{Status: http.StatusInternalServerError, Message: err.Error()}
-	}
 	if errors.Is(err, ErrStopping) || errors.Is(err, gsi.ErrNotReady) {
-		e.Status = http.StatusServiceUnavailable
+		err = nodeapi.Errorf(http.StatusServiceUnavailable, "%v", err)
 	}
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(e.Status)
-	_ = json.NewEncoder(text.JSONWriter{To: w}).Encode(e) // the caller has gone, if this fails
+	nodeapi.WriteError(w, err)
 }
 
-// answer makes a handler of a function that returns one JSON value.
+// answer is nodeapi.Handler for a route that may be a pod's, whose work takes its turn.
 func answer[T any](f func(*http.Request) (T, error)) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		var body []byte
@@ -44,8 +32,7 @@ func answer[T any](f func(*http.Request) (T, error)) http.HandlerFunc {
 			writeError(w, err)
 			return
 		}
-		w.Header().Set("Content-Type", "application/json")
-		_, _ = w.Write(append(text.EscapeJSON(body), '\n')) // the caller has gone, if this fails
+		nodeapi.WriteJSON(w, body)
 	}
 }
 

@@ -59,7 +59,7 @@ func (a *array[T]) end() { _, _ = io.WriteString(a.w, "]\n") }
 // checkNoBody is for endless streams. Behind a body that is not read, the caller's going would not show.
 func checkNoBody(r *http.Request) error {
 	if r.ContentLength != 0 {
-		return failure(http.StatusBadRequest, "a watch or a capture takes no request body")
+		return nodeapi.Errorf(http.StatusBadRequest, "a watch or a capture takes no request body")
 	}
 	return nil
 }
@@ -196,7 +196,7 @@ func (s *Server) startCapture(r *http.Request, packets chan<- *nodeapi.Packet) (
 		return nil, err
 	}
 	if len(pods) != 1 {
-		return nil, failure(http.StatusBadRequest, "a capture is of one pod, and %d match: name it with --pod", len(pods))
+		return nil, nodeapi.Errorf(http.StatusBadRequest, "a capture is of one pod, and %d match: name it with --pod", len(pods))
 	}
 	lost := 0
 	return pods[0], pods[0].Capture(r.Context(), func(p *nodeapi.Packet) {

@@ -17,7 +17,7 @@ func parseInterval(interval string) (time.Duration, error) {
 	}
 	d, err := time.ParseDuration(interval)
 	if err != nil || d < nodeapi.LeastInterval || d > nodeapi.MostInterval {
-		return 0, failure(http.StatusBadRequest, "interval is %q: the allowed range is %v to %v", interval, nodeapi.LeastInterval, nodeapi.MostInterval)
+		return 0, nodeapi.Errorf(http.StatusBadRequest, "interval is %q: the allowed range is %v to %v", interval, nodeapi.LeastInterval, nodeapi.MostInterval)
 	}
 	return d, nil
 }

@@ -24,7 +24,7 @@ func parseSince(since string, now time.Time) (time.Time, error) {
 	if at, err := time.Parse(time.RFC3339, since); err == nil {
 		return at, nil
 	}
-	return time.Time{}, failure(http.StatusBadRequest, "since is %q: write an age such as 10m or 48h, or a time such as 2026-01-31T08:00:00Z", since)
+	return time.Time{}, nodeapi.Errorf(http.StatusBadRequest, "since is %q: write an age such as 10m or 48h, or a time such as 2026-01-31T08:00:00Z", since)
 }
 
 // failureKey tells one entry from another. An entry that is repeated gets a new time, and so a new key.
@@ -69,6 +69,11 @@ func (s *Server) listFailures(r *http.Request, f *filter, since, storedSince tim
 		}
 	}
 	all = slices.DeleteFunc(all, func(v nodeapi.Failure) bool { return !f.hasPeer(nodeapi.AddressIn(v.Peer)) || v.Time.Before(since) })
+	if podConnOf(r) != nil {
+		for i := range all {
+			all[i] = all[i].ForTenant()
+		}
+	}
 	slices.SortStableFunc(all, func(a, b nodeapi.Failure) int { return a.Time.Compare(b.Time) })
 	return all
 }

@@ -29,6 +29,11 @@ func (p *Pod) auditOpening(d *cep.Delivery) {
 		if s.Policy != nil {
 			e.Rule += fmt.Sprintf(", and %s of the network's", s.judge.Decide(&request).By())
 		}
+		if r := p.labelRequestOf(s, s.admissionOf(&d.Info)); r != nil {
+			if verdict := p.cfg.Labels.Decide(r); verdict.By != "" {
+				e.Rule += ", and MultiNetworkPolicy " + verdict.By
+			}
+		}
 	}
 	p.ready.Audit = append(p.ready.Audit, e)
 }

@@ -20,7 +20,7 @@ type ending struct {
 	snapshot cep.Snapshot
 	process  nodeapi.Process
 	scope    scopeSnapshot
-	// failure has only its Count, if there was a connection.
+	// failure has only its Count and PeerPod, if there was a connection.
 	failure nodeapi.Failure
 }
 
@@ -155,6 +155,9 @@ func (p *Pod) remember(s *cep.Snapshot) {
 	}
 	p.fillEnding(e, s)
 	e.failure.Count = count
+	if scope := p.linkedScope(s.Port); scope != nil {
+		e.failure.PeerPod = p.namePeer(scope.IfName, scope.peerAddress(scope.admissionOf(&s.Info)))
+	}
 }
 
 func (p *Pod) countFailure(cause nodeapi.Cause) {
@@ -177,6 +180,9 @@ func (p *Pod) noteFailure(f nodeapi.Failure) {
 	}
 	p.countFailure(f.Cause)
 	f.Count, f.Time, f.Identity = 1, p.wallClock(p.now), p.cfg.Identity
+	if f.PeerPod == "" {
+		f.PeerPod = p.namePeer(f.Interface, nodeapi.AddressIn(f.Peer))
+	}
 	e := p.history.failed.last()
 	if e.failure.Reason == f.Reason && e.failure.Peer == f.Peer {
 		f.Count += e.failure.Count

@@ -53,7 +53,7 @@ func (s *scope) view() nodeapi.Scope {
 	v.PKey, v.PKeyIndex, v.LID, v.Up = l.Granted, l.PKeyIndex, l.LID, l.Up
 	v.InfiniBand = !l.Ethernet
 	if l.Device != "" {
-		v.Port = l.PortNum
+		v.Port, v.VerbsNode = l.PortNum, l.VerbsNode
 	}
 	if s.HasTrafficClass || s.TrafficClass != 0 {
 		v.TrafficClass = new(s.TrafficClass)

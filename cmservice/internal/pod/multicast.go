@@ -48,7 +48,7 @@ func (p *Pod) checkJoin(m *ucma.Membership) error {
 	case !c.hasKeeper:
 		return fmt.Errorf("%w: the program's preload library is from an earlier release; restart the program", unix.EOPNOTSUPP)
 	}
-	err := p.judgeJoin(s, m)
+	err := judgeJoin(s, m, p.judge)
 	if err != nil {
 		p.cm.Counters(s.id).Drops[cep.DropPolicy]++
 		p.auditDenial(s, admissionOfJoin(s, m), err)
@@ -67,19 +67,19 @@ func admissionOfJoin(s *scope, m *ucma.Membership) cep.Admission {
 }
 
 // judgeJoin has the pod send to the group and, unless it only sends, receive from it.
-func (p *Pod) judgeJoin(s *scope, m *ucma.Membership) error {
+func judgeJoin(s *scope, m *ucma.Membership, judge func(*scope, cep.Admission) error) error {
 	a := admissionOfJoin(s, m)
-	if err := p.judge(s, a); err != nil || m.SendOnly {
+	if err := judge(s, a); err != nil || m.SendOnly {
 		return err
 	}
 	a.Inbound = true
-	return p.judge(s, a)
+	return judge(s, a)
 }
 
 // leaveDeniedGroups takes the pod out of the groups that the policy no longer allows.
 func (p *Pod) leaveDeniedGroups() {
 	for _, m := range p.ids.Memberships() {
-		if s := p.linkedScope(m.Port); s != nil && p.judgeJoin(s, &m) != nil {
+		if s := p.linkedScope(m.Port); s != nil && judgeJoin(s, &m, p.judgeByAddress) != nil {
 			p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Peer: m.Group.String(), Reason: "taken out of the multicast group, because the policy no longer allows it"})
 			p.kernel.bridge.Leave(kernelcm.GroupID(m.Number))
 			p.ids.Joined(m.Number, &cm.Route{}, 0, cm.ErrDenied)

@@ -33,7 +33,7 @@ func (p *Past) failureOf(e *ending) nodeapi.Failure {
 	}
 	f := nodeapi.Failure{Time: p.cfg.wallClock(s.At), Identity: p.cfg.Identity, Interface: e.scope.ifName,
 		Local: addressOf(i.Local, i.Primary.LocalGID), Peer: addressOf(i.Remote, i.Primary.RemoteGID),
-		Cause: causeOf(s), Reason: p.cfg.explain(e), Count: e.failure.Count, CM: carrierName(s.Version)}
+		Cause: causeOf(s), Reason: p.cfg.explain(e), Count: e.failure.Count, PeerPod: e.failure.PeerPod, CM: carrierName(s.Version)}
 	// A peer can ask for partition 0, which no reader of the JSON would take. The reason names it.
 	if i.Primary.PKey.Partition() != 0 {
 		f.PKey = i.Primary.PKey

@@ -23,6 +23,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/rdmacm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
@@ -49,6 +50,8 @@ type Config struct {
 	// V6Only is the namespace's net.ipv6.bindv6only.
 	V6Only bool
 	Policy *policy.Judge
+	// Labels is nil if policy by label is off.
+	Labels *labelpolicy.Judge
 	Routes Routes
 	Budget *budget.Account
 	Rand   cep.Rand

@@ -47,8 +47,16 @@ func (s *scope) admissionOf(i *cm.Info) cep.Admission {
 		PKey: i.Primary.PKey, Foreign: i.Primary.PKey.Partition() != s.PKey.Partition()}
 }
 
-// judge applies both policies; either can deny.
+// judge applies every policy to something new; any can deny.
 func (p *Pod) judge(s *scope, a cep.Admission) error {
+	if err := p.judgeByAddress(s, a); err != nil {
+		return err
+	}
+	return p.judgeByLabel(s, a)
+}
+
+// judgeByAddress applies the agent's policy and the network's, which alone can end what exists.
+func (p *Pod) judgeByAddress(s *scope, a cep.Admission) error {
 	r := s.requestOf(a)
 	if a.Foreign && (a.PKey != mad.DefaultPKey || !p.grantsDefault(s, a.PeerGID)) {
 		return cm.ErrDenied.With("the pod is in partition %v, and no rule lets it reach %v in %v", s.PKey, a.PeerGID, a.PKey)
@@ -77,7 +85,8 @@ func (p *Pod) admit(a cep.Admission) error {
 	// cep records an inbound denial itself.
 	if !a.Inbound {
 		p.cm.Counters(s.id).Drops[cep.DropPolicy]++
-		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Interface: s.IfName, PKey: s.PKey, Peer: a.PeerGID.String(), Reason: podproto.FailureOf(err).Detail})
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Interface: s.IfName, PKey: s.PKey, Peer: a.PeerGID.String(), Reason: podproto.FailureOf(err).Detail,
+			PeerPod: p.namePeer(s.IfName, s.peerAddress(a))})
 	}
 	return err
 }
@@ -113,7 +122,7 @@ func (p *Pod) judgeAgain(slot cep.Slot) {
 	if s == nil || i.State == cm.TimeWait {
 		return
 	}
-	if p.judge(s, s.admissionOf(i)) != nil {
+	if p.judgeByAddress(s, s.admissionOf(i)) != nil {
 		_ = p.cm.Abort(snap.Handle, cep.ByPolicy) // it fails only for one that is already closing
 	}
 }

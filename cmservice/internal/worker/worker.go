@@ -25,6 +25,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
@@ -98,7 +99,7 @@ type Worker struct {
 }
 
 // New takes over a namespace. Start follows, perhaps after Restore.
-func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judge) (*Worker, error) {
+func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judge, labels *labelpolicy.Judge) (*Worker, error) {
 	w := &Worker{node: node, ns: ns, identity: identity, log: node.Log.WithLazy(zap.String("pod", identity.String())),
 		done: make(chan struct{}), links: map[cep.PortID]*link{}, now: node.Clock.Now()}
 	w.ctx, w.cancel = context.WithCancel(context.Background())
@@ -110,7 +111,7 @@ func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judg
 	}
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // it cannot fail
-	w.config = pod.Config{Settings: node.Settings, Identity: identity, V6Only: v6Only, Policy: judge, Routes: w.resolver,
+	w.config = pod.Config{Settings: node.Settings, Identity: identity, V6Only: v6Only, Policy: judge, Labels: labels, Routes: w.resolver,
 		Budget: node.Budget.Open(), Rand: rand.NewChaCha8(seed), Log: w.log, Epoch: node.Clock.Wall(0)}
 	w.core = pod.New(w.config)
 	w.inbox = fabric.NewInbox(w.poller)
@@ -158,6 +159,7 @@ func (w *Worker) BusyFor() time.Duration {
 
 // Start serves the pod until it has neither an attachment nor a client, or until Stop.
 func (w *Worker) Start() {
+	w.config.Labels = nil // or each pod would keep the table that it began with
 	go func() {
 		defer close(w.done)
 		if !w.store.isOpen {

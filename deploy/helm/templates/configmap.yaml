@@ -7,4 +7,5 @@ metadata:
 data:
   settings.yaml: {{ toYaml .Values.settings | quote }}
   policy.yaml: {{ toYaml .Values.policy | quote }}
-  pools.yaml: {{ toYaml .Values.devicePlugin.pools | quote }}
+  pools.yaml: {{ include "rdma-cm.pools" . | quote }}
+  claim-networks.yaml: {{ include "rdma-cm.claimNetworks" . | quote }}

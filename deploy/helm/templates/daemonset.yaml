@@ -1,5 +1,9 @@
 {{- $paths := .Values.paths -}}
-{{- $nri := or .Values.nri.enabled .Values.injectEnv -}}
+{{- $dra := (.Values.dra).enabled -}}
+{{- $byLabel := (.Values.networkPolicy).enabled -}}
+{{- $nri := or .Values.nri.enabled .Values.injectEnv $dra -}}
+{{- $hasPools := or .Values.devicePlugin.enabled $dra -}}
+{{- if and $dra (not .Values.privileged) }}{{ fail "dra.enabled needs privileged, to run CNI plugins on the host" }}{{ end -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -22,9 +26,9 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.maxUnavailable }}}
   template:
     metadata:
-      labels: {{- include "rdma-cm.labels" . | nindent 8 }}
+      labels: {{- merge (include "rdma-cm.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
-        checksum/settings: {{ list .Values.settings .Values.devicePlugin | toJson | sha256sum }}
+        checksum/settings: {{ list .Values.settings (include "rdma-cm.pools" .) | toJson | sha256sum }}
         kubectl.kubernetes.io/default-container: agent
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
@@ -53,9 +57,23 @@ spec:
             - --lib-dir={{ $paths.state }}/lib
             - --http=:{{ .Values.httpPort }}
             - --kubelet-dir={{ $paths.kubelet }}
-            {{- if .Values.devicePlugin.enabled }}
+            {{- if $hasPools }}
             - --device-pools=/etc/rdma-cm-plugin/pools.yaml
             - --cdi-dir=/host/cdi
+            {{- range $paths.runtimeSockets }}
+            - --runtime-sockets=/proc/1/root{{ . }}
+            {{- end }}
+            {{- end }}
+            {{- if $dra }}
+            - --claim-networks=/etc/rdma-cm-plugin/claim-networks.yaml
+            - --cni-bin-dir={{ $paths.cniBin }}
+            - --host-mounts=/proc/1/ns/mnt
+            {{- end }}
+            {{- if $byLabel }}
+            - --network-policy
+            {{- end }}
+            {{- if or $dra $byLabel }}
+            - --expect-controller
             {{- end }}
             {{- if $nri }}
             - --nri-socket=/host/nri/nri.sock
@@ -65,6 +83,9 @@ spec:
             {{- end }}
           env:
             - {name: RDMA_CM_CNI_BIN_DIR, value: /host/cni}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: http, containerPort: {{ .Values.httpPort }}}
           startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
@@ -90,17 +111,63 @@ spec:
             {{- end }}
             {{- if .Values.devicePlugin.enabled }}
             - {name: device-plugins, mountPath: "{{ $paths.kubelet }}/device-plugins"}
+            {{- end }}
+            {{- if $hasPools }}
             - {name: cdi, mountPath: /host/cdi}
             {{- end }}
             {{- if $nri }}
             - {name: nri, mountPath: /host/nri, readOnly: true}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+        {{- if or $dra $byLabel }}
+        - name: controller
+          {{- include "rdma-cm.image" . | nindent 10 }}
+          {{- include "rdma-cm.unprivileged" . | nindent 10 }}
+            seLinuxOptions: {type: spc_t}
+          command: [/usr/bin/rdma-cm-plugin-controller]
+          args:
+            - --node=$(NODE_NAME)
+            {{- if $dra }}
+            - --dra
+            - --kubelet-dir={{ $paths.kubelet }}
+            {{- end }}
+            {{- if $byLabel }}
+            - --network-policy
+            {{- end }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          resources: {{ toJson ((.Values.controller).resources | default dict) }}
+          volumeMounts:
+            - {name: run, mountPath: /run/rdma-cm-plugin, readOnly: true}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            {{- if $dra }}
+            - {name: dra-plugin, mountPath: "{{ $paths.kubelet }}/plugins/rdma-cm-plugin.io"}
+            - {name: dra-registry, mountPath: "{{ $paths.kubelet }}/plugins_registry"}
+            {{- end }}
+        {{- end }}
       volumes:
+        {{- if or $dra $byLabel }}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
         - {name: config, configMap: {name: {{ include "rdma-cm.name" . }}}}
         {{- $host := dict "run" $paths.run "state" $paths.state "cni" $paths.cniBin "netns" $paths.netns "pod-resources" (print $paths.kubelet "/pod-resources") }}
         {{- /* All of /dev, since the kernel removes /dev/infiniband along with its last device. */}}
         {{- if .Values.privileged }}{{ $_ := set $host "dev" "/dev" }}{{ end }}
-        {{- if .Values.devicePlugin.enabled }}{{ $_ := set $host "cdi" $paths.cdi }}{{ $_ := set $host "device-plugins" (print $paths.kubelet "/device-plugins") }}{{ end }}
+        {{- if $hasPools }}{{ $_ := set $host "cdi" $paths.cdi }}{{ end }}
+        {{- if .Values.devicePlugin.enabled }}{{ $_ := set $host "device-plugins" ($paths.devicePlugins | default "/var/lib/kubelet/device-plugins") }}{{ end }}
+        {{- if $dra }}{{ $_ := set $host "dra-plugin" (print $paths.kubelet "/plugins/rdma-cm-plugin.io") }}{{ $_ := set $host "dra-registry" (print $paths.kubelet "/plugins_registry") }}{{ end }}
         {{- if $nri }}{{ $_ := set $host "nri" $paths.nri }}{{ end }}
         {{- range $name, $path := $host }}
         - {name: {{ $name }}, hostPath: {path: {{ $path | quote }}, type: DirectoryOrCreate}}

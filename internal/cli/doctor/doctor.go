@@ -19,11 +19,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-type report []nodeapi.Finding
-
-func (r *report) add(level nodeapi.Level, check, fix, format string, args ...any) {
-	*r = append(*r, nodeapi.Finding{Level: level, Check: check, Detail: fmt.Sprintf(format, args...), Fix: fix})
-}
+type report struct{ nodeapi.Findings }
 
 // Examine checks the pods that agent and filter show, and the node too unless agent is a pod's socket.
 func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDir string) []nodeapi.Finding {
@@ -36,70 +32,81 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 		status := r.agent(ctx, agent)
 		if status != nil {
 			r.storage(ctx, agent)
+			r.kubernetes(ctx, agent)
 		}
 		r.install(cniDir)
 		r.kernel(sysfs.Host, status)
 		r.adapters(sysfs.Host)
 		if status == nil {
-			return r
+			return r.Findings
 		}
 	}
 	query := maps.Clone(filter)
 	query.Set("isolation", "true")
 	pods, err := nodeapi.Get[[]nodeapi.Pod](ctx, agent, "pods", query)
 	if err != nil && inPod {
-		r.add(nodeapi.Fail, "agent", "if this lasts, end any program that holds "+podproto.APISocket+", or ask the node's operator", "%v", err)
+		r.Add(nodeapi.Fail, "agent", "if this lasts, end any program that holds "+podproto.APISocket+", or ask the node's operator", "%v", err)
 	} else if err != nil {
-		r.add(nodeapi.Fail, "pods", "try again", "%v", err)
+		r.Add(nodeapi.Fail, "pods", "try again", "%v", err)
 	} else if len(pods) == 0 && len(filter) > 0 {
-		r.add(nodeapi.Warn, "pods", "check the name, and that the pod runs on this node", "%s", view.NoPodMatches(filter))
+		r.Add(nodeapi.Warn, "pods", "check the name, and that the pod runs on this node", "%s", view.NoPodMatches(filter))
 	}
 	for _, p := range pods {
 		if p.SocketProblem != "" {
-			r.add(nodeapi.Fail, p.String(), "end that program (ss -xp in the pod names it); the agent takes the name within a second", "%s", p.SocketProblem)
+			r.Add(nodeapi.Fail, p.String(), "end that program (ss -xp in the pod names it); the agent takes the name within a second", "%s", p.SocketProblem)
 		}
 		for i := range p.Scopes {
 			r.scope(p.String(), &p.Scopes[i])
 		}
 	}
-	return r
+	return r.Findings
 }
 
 func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
 	s, _ := nodeapi.Get[nodeapi.Storage](ctx, agent, "storage", nil) // an agent of an earlier release has no such route
 	if s.WriteError != "" {
-		r.add(nodeapi.Fail, "state directory", "put that right; until then no pod can be added", "%s", s.WriteError)
+		r.Add(nodeapi.Fail, "state directory", "put that right; until then no pod can be added", "%s", s.WriteError)
 	}
 	for _, problem := range s.Records {
-		r.add(nodeapi.Fail, "records", "delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
+		r.Add(nodeapi.Fail, "records", "delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
 	}
 	for _, problem := range s.Evidence {
-		r.add(nodeapi.Warn, "evidence", "delete the file, or let it expire; why and describe pass over it", "%s", problem)
+		r.Add(nodeapi.Warn, "evidence", "delete the file, or let it expire; why and describe pass over it", "%s", problem)
 	}
 	for _, problem := range s.Journals {
-		r.add(nodeapi.Warn, "journal", "restart the pod's programs; this clears with the pod, or with the next restart of the agent", "%s", problem)
+		r.Add(nodeapi.Warn, "journal", "restart the pod's programs; this clears with the pod, or with the next restart of the agent", "%s", problem)
 	}
+}
+
+// kubernetes adds what only the agent can see: the kubelet, the runtime and the controller.
+func (r *report) kubernetes(ctx context.Context, agent nodeapi.Client) {
+	found, _ := nodeapi.Get[nodeapi.Findings](ctx, agent, "findings", nil) // an agent of an earlier release has no such route
+	r.Findings = append(r.Findings, found...)
 }
 
 // agent gives nil if there is none.
 func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Status {
 	s, err := nodeapi.Get[nodeapi.Status](ctx, agent, "status", nil)
 	if err != nil {
-		r.add(nodeapi.Fail, "agent", "start it with Helm or rdma-cm-plugin agent, or give --socket", "%v", err)
+		r.Add(nodeapi.Fail, "agent", "start it with Helm or rdma-cm-plugin agent, or give --socket", "%v", err)
 		return nil
 	}
-	r.add(nodeapi.OK, "agent", "", "version %s, with %d pods and %d endpoints", s.Version, s.Pods, s.Endpoints)
+	r.Add(nodeapi.OK, "agent", "", "version %s, with %d pods and %d endpoints", s.Version, s.Pods, s.Endpoints)
 	if s.JournalError != "" {
-		r.add(nodeapi.Fail, "journal", "free space in the state directory, and do not restart the agent until this clears", "%s", s.JournalError)
+		r.Add(nodeapi.Fail, "journal", "free space in the state directory, and do not restart the agent until this clears", "%s", s.JournalError)
 	}
 	if s.PolicyError != "" {
-		r.add(nodeapi.Fail, "policy", "correct the file; rdma-cm-plugin policy check FILE tests one", "%s", s.PolicyError)
+		r.Add(nodeapi.Fail, "policy", "correct the file; rdma-cm-plugin policy check FILE tests one", "%s", s.PolicyError)
+	}
+	if s.AwaitingPolicy > 0 {
+		r.Add(nodeapi.Fail, "policy by label", "if this lasts, check the controller and that it reaches the API server",
+			"%d attachments can make no connection, since the controller has not said which policies select them", s.AwaitingPolicy)
 	}
 	if s.AuditError != "" {
-		r.add(nodeapi.Fail, "audit log", "put that right; until then its lines are lost", "%s", s.AuditError)
+		r.Add(nodeapi.Fail, "audit log", "put that right; until then its lines are lost", "%s", s.AuditError)
 	}
 	if s.Full != "" {
-		r.add(nodeapi.Warn, "agent", "delete a pod, or raise the setting", "%s", s.Full)
+		r.Add(nodeapi.Warn, "agent", "delete a pod, or raise the setting", "%s", s.Full)
 	}
 	return &s
 }
@@ -107,57 +114,57 @@ func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Statu
 func (r *report) install(cniDir string) {
 	path := filepath.Join(cniDir, "rdma-cm-plugin")
 	if _, err := exec.LookPath(path); err != nil {
-		r.add(nodeapi.Fail, "CNI plugin", "run rdma-cm-plugin install, or give the runtime's folder as --cni-bin-dir", "%s is missing or not executable", path)
+		r.Add(nodeapi.Fail, "CNI plugin", "run rdma-cm-plugin install, or give the runtime's folder as --cni-bin-dir", "%s is missing or not executable", path)
 	} else {
-		r.add(nodeapi.OK, "CNI plugin", "", "%s", path)
+		r.Add(nodeapi.OK, "CNI plugin", "", "%s", path)
 	}
 }
 
 func (r *report) kernel(sys sysfs.FS, status *nodeapi.Status) {
 	exclusive, err := netns.ExclusiveRDMA()
 	if err != nil {
-		r.add(nodeapi.Warn, "modules", "for real QPs run: modprobe -a ib_umad ib_uverbs", "the kernel has no RDMA subsystem, so only the udp transport works")
+		r.Add(nodeapi.Warn, "modules", "for real QPs run: modprobe -a ib_umad ib_uverbs", "the kernel has no RDMA subsystem, so only the udp transport works")
 		return
 	}
 	for _, module := range []string{"ib_umad", "ib_uverbs"} {
 		if sys.Loaded(module) {
-			r.add(nodeapi.OK, "modules", "", "%s is loaded", module)
+			r.Add(nodeapi.OK, "modules", "", "%s is loaded", module)
 		} else {
-			r.add(nodeapi.Fail, "modules", "modprobe "+module, "%s is not loaded", module)
+			r.Add(nodeapi.Fail, "modules", "modprobe "+module, "%s is not loaded", module)
 		}
 	}
 	if exclusive {
-		r.add(nodeapi.OK, "namespace mode", "", "exclusive: each pod sees only its own RDMA device")
+		r.Add(nodeapi.OK, "namespace mode", "", "exclusive: each pod sees only its own RDMA device")
 	} else {
-		r.add(nodeapi.Warn, "namespace mode", "unless you use Soft-RoCE or macvlan, run before any pod starts: rdma system set netns exclusive",
+		r.Add(nodeapi.Warn, "namespace mode", "unless you use Soft-RoCE or macvlan, run before any pod starts: rdma system set netns exclusive",
 			"shared: every pod can list every RDMA device")
 	}
 	switch {
 	case status == nil:
 	case status.AgentsOnly != "":
-		r.add(nodeapi.Fail, "kernel peers", "put that right; running pods follow within ten seconds",
+		r.Add(nodeapi.Fail, "kernel peers", "put that right; running pods follow within ten seconds",
 			"pods can use neither the standard CM class nor the kernel's CM, and so reach only peers that have an agent: %s", status.AgentsOnly)
 	case sys.Loaded("ib_cm"):
-		r.add(nodeapi.OK, "kernel peers", "", "ib_cm is loaded, so the kernel's CM carries connections with peers that have no agent")
+		r.Add(nodeapi.OK, "kernel peers", "", "ib_cm is loaded, so the kernel's CM carries connections with peers that have no agent")
 	default:
-		r.add(nodeapi.OK, "kernel peers", "", "ib_cm is not loaded, so the agent has the standard CM class, and reaches any peer itself")
+		r.Add(nodeapi.OK, "kernel peers", "", "ib_cm is not loaded, so the agent has the standard CM class, and reaches any peer itself")
 	}
 }
 
 func (r *report) adapters(sys sysfs.FS) {
 	pfs := sys.PFs()
 	if len(pfs) == 0 {
-		r.add(nodeapi.Warn, "VFs", "echo 8 > /sys/class/net/PF/device/sriov_numvfs", "no device has virtual functions, so only software VFs work")
+		r.Add(nodeapi.Warn, "VFs", "echo 8 > /sys/class/net/PF/device/sriov_numvfs", "no device has virtual functions, so only software VFs work")
 	}
 	for _, pf := range pfs {
 		vfs := sys.VFs(pf)
 		free := slices.DeleteFunc(slices.Clone(vfs), func(vf sysfs.PCI) bool { return sys.Netdev(vf) == "" })
-		r.add(nodeapi.OK, "VFs", "", "%s (%s) has %d, of which %d are on the host", sys.Netdev(pf), pf, len(vfs), len(free))
+		r.Add(nodeapi.OK, "VFs", "", "%s (%s) has %d, of which %d are on the host", sys.Netdev(pf), pf, len(vfs), len(free))
 		for _, port := range sys.RDMAPorts(cmp.Or(sys.RDMADevice(pf), "none")) {
 			if port.Active() {
-				r.add(nodeapi.OK, "port", "", "%s/%d is active", port.Device, port.Num)
+				r.Add(nodeapi.OK, "port", "", "%s/%d is active", port.Device, port.Num)
 			} else {
-				r.add(nodeapi.Fail, "port", "check the cable, that the PF is up, and on InfiniBand that a subnet manager runs", "%s/%d is not active", port.Device, port.Num)
+				r.Add(nodeapi.Fail, "port", "check the cable, that the PF is up, and on InfiniBand that a subnet manager runs", "%s/%d is not active", port.Device, port.Num)
 			}
 		}
 	}
@@ -173,23 +180,23 @@ func (r *report) scope(pod string, s *nodeapi.Scope) {
 	}
 	switch {
 	case s.Problem != "":
-		r.add(nodeapi.Fail, name, "put that right, or delete the pod", "%s", s.Problem)
+		r.Add(nodeapi.Fail, name, "put that right, or delete the pod", "%s", s.Problem)
 	case !s.Up:
-		r.add(nodeapi.Fail, name, "check the physical function's link, and the network's link_state", "the link is down")
+		r.Add(nodeapi.Fail, name, "check the physical function's link, and the network's link_state", "the link is down")
 	case len(addresses) == 0:
-		r.add(nodeapi.Warn, name, `give the network an "ipam" section`, "it has no address, and so no GID")
+		r.Add(nodeapi.Warn, name, `give the network an "ipam" section`, "it has no address, and so no GID")
 	default:
-		r.add(nodeapi.OK, name, "", "%s over %s, %s mode, P_Key %v at index %d, %s",
+		r.Add(nodeapi.OK, name, "", "%s over %s, %s mode, P_Key %v at index %d, %s",
 			cmp.Or(s.RDMADevice, "no RDMA device"), s.Transport, s.WireMode, s.PKey, s.PKeyIndex, strings.Join(addresses, ", "))
 	}
 	if s.Fallback != "" {
-		r.add(nodeapi.Warn, name, `load the VF's RDMA driver, or set "softRoCE"; "requireRDMA" stops such pods from starting`, "%s", s.Fallback)
+		r.Add(nodeapi.Warn, name, `load the VF's RDMA driver, or set "softRoCE"; "requireRDMA" stops such pods from starting`, "%s", s.Fallback)
 	}
 	if s.OtherPeers == nodeapi.NoCM {
-		r.add(nodeapi.Fail, name, "put that right on the node", "it can use neither the standard CM class nor the kernel's CM, and so reaches only peers that have an agent: %s", s.NoKernelCM)
+		r.Add(nodeapi.Fail, name, "put that right on the node", "it can use neither the standard CM class nor the kernel's CM, and so reaches only peers that have an agent: %s", s.NoKernelCM)
 	}
 	r.isolation(name, s)
 	for _, problem := range s.RailProblems {
-		r.add(nodeapi.Fail, name, "make the pod anew, with its addresses from IPAM; or set arp_ignore=1, arp_announce=2 and a source route for each interface", "%s", problem)
+		r.Add(nodeapi.Fail, name, "make the pod anew, with its addresses from IPAM; or set arp_ignore=1, arp_announce=2 and a source route for each interface", "%s", problem)
 	}
 }

@@ -12,15 +12,15 @@ func (r *report) isolation(name string, s *nodeapi.Scope) {
 		return
 	}
 	if !s.InfiniBand && i.VLAN == 0 && s.PKey.Partition() != mad.DefaultPKey.Partition() {
-		r.add(nodeapi.Warn, name, `give each partition's network a "vlan" of its own, unless the switches keep the tenants apart`,
+		r.Add(nodeapi.Warn, name, `give each partition's network a "vlan" of its own, unless the switches keep the tenants apart`,
 			"it has P_Key %v and no VLAN; on RoCE a P_Key and a policy stop only connections that ask a CM", s.PKey)
 	}
 	switch {
 	case i.SharedDevice:
-		r.add(nodeapi.Warn, name, "give each pod a VF of its own",
+		r.Add(nodeapi.Warn, name, "give each pod a VF of its own",
 			"%s is shared: other pods that have it can send from this pod's addresses, and its traffic is not counted by pod", s.RDMADevice)
 	case !i.Exclusive:
-		r.add(nodeapi.Warn, name, "give /dev/infiniband to no pod; or, but for Soft-RoCE, run before any pod starts: rdma system set netns exclusive",
+		r.Add(nodeapi.Warn, name, "give /dev/infiniband to no pod; or, but for Soft-RoCE, run before any pod starts: rdma system set netns exclusive",
 			"%s can be opened by any pod that is privileged or has all of /dev/infiniband, since the node's RDMA namespace mode is shared", s.RDMADevice)
 	}
 }

@@ -27,12 +27,12 @@ func (r *report) library() {
 	byFile := len(glibc) > 0 && hasLibrary(ldpreload.Parse(string(content)))
 	switch {
 	case byFile:
-		r.add(nodeapi.OK, check, "", "%s gives it to every program that uses glibc", ldpreload.File)
+		r.Add(nodeapi.OK, check, "", "%s gives it to every program that uses glibc", ldpreload.File)
 	case hasLibrary(ldpreload.Split(os.Getenv(ldpreload.Variable))):
-		r.add(nodeapi.Warn, check, "with glibc, add "+kube.PreloadPath+" to "+ldpreload.File+"; with musl, pass LD_PRELOAD on",
+		r.Add(nodeapi.Warn, check, "with glibc, add "+kube.PreloadPath+" to "+ldpreload.File+"; with musl, pass LD_PRELOAD on",
 			"a program started like this one has it, but not one under sshd, sudo or mpirun, which clear LD_PRELOAD")
 	default:
-		r.add(nodeapi.Warn, check, "add "+kube.PreloadPath+" to LD_PRELOAD, or start the program with rdma-cm-plugin run",
+		r.Add(nodeapi.Warn, check, "add "+kube.PreloadPath+" to LD_PRELOAD, or start the program with rdma-cm-plugin run",
 			"a librdmacm program started like this one would not reach the agent")
 	}
 }
@@ -47,11 +47,11 @@ func (r *report) lockedMemory() {
 	_ = unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
 	switch {
 	case limit.Cur == unix.RLIM_INFINITY:
-		r.add(nodeapi.OK, check, "", "no limit")
+		r.Add(nodeapi.OK, check, "", "no limit")
 	case capabilities[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0:
-		r.add(nodeapi.OK, check, "", "IPC_LOCK lifts the limit")
+		r.Add(nodeapi.OK, check, "", "IPC_LOCK lifts the limit")
 	default:
-		r.add(nodeapi.Warn, check, "run as root with the capability IPC_LOCK, or ask the node's operator to raise the runtime's memlock limit",
+		r.Add(nodeapi.Warn, check, "run as root with the capability IPC_LOCK, or ask the node's operator to raise the runtime's memlock limit",
 			"a program can register only %d KiB, and then fails with ENOMEM", limit.Cur>>10)
 	}
 }

@@ -3,6 +3,9 @@ kind: Pod
 metadata:
   name: {{ include "rdma-cm.name" . }}-test
   namespace: {{ .Release.Namespace }}
+  {{- with .Values.commonLabels }}
+  labels: {{ toJson . }}
+  {{- end }}
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded

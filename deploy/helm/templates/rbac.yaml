@@ -1,0 +1,39 @@
+{{- $dra := (.Values.dra).enabled -}}
+{{- $byLabel := (.Values.networkPolicy).enabled -}}
+{{- if or $dra $byLabel -}}
+{{- $name := printf "%s-%s" (include "rdma-cm.name" .) .Release.Namespace -}}
+# Only the controller's container is given the account's token.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels: {{- include "rdma-cm.labels" . | nindent 4 }}
+rules:
+  {{- if $dra }}
+  # The node owns its slices.
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [update]}
+  # Later versions of Kubernetes ask for this too, and so allow only our own devices on our own node.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/driver], verbs: ["associated-node:update"], resourceNames: [rdma-cm-plugin.io]}
+  {{- end }}
+  {{- if $byLabel }}
+  - {apiGroups: [""], resources: [pods, namespaces], verbs: [list, watch]}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [multi-networkpolicies], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  {{- end }}
+  {{- if and $dra $byLabel }}
+  # A claim's status has its pod's addresses.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "rdma-cm.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "rdma-cm.name" . }}, namespace: {{ .Release.Namespace }}}
+{{- end }}

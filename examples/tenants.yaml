@@ -1,0 +1,18 @@
+# Helm values: two tenants on one pool, each with its own namespace, partition, VLAN and
+# addresses. Make the namespaces first. Run Multus with namespaceIsolation, and let no
+# tenant write NetworkAttachmentDefinitions; or set dra.enabled, which needs neither.
+networks:
+  - name: rdma
+    namespace: team-a
+    resourceName: rdma-cm-plugin.io/roce
+    config: {pkey: "0x8001", vlan: 101, spoofchk: "on", requireRDMA: true, ipam: {type: whereabouts, range: 192.0.2.0/24}}
+  - name: rdma
+    namespace: team-b
+    resourceName: rdma-cm-plugin.io/roce
+    config: {pkey: "0x8002", vlan: 102, spoofchk: "on", requireRDMA: true, ipam: {type: whereabouts, range: 198.51.100.0/24}}
+policy:
+  default: allow
+  # On RoCE a request names its own partition, so tie each to its addresses.
+  partitions:
+    - {pkey: "0x8001", addresses: [192.0.2.0/24]}
+    - {pkey: "0x8002", addresses: [198.51.100.0/24]}

@@ -1,0 +1,122 @@
+// Package controller runs beside a node's agent, and has the credentials that the agent must not.
+// It turns Kubernetes objects into calls on the node socket, and back. It reads no byte from a pod
+// or from the wire, changes no device, and is in no connection's path.
+package controller
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/events"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/netpolicy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+)
+
+type options struct {
+	node, socket, kubeconfig, kubeletDir string
+	dra, networkPolicy                   bool
+}
+
+// NewCommand is the program.
+func NewCommand(version string) *cobra.Command {
+	var o options
+	cmd := &cobra.Command{Use: "rdma-cm-plugin-controller", Version: version, Args: cobra.NoArgs, SilenceErrors: true, SilenceUsage: true,
+		Short: "Serve DRA claims and MultiNetworkPolicy for the agent of one node",
+		RunE:  func(cmd *cobra.Command, _ []string) error { return o.run(cmd.Context()) }}
+	f := cmd.Flags()
+	f.StringVar(&o.node, "node", "", "this node's name in Kubernetes")
+	f.StringVar(&o.socket, "socket", nodeapi.DefaultSocket, "the agent's node socket")
+	f.StringVar(&o.kubeconfig, "kubeconfig", "", "a kubeconfig file; without one, the pod's service account")
+	f.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's root, at the path that it has on the host")
+	f.BoolVar(&o.dra, "dra", false, "be the DRA driver "+dra.DriverName)
+	f.BoolVar(&o.networkPolicy, "network-policy", false, "send the agent its MultiNetworkPolicies, and make Events of its pods' failures")
+	return cmd
+}
+
+// part is one that runs until ctx ends, and tells doctor how it is.
+type part interface {
+	Run(context.Context) error
+	Findings() nodeapi.Findings
+}
+
+func (o *options) run(ctx context.Context) error {
+	switch {
+	case o.node == "":
+		return errors.New("--node is missing: give this node's name")
+	case !o.dra && !o.networkPolicy:
+		return errors.New("there is nothing to do: give --dra, --network-policy or both")
+	}
+	log := slog.New(slog.NewJSONHandler(text.JSONWriter{To: os.Stderr}, nil))
+	slog.SetDefault(log)
+	klog.SetSlogLogger(log)
+	parts, err := o.newParts()
+	if err != nil {
+		return err
+	}
+	running, ctx := errgroup.WithContext(ctx)
+	for _, p := range parts {
+		running.Go(func() error { return p.Run(ctx) })
+	}
+	report(ctx, nodeapi.Client(o.socket), parts)
+	return running.Wait()
+}
+
+func (o *options) restConfig() (*rest.Config, error) {
+	if o.kubeconfig == "" {
+		return rest.InClusterConfig()
+	}
+	return clientcmd.BuildConfigFromFlags("", o.kubeconfig)
+}
+
+func (o *options) newParts() (parts []part, err error) {
+	config, err := o.restConfig()
+	if err != nil {
+		return nil, err
+	}
+	// A node's worth of pods may start at once, each with a few calls.
+	config.QPS, config.Burst = 50, 100
+	binary := rest.CopyConfig(config)
+	binary.ContentType = runtime.ContentTypeProtobuf
+	client, err := kubernetes.NewForConfig(binary)
+	if err != nil {
+		return nil, err
+	}
+	agent := nodeapi.Client(o.socket)
+	if o.dra {
+		parts = append(parts, dra.New(dra.Config{Node: o.node, KubeletDir: o.kubeletDir, Client: client, Agent: agent}))
+	}
+	if o.networkPolicy {
+		policies, err := netpolicy.New(netpolicy.Config{Node: o.node, WithClaims: o.dra, REST: config, Client: client, Agent: agent})
+		if err != nil {
+			return nil, err
+		}
+		parts = append(parts, policies, events.New(o.node, client.CoreV1(), agent))
+	}
+	return parts, nil
+}
+
+// report keeps the agent's doctor informed, until ctx ends.
+func report(ctx context.Context, agent nodeapi.Client, parts []part) {
+	const interval = 2 * time.Second
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		var found nodeapi.Findings
+		for _, p := range parts {
+			found = append(found, p.Findings()...)
+		}
+		_, _ = nodeapi.Put[struct{}](ctx, agent, "findings/controller", found) // without an agent there is nobody to tell
+	}, interval)
+}

@@ -1,0 +1,217 @@
+package netpolicy
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+)
+
+// maxNamespaceSize bounds the policies of one namespace that select a node's pods, by policy.size. So no tenant can hold up another's.
+const maxNamespaceSize = 8192
+
+// namespace has only the name and labels.
+type namespace struct{ metav1.ObjectMeta }
+
+// claim is the addresses that one ResourceClaim has given its pod.
+type claim struct {
+	// ObjectMeta has the namespace and name.
+	metav1.ObjectMeta
+	held []dra.Held
+}
+
+// cluster is what the API server has last said, in any order.
+type cluster struct {
+	pods       []*pod
+	namespaces []*namespace
+	policies   []*policy
+	claims     []*claim
+}
+
+// compiler makes one table.
+type compiler struct {
+	*cluster
+	table labelpolicy.Table
+	// used has the policies that are in the table, in its order.
+	used []*policy
+	// networks are those whose pods are peers.
+	networks map[nodeapi.NetworkName]bool
+	// peers has the table's, in its order, which keeps each namespace's together.
+	peers       []*pod
+	inNamespace map[string][]labelpolicy.PeerIndex
+	// selected has what each selector has been found to select, by its key.
+	selected map[string]labelpolicy.PeerSet
+}
+
+func byName[T metav1.Object](a, b T) int {
+	return cmp.Or(cmp.Compare(a.GetNamespace(), b.GetNamespace()), cmp.Compare(a.GetName(), b.GetName()))
+}
+
+// localPods has this node's, by namespace and name.
+func (c *cluster) localPods() map[nodeapi.Identity]*pod {
+	local := map[nodeapi.Identity]*pod{}
+	for _, p := range c.pods {
+		if p.runtimeUID != "" {
+			local[nodeapi.Identity{Namespace: p.Namespace, Pod: p.Name, UID: p.runtimeUID}] = p
+			// Some runtimes do not tell a CNI plugin the UID.
+			local[nodeapi.Identity{Namespace: p.Namespace, Pod: p.Name}] = p
+		}
+	}
+	return local
+}
+
+// compile makes the table for a node's attachments. It leaves out those of pods that it has not heard of, which so stay closed.
+// The same input, in whatever order, gives the same table.
+func (c *cluster) compile(attachments []nodeapi.Attached) *labelpolicy.Table {
+	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, networks: map[nodeapi.NetworkName]bool{},
+		inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]labelpolicy.PeerSet{}}
+	b.addInterfaces(attachments)
+	b.addPeers()
+	b.addPolicies()
+	return &b.table
+}
+
+func byInterface(a, b nodeapi.Attached) int {
+	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Pod, b.Pod), cmp.Compare(a.UID, b.UID), cmp.Compare(a.Interface, b.Interface))
+}
+
+func (b *compiler) addInterfaces(attachments []nodeapi.Attached) {
+	policiesIn := map[string][]*policy{}
+	for _, p := range slices.SortedFunc(slices.Values(b.policies), byName) {
+		policiesIn[p.Namespace] = append(policiesIn[p.Namespace], p)
+	}
+	local, places := b.localPods(), map[*policy]int{}
+	for _, at := range slices.SortedFunc(slices.Values(attachments), byInterface) {
+		owner := local[at.Identity]
+		if owner == nil {
+			continue
+		}
+		entry := labelpolicy.Interface{Pod: at.Identity, Name: at.Interface, Ports: owner.ports}
+		networks := owner.networksOf(&at)
+		if len(networks) == 1 {
+			entry.Network, b.networks[networks[0]] = networks[0], true
+		}
+		for _, p := range policiesIn[owner.Namespace] {
+			if !p.isForAny(networks) || !p.selects.Matches(labels.Set(owner.Labels)) {
+				continue
+			}
+			if _, isUsed := places[p]; !isUsed {
+				places[p] = len(b.used)
+				b.used = append(b.used, p)
+			}
+			entry.Policies = append(entry.Policies, places[p])
+		}
+		b.table.Interfaces = append(b.table.Interfaces, entry)
+	}
+}
+
+func (p *policy) isForAny(networks []nodeapi.NetworkName) bool {
+	return slices.ContainsFunc(networks, func(n nodeapi.NetworkName) bool { return slices.Contains(p.networks, n) })
+}
+
+func (p *policy) namesPorts() bool {
+	return slices.ContainsFunc(p.egress, func(r rule) bool {
+		return slices.ContainsFunc(r.Ports, func(port labelpolicy.PortRange) bool { return port.Name != "" })
+	})
+}
+
+func (b *compiler) addPeers() {
+	for _, p := range b.used {
+		for _, network := range p.networks {
+			b.networks[network] = true
+		}
+	}
+	claimed := map[nodeapi.UID][]labelpolicy.Address{}
+	for _, c := range slices.SortedFunc(slices.Values(b.claims), byName) {
+		for _, held := range c.held {
+			claimed[held.Pod] = append(claimed[held.Pod], labelpolicy.Address{Network: held.Network, IP: held.IP})
+		}
+	}
+	withPorts := slices.ContainsFunc(b.used, (*policy).namesPorts)
+	candidates := slices.DeleteFunc(slices.Clone(b.pods), func(p *pod) bool { return !p.isOfInterest() })
+	slices.SortFunc(candidates, byName)
+	for _, p := range candidates {
+		addresses := slices.Concat(p.addresses, claimed[nodeapi.UID(p.UID)])
+		addresses = slices.DeleteFunc(addresses, func(a labelpolicy.Address) bool { return !b.networks[a.Network] })
+		if len(addresses) == 0 {
+			continue
+		}
+		peer := labelpolicy.Peer{Name: path.Join(p.Namespace, p.Name), Addresses: addresses}
+		if withPorts {
+			peer.Ports = p.ports
+		}
+		b.inNamespace[p.Namespace] = append(b.inNamespace[p.Namespace], labelpolicy.PeerIndex(len(b.peers)))
+		b.peers, b.table.Peers = append(b.peers, p), append(b.table.Peers, peer)
+	}
+}
+
+func (b *compiler) addPolicies() {
+	const longestProblem = 300
+	sizes := map[string]int{}
+	for _, p := range b.used {
+		entry := labelpolicy.Policy{Name: path.Join(p.Namespace, p.Name), Networks: p.networks}
+		ingress, egress := p.ingress, p.egress
+		switch {
+		case p.problem != nil:
+			entry.Problem = fmt.Sprintf("not valid: %.*v", longestProblem, p.problem.Error())
+		case sizes[p.Namespace]+p.size > maxNamespaceSize:
+			entry.Problem = fmt.Sprintf("over the limit of %d rules, peers and ports for one namespace on a node", maxNamespaceSize)
+			ingress, egress = nil, nil
+		default:
+			sizes[p.Namespace] += p.size
+		}
+		if p.restrictsIngress {
+			entry.Ingress = b.restrictionOf(ingress, p.Namespace)
+		}
+		if p.restrictsEgress {
+			entry.Egress = b.restrictionOf(egress, p.Namespace)
+		}
+		b.table.Policies = append(b.table.Policies, entry)
+	}
+}
+
+func (b *compiler) restrictionOf(rules []rule, ownNamespace string) *labelpolicy.Restriction {
+	restriction := &labelpolicy.Restriction{}
+	for _, r := range rules {
+		for _, selector := range r.selectors {
+			r.Peers = append(r.Peers, b.peersOf(selector, ownNamespace))
+		}
+		restriction.Rules = append(restriction.Rules, r.Rule)
+	}
+	return restriction
+}
+
+func (b *compiler) peersOf(selector peerSelector, ownNamespace string) labelpolicy.PeerSet {
+	if known, found := b.selected[selector.key]; found {
+		return known
+	}
+	var members []labelpolicy.PeerIndex
+	for _, name := range b.namespacesOf(selector, ownNamespace) {
+		for _, index := range b.inNamespace[name] {
+			if selector.pods.Matches(labels.Set(b.peers[index].Labels)) {
+				members = append(members, index)
+			}
+		}
+	}
+	b.selected[selector.key] = labelpolicy.NewPeerSet(members)
+	return b.selected[selector.key]
+}
+
+func (b *compiler) namespacesOf(selector peerSelector, own string) (names []string) {
+	if selector.namespaces == nil {
+		return []string{own}
+	}
+	for _, n := range b.namespaces {
+		if selector.namespaces.Matches(labels.Set(n.Labels)) {
+			names = append(names, n.Name)
+		}
+	}
+	return names
+}

@@ -1,0 +1,131 @@
+package netpolicy
+
+import (
+	"cmp"
+	"net/netip"
+	"path"
+	"slices"
+	"strings"
+
+	nadv1 "github.com/k8snetworkplumbingwg/network-attachment-definition-client/pkg/apis/k8s.cni.cncf.io/v1"
+	nadutils "github.com/k8snetworkplumbingwg/network-attachment-definition-client/pkg/utils"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+)
+
+// A pod's author can write its annotations, so what is kept of them is bounded.
+const maxAddresses, maxNamedPorts, maxNetworkName = 256, 64, 63 + 1 + 253
+
+// pod is what policy needs of one. Every node keeps one for each of the cluster's, so it is small.
+type pod struct {
+	// ObjectMeta has the namespace and name, and unless the pod is of no interest here, the UID and labels.
+	metav1.ObjectMeta
+	addresses []labelpolicy.Address
+	ports     []labelpolicy.NamedPort
+
+	// The rest is set only for this node's pods. runtimeUID is the one that its CNI plugins are told.
+	runtimeUID string
+	// requested are the networks that it asks Multus for. networks has, by interface, those that Multus has given it.
+	requested []nodeapi.NetworkName
+	networks  map[string]nodeapi.NetworkName
+}
+
+// isOfInterest is false for another node's pod that has only the cluster's own network.
+func (p *pod) isOfInterest() bool { return p.UID != "" }
+
+// networkName completes a name that lacks its namespace.
+func networkName(namespace, name string) nodeapi.NetworkName {
+	if strings.Contains(name, "/") {
+		return nodeapi.NetworkName(name)
+	}
+	return nodeapi.NetworkName(path.Join(namespace, name))
+}
+
+func readPod(full *corev1.Pod, node string) *pod {
+	p := &pod{ObjectMeta: metav1.ObjectMeta{Namespace: full.Namespace, Name: full.Name}}
+	statuses, _ := nadutils.GetNetworkStatus(full) // one that cannot be read gives the pod no address
+	statuses = slices.DeleteFunc(statuses, func(s nadv1.NetworkStatus) bool { return s.Default || len(s.Name) > maxNetworkName })
+	isLocal := full.Spec.NodeName == node
+	if !isLocal && len(statuses) == 0 && len(full.Spec.ResourceClaims) == 0 {
+		return p
+	}
+	p.UID, p.Labels, p.ports = full.UID, full.Labels, namedPorts(full)
+	for _, status := range statuses {
+		for _, text := range status.IPs {
+			if ip, err := netip.ParseAddr(text); err == nil && len(p.addresses) < maxAddresses {
+				p.addresses = append(p.addresses, labelpolicy.Address{Network: networkName(full.Namespace, status.Name), IP: ip.Unmap().WithZone("")})
+			}
+		}
+	}
+	if isLocal {
+		p.readLocal(full, statuses)
+	}
+	return p
+}
+
+func (p *pod) readLocal(full *corev1.Pod, statuses []nadv1.NetworkStatus) {
+	// A static pod runs under another UID than that of its mirror in the API.
+	p.runtimeUID = cmp.Or(full.Annotations[corev1.MirrorPodAnnotationKey], string(full.UID))
+	p.networks = map[string]nodeapi.NetworkName{}
+	for _, status := range statuses {
+		p.networks[status.Interface] = networkName(full.Namespace, status.Name)
+	}
+	for _, request := range parseRequests(full) {
+		p.requested = append(p.requested, networkName(request.Namespace, request.Name))
+	}
+	slices.Sort(p.requested)
+	p.requested = slices.Compact(p.requested)
+}
+
+// parseRequests gives none for an annotation that cannot be read, with which Multus starts no pod.
+func parseRequests(full *corev1.Pod) []*nadv1.NetworkSelectionElement {
+	defer func() { _ = recover() }() // the library panics at a null in the list
+	requests, _ := nadutils.ParsePodNetworkAnnotation(full)
+	return requests
+}
+
+func namedPorts(full *corev1.Pod) (all []labelpolicy.NamedPort) {
+	for _, container := range slices.Concat(full.Spec.InitContainers, full.Spec.Containers) {
+		for _, port := range container.Ports {
+			if port.Name != "" && len(all) < maxNamedPorts {
+				protocol := labelpolicy.Protocol(cmp.Or(port.Protocol, corev1.ProtocolTCP))
+				all = append(all, labelpolicy.NamedPort{Name: port.Name, Protocol: protocol, Number: uint16(port.ContainerPort)})
+			}
+		}
+	}
+	return all
+}
+
+// trimPod drops all that readPod does not read.
+func trimPod(full *corev1.Pod) corev1.Pod {
+	trimmed := corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: full.Namespace, Name: full.Name, UID: full.UID, Labels: full.Labels, Annotations: map[string]string{}},
+		Spec: corev1.PodSpec{NodeName: full.Spec.NodeName, ResourceClaims: full.Spec.ResourceClaims}}
+	for _, key := range []string{nadv1.NetworkAttachmentAnnot, nadv1.NetworkStatusAnnot, corev1.MirrorPodAnnotationKey} {
+		if value, found := full.Annotations[key]; found {
+			trimmed.Annotations[key] = value
+		}
+	}
+	for _, container := range slices.Concat(full.Spec.InitContainers, full.Spec.Containers) {
+		if len(container.Ports) > 0 {
+			trimmed.Spec.Containers = append(trimmed.Spec.Containers, corev1.Container{Ports: container.Ports})
+		}
+	}
+	return trimmed
+}
+
+// networksOf gives the network that one of a local pod's interfaces is on, or while that is not known, those that it may be on.
+func (p *pod) networksOf(at *nodeapi.Attached) []nodeapi.NetworkName {
+	switch network, isReported := p.networks[at.Interface]; {
+	case at.ClaimNetwork != "":
+		return []nodeapi.NetworkName{at.ClaimNetwork}
+	case isReported:
+		return []nodeapi.NetworkName{network}
+	case len(p.requested) > 0 && len(p.networks) == 0:
+		return p.requested // Multus reports when it has attached them all
+	}
+	// The plugin is chained in the cluster's own network.
+	return []nodeapi.NetworkName{networkName(p.Namespace, at.Network)}
+}

@@ -1,0 +1,269 @@
+// Package netpolicy follows the cluster's MultiNetworkPolicies, pods and namespaces, and keeps
+// one node's agent supplied with its table. Package labelpolicy has the table and its meaning.
+package netpolicy
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/fault"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+)
+
+// Config is all that a Syncer is given.
+type Config struct {
+	Node string
+	// WithClaims has it find pods' addresses in ResourceClaims too.
+	WithClaims bool
+	REST       *rest.Config
+	Client     kubernetes.Interface
+	Agent      nodeapi.Client
+}
+
+// Syncer serves one node.
+type Syncer struct {
+	cfg      Config
+	metadata metadata.Interface
+	// claims is nil without Config.WithClaims.
+	pods, namespaces, policies, claims *informer
+	// changed has room for one signal, that the cluster is not as the last table has it.
+	changed chan struct{}
+
+	// These three are Run's alone. sent is the table that the agent has, or nil if that is not known.
+	attachments []nodeapi.Attached
+	sent        []byte
+	// confirmed has the pods whose namespace's policies were up to date at some time since they came.
+	confirmed map[nodeapi.Identity]bool
+
+	syncing fault.Last
+	// warnings is nil until the first table has been made.
+	warnings atomic.Pointer[[]string]
+}
+
+// New starts nothing.
+func New(cfg Config) (*Syncer, error) {
+	s := &Syncer{cfg: cfg, changed: make(chan struct{}, 1), confirmed: map[nodeapi.Identity]bool{}}
+	client, err := dynamic.NewForConfig(cfg.REST)
+	if err != nil {
+		return nil, err
+	}
+	s.metadata, err = metadata.NewForConfig(cfg.REST)
+	if err != nil {
+		return nil, err
+	}
+	s.pods = newInformer(s.podSource(), s.noteChange)
+	s.namespaces = newInformer(s.namespaceSource(), s.noteChange)
+	s.policies = newInformer(policySource(client), s.noteChange)
+	if cfg.WithClaims {
+		s.claims = newInformer(s.claimSource(), s.noteChange)
+	}
+	return s, nil
+}
+
+func (s *Syncer) informers() []*informer {
+	return slices.DeleteFunc([]*informer{s.pods, s.namespaces, s.policies, s.claims}, func(i *informer) bool { return i == nil })
+}
+
+func (s *Syncer) noteChange() {
+	select {
+	case s.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Run serves until ctx ends. It sends nothing until it has heard all, so the agent keeps its last table meanwhile.
+func (s *Syncer) Run(ctx context.Context) error {
+	var running sync.WaitGroup
+	defer running.Wait()
+	for _, i := range s.informers() {
+		running.Go(func() { i.controller.RunWithContext(ctx) })
+	}
+	for _, i := range s.informers() {
+		if !cache.WaitForCacheSync(ctx.Done(), i.controller.HasSynced) {
+			return nil
+		}
+	}
+	listings := make(chan []nodeapi.Attached, 1)
+	running.Go(func() { s.followAgent(ctx, listings) })
+	s.loop(ctx, listings)
+	return nil
+}
+
+// followAgent keeps the latest listing that is news in a channel with room for one.
+func (s *Syncer) followAgent(ctx context.Context, listings chan []nodeapi.Attached) {
+	var last []nodeapi.Attached
+	wasAway := true
+	nodeapi.Follow(ctx, s.cfg.Agent, "attachments", func(attachments []nodeapi.Attached, err error) {
+		slices.SortFunc(attachments, byInterface)
+		isNews := err == nil && (wasAway || !slices.Equal(attachments, last))
+		last, wasAway = attachments, err != nil
+		if !isNews {
+			return
+		}
+		select {
+		case <-listings:
+		default:
+		}
+		listings <- attachments
+	})
+}
+
+// loop answers the node's own pods at once. It lets changes elsewhere gather, so that a busy cluster takes a tenth of a processor.
+func (s *Syncer) loop(ctx context.Context, listings <-chan []nodeapi.Attached) {
+	const restFactor, longestRest, retryAfter = 9, 2 * time.Second, 500 * time.Millisecond
+	// changes is nil until the agent has been heard, and while resting.
+	var changes <-chan struct{}
+	var rested, retry <-chan time.Time
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-rested:
+			changes = s.changed
+			continue
+		case s.attachments = <-listings:
+			s.sent = nil // it may be a new agent
+		case <-changes:
+		case <-retry:
+		}
+		began := time.Now()
+		err := s.sync(ctx)
+		s.syncing.Set("sending the policy by label", err)
+		changes, rested, retry = nil, time.After(min(restFactor*time.Since(began), longestRest)), nil
+		if err != nil {
+			retry = time.After(retryAfter)
+		}
+	}
+}
+
+func (s *Syncer) sync(ctx context.Context) error {
+	now := &cluster{itemsOf[*pod](s.pods), itemsOf[*namespace](s.namespaces), itemsOf[*policy](s.policies), itemsOf[*claim](s.claims)}
+	attachments, unconfirmed := s.confirm(ctx, now)
+	table := now.compile(attachments)
+	s.warnings.Store(new(warningsOf(table, now.policies)))
+	body, err := json.Marshal(table)
+	if err != nil || bytes.Equal(body, s.sent) {
+		return errors.Join(err, unconfirmed)
+	}
+	s.sent = nil
+	if _, err := nodeapi.Call[struct{}](ctx, s.cfg.Agent, http.MethodPut, "label-policy", nil, body); err != nil {
+		return err
+	}
+	s.sent = body
+	return unconfirmed
+}
+
+// confirm leaves out the attachments of new pods whose namespace may have a policy that has not come yet.
+// Watches keep no order between them, so a pod can be heard of before the policy that was made for it.
+func (s *Syncer) confirm(ctx context.Context, now *cluster) (confirmed []nodeapi.Attached, failures error) {
+	local := now.localPods()
+	// A pod stays confirmed between two sandboxes, for the API server may be away then.
+	maps.DeleteFunc(s.confirmed, func(id nodeapi.Identity, _ bool) bool { return local[id] == nil })
+	checked := map[string]error{}
+	for _, at := range s.attachments {
+		if local[at.Identity] == nil {
+			continue
+		}
+		if at.AwaitsPolicy && !s.confirmed[at.Identity] {
+			if _, done := checked[at.Namespace]; !done {
+				checked[at.Namespace] = s.checkPolicies(ctx, at.Namespace, now.policies)
+			}
+			if checked[at.Namespace] != nil {
+				continue
+			}
+		}
+		s.confirmed[at.Identity] = true
+		confirmed = append(confirmed, at)
+	}
+	return confirmed, errors.Join(slices.Collect(maps.Values(checked))...)
+}
+
+// checkPolicies asks the API server whether a namespace's policies are those that the watch has brought.
+func (s *Syncer) checkPolicies(ctx context.Context, namespace string, known []*policy) error {
+	const patience = 2 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	there, here := map[string]string{}, map[string]string{}
+	list, err := s.metadata.Resource(policyResource).Namespace(namespace).List(ctx, metav1.ListOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("new pods in namespace %s stay closed until its policies can be listed: %w", namespace, err)
+	}
+	for _, item := range list.Items {
+		there[item.Name] = item.ResourceVersion
+	}
+	for _, p := range known {
+		if p.Namespace == namespace {
+			here[p.Name] = p.ResourceVersion
+		}
+	}
+	if !maps.Equal(here, there) {
+		return fmt.Errorf("new pods in namespace %s stay closed until the watch of its policies has caught up", namespace)
+	}
+	return nil
+}
+
+// warningsOf names the policies that do not do what their authors meant, in namespaces that have a pod here.
+func warningsOf(table *labelpolicy.Table, all []*policy) (warnings []string) {
+	const most = 20
+	for _, p := range table.Policies {
+		if p.Problem != "" {
+			warnings = append(warnings, fmt.Sprintf("%s allows nothing, since it is %s", p.Name, p.Problem))
+		}
+	}
+	for _, p := range all {
+		if len(p.networks) == 0 && slices.ContainsFunc(table.Interfaces, func(i labelpolicy.Interface) bool { return i.Pod.Namespace == p.Namespace }) {
+			warnings = append(warnings, fmt.Sprintf("%s/%s applies to no network, since it lacks the annotation %s", p.Namespace, p.Name, policyForAnnotation))
+		}
+	}
+	slices.Sort(warnings)
+	return warnings[:min(len(warnings), most)]
+}
+
+// Findings are for doctor.
+func (s *Syncer) Findings() (found nodeapi.Findings) {
+	const check = "policy by label"
+	for _, i := range s.informers() {
+		switch err := i.access.Err(); {
+		case apierrors.IsNotFound(err) && i == s.policies:
+			found.Add(nodeapi.Warn, check, "install the CRD of MultiNetworkPolicy", "the cluster does not serve %s, so no pod is restricted", policyResource)
+		case err != nil:
+			found.Add(nodeapi.Fail, check, "check that the API server is reachable, and the chart's RBAC", "the last known policy is in force, since %s cannot be watched: %v", i.name, err)
+		}
+	}
+	if err := s.syncing.Err(); err != nil {
+		found.Add(nodeapi.Fail, check, "if this lasts, read the controller's log", "%v", err)
+	}
+	warnings := s.warnings.Load()
+	if warnings == nil {
+		found.Add(nodeapi.Warn, check, "wait", "the last known policy is in force, since the controller is still reading the cluster")
+		return found
+	}
+	for _, warning := range *warnings {
+		found.Add(nodeapi.Warn, check, "correct that MultiNetworkPolicy", "%s", warning)
+	}
+	if len(found) == 0 {
+		found.Add(nodeapi.OK, check, "", "the agent's is up to date")
+	}
+	return found
+}

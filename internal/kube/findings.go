@@ -1,0 +1,199 @@
+package kube
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/claims"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+)
+
+// part is one that registers with the kubelet or the runtime.
+type part string
+
+const nriPart part = "NRI plugin"
+
+func devicePluginPart(resource string) part { return part("device plugin " + resource) }
+
+// health is what doctor is told.
+type health struct {
+	mu sync.Mutex
+	// parts has nil for one that is registered, and nothing for one that has yet to try.
+	parts map[part]error
+	// missed has the containers that were made while the agent was not registered over NRI, and so lack the library.
+	missed map[containerKey]bool
+	// controller is the controller's last report, which came at reportedAt.
+	controller []nodeapi.Finding
+	reportedAt time.Time
+}
+
+type containerKey struct{ sandboxID, name string }
+
+func (h *health) init() { h.parts, h.missed = map[part]error{}, map[containerKey]bool{} }
+
+func (h *health) set(name part, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.parts[name] = err
+}
+
+// check says why a part is not registered.
+func (h *health) check(name part) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	err, hasTried := h.parts[name]
+	if !hasTried {
+		return errors.New("it has not registered yet")
+	}
+	return err
+}
+
+func (h *health) setMissed(containers map[containerKey]bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.missed = containers
+}
+
+func (h *health) dropMissed(container containerKey) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.missed, container)
+}
+
+func (h *health) listMissed() []containerKey {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Collect(maps.Keys(h.missed))
+}
+
+func (s *Services) putControllerFindings(r *http.Request) (none struct{}, err error) {
+	findings, err := nodeapi.ReadBody[[]nodeapi.Finding](r, "the findings")
+	if err != nil {
+		return none, err
+	}
+	s.health.mu.Lock()
+	defer s.health.mu.Unlock()
+	s.health.controller, s.health.reportedAt = findings, time.Now()
+	return none, nil
+}
+
+func (s *Services) listFindings(r *http.Request) (nodeapi.Findings, error) {
+	found := nodeapi.Findings{}
+	s.examinePools(r.Context(), &found)
+	s.examineCDI(r.Context(), &found)
+	s.examineNRI(&found)
+	s.examineClaims(&found)
+	s.examineController(&found)
+	return found, nil
+}
+
+func (s *Services) examinePools(ctx context.Context, found *nodeapi.Findings) {
+	if s.cfg.kubeletDir != "" {
+		if _, err := s.allocations(ctx); err != nil {
+			found.Add(nodeapi.Fail, "kubelet", "set the chart's paths.kubelet to the kubelet's --root-dir", "%v", err)
+		}
+	}
+	for _, pool := range s.pools {
+		vfs := s.vfsOf(ctx, pool.Name)
+		withheld := slices.DeleteFunc(slices.Clone(vfs), func(vf pools.VF) bool { return vf.Withheld == "" })
+		offered := len(vfs) - len(withheld)
+		switch err := s.health.check(devicePluginPart(pool.Name)); {
+		case pool.DRA:
+			found.Add(nodeapi.OK, "DRA", "", "%s has %d VFs for claims", pool.Name, offered)
+		case err != nil:
+			found.Add(nodeapi.Fail, "kubelet", "check that the kubelet runs, and that the chart's paths.devicePlugins has its kubelet.sock", "%s is not registered: %v", pool.Name, err)
+		default:
+			found.Add(nodeapi.OK, "kubelet", "", "%s is registered, with %d VFs", pool.Name, offered)
+		}
+		if len(withheld) > 0 {
+			found.Add(nodeapi.Warn, "VFs", "if that is meant, leave them out of the pool", "%s does not offer %s", pool.Name, explainWithheld(withheld))
+		}
+	}
+}
+
+func explainWithheld(vfs []pools.VF) string {
+	byReason := map[string][]string{}
+	for _, vf := range vfs {
+		byReason[vf.Withheld] = append(byReason[vf.Withheld], vf.ID)
+	}
+	var parts []string
+	for _, reason := range slices.Sorted(maps.Keys(byReason)) {
+		parts = append(parts, fmt.Sprintf("%s (%s)", strings.Join(byReason[reason], ", "), reason))
+	}
+	return strings.Join(parts, "; ")
+}
+
+func (s *Services) examineCDI(ctx context.Context, found *nodeapi.Findings) {
+	if len(s.pools) == 0 {
+		return
+	}
+	runtime, err := s.findRuntime(ctx)
+	if err != nil {
+		found.Add(nodeapi.Warn, "CDI", "name the runtime's socket in the chart's paths.runtimeSockets", "it cannot be checked: %v", err)
+		return
+	}
+	switch err := runtime.checkCDI(); {
+	case err == nil:
+		found.Add(nodeapi.OK, "CDI", "", "%v takes CDI devices", runtime)
+	case s.health.check(nriPart) == nil:
+		found.Add(nodeapi.Warn, "CDI", "do so; until then containers get their device and library only while the agent runs", "%v", err)
+	default:
+		found.Add(nodeapi.Fail, "CDI", "do so; until then no container gets its device or library", "%v", err)
+	}
+}
+
+func (s *Services) examineNRI(found *nodeapi.Findings) {
+	if s.cfg.nriSocket == "" {
+		return
+	}
+	if err := s.health.check(nriPart); err != nil {
+		found.Add(nodeapi.Fail, "NRI", nriCure, "the agent is not registered with the runtime: %v", err)
+		return
+	}
+	found.Add(nodeapi.OK, "NRI", "", "the agent is registered with the runtime")
+	served := s.served()
+	for _, container := range s.health.listMissed() {
+		if i := slices.IndexFunc(served, func(r *record.Record) bool { return r.ContainerID == container.sandboxID }); i >= 0 {
+			found.Add(nodeapi.Warn, "NRI", "delete the pod, if that container uses librdmacm",
+				"container %s of pod %s was made while the agent was not registered, and lacks the preload library", container.name, served[i].Owner())
+		}
+	}
+}
+
+func (s *Services) examineClaims(found *nodeapi.Findings) {
+	if s.cfg.claims.Networks != "" {
+		if _, err := claims.ReadNetworks(s.cfg.claims.Networks); err != nil {
+			found.Add(nodeapi.Fail, "DRA", "correct the chart's networks; until then no claim is prepared", "%v", err)
+		}
+	}
+	for _, err := range s.claims.Damaged() {
+		found.Add(nodeapi.Fail, "DRA", "delete the claim's pod, and then free its address in the IPAM plugin", "%v", err)
+	}
+	for _, claim := range s.claims.List() {
+		if claim.Problem != "" {
+			found.Add(nodeapi.Fail, "DRA", "put that right, or delete the claim's pod", "claim %s/%s: %s", claim.Namespace, claim.Name, claim.Problem)
+		}
+	}
+}
+
+func (s *Services) examineController(found *nodeapi.Findings) {
+	// It reports every two seconds.
+	const longestSilence = 15 * time.Second
+	s.health.mu.Lock()
+	defer s.health.mu.Unlock()
+	switch {
+	case time.Since(s.health.reportedAt) < longestSilence:
+		*found = append(*found, s.health.controller...)
+	case s.cfg.hasController:
+		found.Add(nodeapi.Fail, "controller", "read the log of this pod's container controller; the last policy stays in force", "it has not reported for %v or more", longestSilence)
+	}
+}
