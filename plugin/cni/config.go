@@ -263,6 +263,10 @@ func (c *config) noteNearMisses(top *object) {
 	fold := strings.NewReplacer("_", "", "-", "", " ", "")
 	meant := map[string]string{"partitionkey": "pkey", "partition": "pkey", "vlanid": "vlan", "device": "deviceID", "pciaddress": "deviceID",
 		"pcibusid": "deviceID", "spoofcheck": "spoofchk", "socket": "agentSocket", "masters": "master", "macaddress": "mac", "tos": "trafficClass"}
+	// Multus sends both.
+	if c.deviceID != "" {
+		delete(meant, "pcibusid")
+	}
 	for _, key := range top.known {
 		meant[fold.Replace(strings.ToLower(key))] = key
 	}

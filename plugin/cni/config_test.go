@@ -56,6 +56,8 @@ func TestErrorsNameTheKey(t *testing.T) {
 	}
 	c := harness.Must(parseConfig([]byte(`{"p_key": 1, "partitionKey": 1, "vlanID": 1, "kubeconfig": "x", "cniVersion": "1.0.0"}`), ""))(t)
 	harness.Equal(t, "the warnings", len(c.warnings), 3)
+	c = harness.Must(parseConfig([]byte(`{"deviceID": "0000:3b:00.4", "pciBusID": "0000:3b:00.4"}`), ""))(t)
+	harness.Equal(t, "the warnings for what Multus sends", len(c.warnings), 0)
 }
 
 func FuzzConfig(f *testing.F) {

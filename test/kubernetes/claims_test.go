@@ -54,6 +54,8 @@ func (c *cluster) setAgents(running bool) {
 func TestClusterWithClaims(t *testing.T) {
 	c, step := bootCluster(t, "/var/lib/kubelet")
 	c.addPolicyCRD()
+	// Five VFs take longer than the two seconds that a runtime gives NRI by default.
+	c.restartContainerd(`plugin_request_timeout = "30s"`, "")
 	free := c.onNode(listVFs)
 	const leftovers = listVFs + "; ls /sys/class/infiniband; find /var/lib/rdma-cm-plugin/attachments /var/lib/rdma-cm-plugin/claims /var/lib/cni/networks/rdma -name '*.json' -o -name '192.*'"
 
@@ -92,7 +94,8 @@ extraEnv: [{name: KUBERNETES_SERVICE_HOST, value: `+hostIP+`}, {name: KUBERNETES
 	waits := []string{"count: 2", "count: 1", "[rping, -s, -P, -V]", "[busybox, sleep, inf]"}
 	c.addClaimant("trainer", append(waits, "{app: storage}", "{role: trainer}")...)
 	c.awaitPod("trainer")
-	Contains(t, c.rping("trainer", "192.0.2.2")+c.rping("trainer", "192.0.2.3"), "ping data: rdma-ping-0")
+	Contains(t, c.rping("trainer", "192.0.2.2"), "ping data: rdma-ping-0")
+	Contains(t, c.rping("trainer", "192.0.2.3"), "ping data: rdma-ping-0")
 	Contains(t, c.run(agent+" pods --pod storage"), "0x8001", "umad")
 
 	step("claims that get nothing")
@@ -111,7 +114,7 @@ extraEnv: [{name: KUBERNETES_SERVICE_HOST, value: `+hostIP+`}, {name: KUBERNETES
 	c.pod(1, "stranger", append(sleeper, "networks: rdma", "networks: multus", "plugin.io/roce", "plugin.io/plugin")...)
 	Contains(t, c.rping("trainer", "192.0.2.2"), "ping data: rdma-ping-0")
 	Contains(t, c.rping("stranger", "192.0.2.2"), "RDMA_CM_EVENT_REJECTED")
-	Contains(t, c.run("kubectl rdma why storage"), "default/stranger", "denied by MultiNetworkPolicy default/storage")
+	Contains(t, c.run(agent+" why --pod storage"), "default/stranger", "denied by MultiNetworkPolicy default/storage")
 	c.awaitEvent("storage", "peer default/stranger (192.0.2.100): denied by MultiNetworkPolicy default/storage")
 	// What the emulated node takes to start a program counts towards the five seconds.
 	for _, change := range []struct{ pod, label, outcome string }{{"stranger", "role=trainer", "ping data"}, {"trainer", "role-", "RDMA_CM_EVENT_REJECTED"}} {
@@ -134,8 +137,8 @@ extraEnv: [{name: KUBERNETES_SERVICE_HOST, value: `+hostIP+`}, {name: KUBERNETES
 	c.setAgents(true)
 	c.run("kubectl wait --for delete pod/storage --timeout 4m")
 	c.awaitOnNode("nothing is left", leftovers, free)
-	c.addClaimant("greedy", "count: 2", "count: 5", "{app: storage}", "{}", "two-rails", "all")
-	c.awaitPod("greedy")
-	c.run("kubectl delete pod greedy")
+	c.addClaimant("all", "count: 2", "count: 5")
+	c.awaitPod("all")
+	c.run("kubectl delete pod all")
 	c.awaitOnNode("nothing is left", leftovers, free)
 }
