@@ -8,6 +8,7 @@ import (
 	"errors"
 	"log/slog"
 	"os"
+	"runtime/debug"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -63,6 +64,10 @@ func (o *options) run(ctx context.Context) error {
 	log := slog.New(slog.NewJSONHandler(text.JSONWriter{To: os.Stderr}, nil))
 	slog.SetDefault(log)
 	klog.SetSlogLogger(log)
+	// It runs on every node, where memory is dearer than the little processor time that this costs.
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(25)
+	}
 	parts, err := o.newParts()
 	if err != nil {
 		return err

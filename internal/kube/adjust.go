@@ -35,8 +35,9 @@ func (a *adjuster) adjust(ctx context.Context, attachments []*record.Record, has
 	if !isMounted {
 		a.mountLibrary()
 	}
-	// The device plugin sets the variable too, where a claim's CDI spec does not.
-	if !isMounted || hasClaims {
+	// Our device plugin gives the variable and the verbs devices too. A claim's CDI spec may have been read before its ADD.
+	isComplete := isMounted && !hasClaims
+	if !isComplete {
 		a.preloadLibrary()
 	}
 	scopes, err := a.scopesOf(ctx, attachments)
@@ -44,10 +45,10 @@ func (a *adjuster) adjust(ctx context.Context, attachments []*record.Record, has
 		err = a.addVerbsDevices(scopes)
 	}
 	switch {
-	case err != nil && a.cfg.requireInjection:
+	case err != nil && !isComplete && a.cfg.requireInjection:
 		return fmt.Errorf("the container would lack its verbs device: %w", err)
 	case err != nil:
-		a.log.Warn("a container starts without its verbs device or settings", zap.Error(err))
+		a.log.Warn("a container may start without a verbs device or its settings", zap.Error(err))
 	case a.cfg.injectEnv:
 		a.addSettings(jobenv.For(&nodeapi.Pod{Scopes: scopes}))
 	}

@@ -118,16 +118,16 @@ func (j *Judge) allows(restriction *Restriction, r *Request, local *Interface, p
 		}
 	}
 	for i := range restriction.Rules {
-		if rule := &restriction.Rules[i]; rule.hasPeer(r.Peer, peers) && rule.hasService(r.ServiceID, names) {
+		if rule := &restriction.Rules[i]; j.hasPeer(rule, r.Peer, peers) && rule.hasService(r.ServiceID, names) {
 			return true
 		}
 	}
 	return false
 }
 
-func (rule *Rule) hasPeer(address netip.Addr, peers []PeerIndex) bool {
+func (j *Judge) hasPeer(rule *Rule, address netip.Addr, peers []PeerIndex) bool {
 	return rule.AnyPeer ||
-		slices.ContainsFunc(rule.Peers, func(s PeerSet) bool { return slices.ContainsFunc(peers, s.has) }) ||
+		slices.ContainsFunc(rule.PeerSets, func(set int) bool { return slices.ContainsFunc(peers, j.table.PeerSets[set].has) }) ||
 		slices.ContainsFunc(rule.Blocks, func(b Block) bool { return b.contains(address) })
 }
 

@@ -27,6 +27,8 @@ type Table struct {
 	Policies []Policy `json:"policies"`
 	// Peers are the cluster's pods that have an address on a network of either.
 	Peers []Peer `json:"peers"`
+	// PeerSets has what the policies' selectors select. Many select the same.
+	PeerSets []PeerSet `json:"peerSets"`
 }
 
 // Interface is one of a local pod's.
@@ -60,9 +62,9 @@ type Restriction struct {
 // Rule allows its peers on its ports.
 type Rule struct {
 	AnyPeer bool `json:"anyPeer,omitempty"`
-	// Peers has one set for each of its selectors.
-	Peers  []PeerSet `json:"peers,omitempty"`
-	Blocks []Block   `json:"blocks,omitempty"`
+	// PeerSets has one for each of its selectors, by its place in the table.
+	PeerSets []int   `json:"peerSets,omitempty"`
+	Blocks   []Block `json:"blocks,omitempty"`
 	// Ports is empty for all services, with a port or without.
 	Ports []PortRange `json:"ports,omitempty"`
 }
@@ -154,9 +156,22 @@ func Parse(b []byte) (*Table, error) {
 		return nil, errors.New("it has no version")
 	}
 	for _, i := range t.Interfaces {
-		if slices.ContainsFunc(i.Policies, func(p int) bool { return p < 0 || p >= len(t.Policies) }) {
+		if !allWithin(i.Policies, len(t.Policies)) {
 			return nil, fmt.Errorf("interface %q of pod %q has a policy that is not in it", i.Name, i.Pod)
 		}
 	}
+	for _, p := range t.Policies {
+		if !p.Ingress.fits(t.PeerSets) || !p.Egress.fits(t.PeerSets) {
+			return nil, fmt.Errorf("policy %q has a set of peers that is not in it", p.Name)
+		}
+	}
 	return &t, nil
+}
+
+func (r *Restriction) fits(sets []PeerSet) bool {
+	return r == nil || !slices.ContainsFunc(r.Rules, func(rule Rule) bool { return !allWithin(rule.PeerSets, len(sets)) })
+}
+
+func allWithin(places []int, length int) bool {
+	return !slices.ContainsFunc(places, func(place int) bool { return place < 0 || place >= length })
 }

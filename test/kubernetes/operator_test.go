@@ -151,7 +151,7 @@ func TestClusterBesideAnOperator(t *testing.T) {
 	c.run("helm test rdma-cm-plugin -n kube-system")
 	c.pod(1, "client", append(operators, sleeper...)...)
 	Contains(t, c.rping("client", c.addressOf("rping-server")), "ping data: rdma-ping-0")
-	Contains(t, c.run(agent+" stats --pod client"), "REQ")
+	Contains(t, c.run(agent+" stats --pod client"), "rtu")
 	Equal(t, "the client's devices", len(strings.Fields(c.run("kubectl exec client -- busybox ls /dev/infiniband"))), 1)
 	c.run("kubectl delete pods --all")
 	c.awaitOnNode("the VFs are back", listVFs+" | wc -l; ls /sys/class/infiniband /var/lib/rdma-cm-plugin/attachments | grep -c -e rxe -e json", "7\n0\n")

@@ -130,19 +130,20 @@ func TestScale(t *testing.T) {
 	c := newPolicyCluster(t)
 	c.addPolicyCRD()
 	c.populate()
-	near := Node(t, c.nodes, "near", "--network-policy")
+	near := Node(t, c.nodes, "near", "--network-policy", "--expect-controller")
 	from := Client(t, c.attach(Node(t, c.nodes, "far"), namespaceOf(farPod), podName(farPod), addressOfPod(farPod)+"/16"))
 	for _, mode := range []struct {
 		name string
 		env  []string
 	}{{"streamed", nil}, {"in pages", []string{"KUBE_FEATURE_WatchListClient=false"}}} {
+		awaitFinding(t, near, "it has not reported")
 		began := time.Now()
 		controller, cmd := c.startController(near, mode.env...)
+		awaitFinding(t, near, "up to date")
+		fmt.Printf("first list %s: doctor says that it is ready after %v\n", mode.name, time.Since(began).Round(time.Second))
 		if mode.env == nil {
 			c.fill(near)
 		}
-		awaitFinding(t, near, "up to date")
-		fmt.Printf("first list %s: ready, with its pods, after %v\n", mode.name, time.Since(began).Round(100*time.Millisecond))
 		fmt.Println("  change to effect, in a quiet cluster:", c.timeChanges(from))
 		ctx, stop := context.WithCancel(t.Context())
 		go c.churn(ctx)
@@ -162,9 +163,10 @@ func TestScale(t *testing.T) {
 
 // fill gives the node its pods, of which the first listens.
 func (c *policyCluster) fill(n *testnet.Node) {
-	awaitFinding(c.t, n, "up to date")
 	Serve(c.t, Client(c.t, c.attach(n, namespaceOf(0), podName(0), addressOfPod(0)+"/16")), ":4420")
+	began := time.Now()
 	for i := 1; i < podsOnNode; i++ {
 		c.attach(n, namespaceOf(i), podName(i), addressOfPod(i)+"/16")
 	}
+	fmt.Println("  adding a pod, with the wait for its policy, on average:", (time.Since(began) / (podsOnNode - 1)).Round(time.Millisecond))
 }

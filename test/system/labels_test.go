@@ -24,7 +24,8 @@ func sendTable(t *testing.T, p *testnet.Pod, policies ...labelpolicy.Policy) {
 	peer := func(name, ip string) labelpolicy.Peer {
 		return labelpolicy.Peer{Name: name, Addresses: []labelpolicy.Address{{Network: "default/rdma", IP: netip.MustParseAddr(ip)}}}
 	}
-	table := labelpolicy.Table{Version: 1, Interfaces: []labelpolicy.Interface{local}, Policies: policies, Peers: []labelpolicy.Peer{peer("other/a", ipA), peer("default/b", ipB)}}
+	table := labelpolicy.Table{Version: 1, Interfaces: []labelpolicy.Interface{local}, Policies: policies, Peers: []labelpolicy.Peer{peer("other/a", ipA), peer("default/b", ipB)},
+		PeerSets: []labelpolicy.PeerSet{labelpolicy.NewPeerSet([]labelpolicy.PeerIndex{0})}}
 	Must(nodeapi.Put[struct{}](t.Context(), p.Node.Agent, "label-policy", table))(t)
 	Get[[]nodeapi.Pod](t, p.Node, "pods", "") // the pod answers this after it has taken the table
 }
@@ -40,7 +41,7 @@ func TestPolicyByLabel(t *testing.T) {
 	Fails(t, Err(dial(t, p.ca, ipB+":1")), "rejected", "denied by policy")
 
 	onPort1 := []labelpolicy.PortRange{{Protocol: labelpolicy.TCP, First: 1, Last: 1}}
-	fromA := labelpolicy.Rule{Peers: []labelpolicy.PeerSet{labelpolicy.NewPeerSet([]labelpolicy.PeerIndex{0})}, Ports: onPort1}
+	fromA := labelpolicy.Rule{PeerSets: []int{0}, Ports: onPort1}
 	sendTable(t, p.b, labelpolicy.Policy{Name: "default/storage", Ingress: &labelpolicy.Restriction{Rules: []labelpolicy.Rule{fromA}}})
 	conn := Must(dial(t, p.ca, ipB+":1"))(t)
 	Must(dial(t, p.cb, ipB+":2"))(t) // a pod can always reach itself

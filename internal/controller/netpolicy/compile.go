@@ -46,8 +46,14 @@ type compiler struct {
 	// peers has the table's, in its order, which keeps each namespace's together.
 	peers       []*pod
 	inNamespace map[string][]labelpolicy.PeerIndex
-	// selected has what each selector has been found to select, by its key.
-	selected map[string]labelpolicy.PeerSet
+	// These give places in the table's PeerSets: by a selector's key, and by the set's content.
+	selected map[string]int
+	sets     map[setContent]int
+}
+
+type setContent struct {
+	first labelpolicy.PeerIndex
+	bits  string
 }
 
 func byName[T metav1.Object](a, b T) int {
@@ -71,7 +77,7 @@ func (c *cluster) localPods() map[nodeapi.Identity]*pod {
 // The same input, in whatever order, gives the same table.
 func (c *cluster) compile(attachments []nodeapi.Attached) *labelpolicy.Table {
 	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, networks: map[nodeapi.NetworkName]bool{},
-		inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]labelpolicy.PeerSet{}}
+		inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]int{}, sets: map[setContent]int{}}
 	b.addInterfaces(attachments)
 	b.addPeers()
 	b.addPolicies()
@@ -181,17 +187,30 @@ func (b *compiler) restrictionOf(rules []rule, ownNamespace string) *labelpolicy
 	restriction := &labelpolicy.Restriction{}
 	for _, r := range rules {
 		for _, selector := range r.selectors {
-			r.Peers = append(r.Peers, b.peersOf(selector, ownNamespace))
+			r.PeerSets = append(r.PeerSets, b.setOf(selector, ownNamespace))
 		}
 		restriction.Rules = append(restriction.Rules, r.Rule)
 	}
 	return restriction
 }
 
-func (b *compiler) peersOf(selector peerSelector, ownNamespace string) labelpolicy.PeerSet {
-	if known, found := b.selected[selector.key]; found {
-		return known
+// setOf gives the place in the table of what a selector selects.
+func (b *compiler) setOf(selector peerSelector, ownNamespace string) int {
+	if place, found := b.selected[selector.key]; found {
+		return place
 	}
+	set := b.peersOf(selector, ownNamespace)
+	content := setContent{set.First, string(set.Bits)}
+	place, found := b.sets[content]
+	if !found {
+		place = len(b.table.PeerSets)
+		b.table.PeerSets = append(b.table.PeerSets, set)
+	}
+	b.selected[selector.key], b.sets[content] = place, place
+	return place
+}
+
+func (b *compiler) peersOf(selector peerSelector, ownNamespace string) labelpolicy.PeerSet {
 	var members []labelpolicy.PeerIndex
 	for _, name := range b.namespacesOf(selector, ownNamespace) {
 		for _, index := range b.inNamespace[name] {
@@ -200,8 +219,7 @@ func (b *compiler) peersOf(selector peerSelector, ownNamespace string) labelpoli
 			}
 		}
 	}
-	b.selected[selector.key] = labelpolicy.NewPeerSet(members)
-	return b.selected[selector.key]
+	return labelpolicy.NewPeerSet(members)
 }
 
 func (b *compiler) namespacesOf(selector peerSelector, own string) (names []string) {

@@ -3,8 +3,8 @@
 package netpolicy
 
 import (
-	"bytes"
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -38,6 +38,8 @@ type Config struct {
 	Agent      nodeapi.Client
 }
 
+type digest = [sha256.Size]byte
+
 // Syncer serves one node.
 type Syncer struct {
 	cfg      Config
@@ -47,9 +49,9 @@ type Syncer struct {
 	// changed has room for one signal, that the cluster is not as the last table has it.
 	changed chan struct{}
 
-	// These three are Run's alone. sent is the table that the agent has, or nil if that is not known.
+	// These three are Run's alone. sent is the digest of the table that the agent has, or zero if that is not known.
 	attachments []nodeapi.Attached
-	sent        []byte
+	sent        digest
 	// confirmed has the pods whose namespace's policies were up to date at some time since they came.
 	confirmed map[nodeapi.Identity]bool
 
@@ -140,7 +142,7 @@ func (s *Syncer) loop(ctx context.Context, listings <-chan []nodeapi.Attached) {
 			changes = s.changed
 			continue
 		case s.attachments = <-listings:
-			s.sent = nil // it may be a new agent
+			s.sent = digest{} // it may be a new agent
 		case <-changes:
 		case <-retry:
 		}
@@ -160,14 +162,15 @@ func (s *Syncer) sync(ctx context.Context) error {
 	table := now.compile(attachments)
 	s.warnings.Store(new(warningsOf(table, now.policies)))
 	body, err := json.Marshal(table)
-	if err != nil || bytes.Equal(body, s.sent) {
+	next := sha256.Sum256(body)
+	if err != nil || next == s.sent {
 		return errors.Join(err, unconfirmed)
 	}
-	s.sent = nil
+	s.sent = digest{}
 	if _, err := nodeapi.Call[struct{}](ctx, s.cfg.Agent, http.MethodPut, "label-policy", nil, body); err != nil {
 		return err
 	}
-	s.sent = body
+	s.sent = next
 	return unconfirmed
 }
 

@@ -158,6 +158,12 @@ func policySource(client dynamic.Interface) source[*unstructured.Unstructured, *
 			if apierrors.IsNotFound(err) {
 				return &unstructured.UnstructuredList{}, nil
 			}
-			return page, err
+			if err != nil {
+				return nil, err
+			}
+			for i := range page.Items {
+				page.Items[i].SetManagedFields(nil)
+			}
+			return page, nil
 		}}
 }
