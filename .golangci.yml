@@ -156,6 +156,10 @@ linters:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]
           deny:
             - {pkg: github.com/rdma-cm-plugin, desc: these import nothing of ours}
+        no-credentials:
+          files: ["**/*.go", "!**/internal/controller/**", "!**/internal/kubectl/**", "!**/cmd/kubectl-rdma/**", "!$test"]
+          deny:
+            - {pkg: k8s.io/client-go, desc: only the controller and the kubectl plugin speak to the Kubernetes API}
         outside-the-agent:
           files: ["**/client/**/*.go", "**/client/*.go", "**/plugin/*.go", "**/plugin/cni/*.go", "**/gsi/*.go", "!$test"]
           deny:

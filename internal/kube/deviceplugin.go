@@ -120,9 +120,9 @@ func listing(devices []pools.VF) *api.ListAndWatchResponse {
 	return &r
 }
 
-func (d *devicePlugin) GetPreferredAllocation(ctx context.Context, r *api.PreferredAllocationRequest) (*api.PreferredAllocationResponse, error) {
+func (d *devicePlugin) GetPreferredAllocation(_ context.Context, r *api.PreferredAllocationRequest) (*api.PreferredAllocationResponse, error) {
 	var response api.PreferredAllocationResponse
-	vfs := d.vfsOf(ctx, d.resource)
+	vfs := d.lastVFs()
 	for _, container := range r.GetContainerRequests() {
 		ids := pools.Spread(vfs, container.GetAvailableDeviceIDs(), container.GetMustIncludeDeviceIDs(), int(container.GetAllocationSize()))
 		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerPreferredAllocationResponse{DeviceIDs: ids})

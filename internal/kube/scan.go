@@ -42,6 +42,13 @@ func (s *Services) vfs(ctx context.Context) []pools.VF {
 	return last.vfs
 }
 
+// lastVFs is vfs without a new scan, for a call that the kubelet is waiting on.
+func (s *Services) lastVFs() []pools.VF {
+	s.scans.mu.Lock()
+	defer s.scans.mu.Unlock()
+	return s.scans.vfs
+}
+
 func (s *Services) vfsOf(ctx context.Context, pool string) []pools.VF {
 	return slices.DeleteFunc(slices.Clone(s.vfs(ctx)), func(vf pools.VF) bool { return vf.Pool != pool })
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/containerd/nri/pkg/api"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
@@ -44,6 +45,8 @@ func newClaimNode(t *testing.T) *claimNode {
 	t.Cleanup(n.runtime.Stop)
 	OK(t, errors.Join(os.Symlink(Bin("rdma-cm-plugin-cni"), n.dir+"/rdma-cm-plugin"), os.Symlink("/usr/lib/cni/host-local", n.dir+"/host-local"),
 		os.Symlink("/usr/lib/cni/tuning", n.dir+"/tuning"), os.WriteFile(n.dir+"/pools", []byte("[{name: a/claims, software: 5, dra: true}, {name: a/plugin, software: 1}]"), 0o600)))
+	// Or the agent would look for this machine's own kubelet.
+	OK(t, atomicfile.Write(n.dir+"/device-plugins/kubelet.sock", nil, 0o600))
 	n.Node = Node(t, c, "node", "--kubelet-dir", n.dir, "--device-pools", n.dir+"/pools", "--cdi-dir", n.dir+"/cdi", "--nri-socket", n.dir+"/nri.sock",
 		"--claim-networks", n.dir+"/networks", "--cni-bin-dir", n.dir, "--host-mounts", fmt.Sprintf("/proc/%d/ns/mnt", os.Getpid()))
 	ours := func(subnet string) string {

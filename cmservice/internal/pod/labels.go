@@ -28,10 +28,15 @@ func (s *scope) peerAddress(a cep.Admission) netip.Addr {
 // labelRequestOf is nil for an admission that no policy by label has a say in. As with
 // NetworkPolicy, those are a container's that is no pod, and a pod's with itself.
 func (p *Pod) labelRequestOf(s *scope, a cep.Admission) *labelpolicy.Request {
-	if p.cfg.Labels == nil || s.Pod.Name == "" || slices.ContainsFunc(s.link.Addresses, func(own gsi.Address) bool { return own.GID == a.PeerGID }) {
+	if p.cfg.Labels == nil || s.Pod.Name == "" {
 		return nil
 	}
-	return &labelpolicy.Request{Pod: nodeapi.IdentityOf(&s.Attachment), Interface: s.IfName, Inbound: a.Inbound, Peer: s.peerAddress(a), ServiceID: a.ServiceID}
+	peer := s.peerAddress(a)
+	// Pods that share an InfiniBand port have one GID.
+	if slices.ContainsFunc(s.link.Addresses, func(own gsi.Address) bool { return own.GID == a.PeerGID && own.IP == peer }) {
+		return nil
+	}
+	return &labelpolicy.Request{Pod: nodeapi.IdentityOf(&s.Attachment), Interface: s.IfName, Inbound: a.Inbound, Peer: peer, ServiceID: a.ServiceID}
 }
 
 func (p *Pod) judgeByLabel(s *scope, a cep.Admission) error {
