@@ -1,5 +1,6 @@
 # Helm values: one RoCE network across nodes. whereabouts keeps its leases in the
 # Kubernetes API, so no two nodes give out the same address. Install it first.
+# It needs Multus: see docs/dra.md before you use it with claims.
 networks:
   - name: rdma
     namespace: default

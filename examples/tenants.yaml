@@ -1,6 +1,6 @@
 # Helm values: two tenants on one pool, each with its own namespace, partition, VLAN and
 # addresses. Make the namespaces first. Run Multus with namespaceIsolation, and let no
-# tenant write NetworkAttachmentDefinitions; or set dra.enabled, which needs neither.
+# tenant write NetworkAttachmentDefinitions.
 networks:
   - name: rdma
     namespace: team-a

@@ -91,6 +91,7 @@ func (s *Services) listFindings(r *http.Request) (nodeapi.Findings, error) {
 	s.examinePools(r.Context(), &found)
 	s.examineCDI(r.Context(), &found)
 	s.examineNRI(&found)
+	s.examineClaimNetworks(&found)
 	s.examineClaims(&found)
 	s.examineController(&found)
 	return found, nil
@@ -169,12 +170,23 @@ func (s *Services) examineNRI(found *nodeapi.Findings) {
 	}
 }
 
-func (s *Services) examineClaims(found *nodeapi.Findings) {
-	if s.cfg.claims.Networks != "" {
-		if _, err := claims.ReadNetworks(s.cfg.claims.Networks); err != nil {
-			found.Add(nodeapi.Fail, "DRA", "correct the chart's networks; until then no claim is prepared", "%v", err)
+func (s *Services) examineClaimNetworks(found *nodeapi.Findings) {
+	if s.cfg.claims.Networks == "" {
+		return
+	}
+	networks, err := claims.ReadNetworks(s.cfg.claims.Networks)
+	if err != nil {
+		found.Add(nodeapi.Fail, "DRA", "correct the chart's networks; until then no claim is prepared", "%v", err)
+	}
+	for _, n := range networks {
+		if n.UsesIPAM("whereabouts") {
+			found.Add(nodeapi.Warn, "DRA", "use another IPAM plugin, or keep that job from running",
+				"network %s uses whereabouts, whose daily job frees the addresses that are not in a Multus annotation, as a claim's are not", n.Name)
 		}
 	}
+}
+
+func (s *Services) examineClaims(found *nodeapi.Findings) {
 	for _, err := range s.claims.Damaged() {
 		found.Add(nodeapi.Fail, "DRA", "delete the claim's pod, and then free its address in the IPAM plugin", "%v", err)
 	}

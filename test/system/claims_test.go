@@ -54,7 +54,7 @@ func newClaimNode(t *testing.T) *claimNode {
 	}
 	OK(t, os.WriteFile(n.dir+"/networks", fmt.Appendf(nil, `[
 		{"name": "default/rdma", "namespaces": ["default"], "pool": "a/claims", "config": {"cniVersion": "1.0.0", "name": "rdma", "plugins": [%s, {"type": "tuning", "dataDir": %q, "mtu": 1400}]}},
-		{"name": "other/rdma", "namespaces": ["other"], "pool": "a/claims", "config": %[1]s},
+		{"name": "other/rdma", "namespaces": ["other"], "pool": "a/claims", "config": {"name": "rdma", "type": "rdma-cm-plugin", "ipam": {"type": "whereabouts"}}},
 		{"name": "other/tiny", "namespaces": ["*"], "pool": "a/claims", "config": %[3]s}]`, ours("192.0.2.0/24"), n.dir+"/tuning.d", ours("198.51.100.0/30")), 0o600))
 	n.vfs = Get[[]nodeapi.Offer](t, n.Node, "offers", "")
 	Equal(t, "the VFs for claims, without the device plugin's", len(n.vfs), 5)
@@ -167,7 +167,7 @@ func TestClaimsThatCannotBeServed(t *testing.T) {
 	Fails(t, err, "default/greedy", "no IP addresses available")
 	Eventually(t, "nothing is left", func() bool { return leftovers(t, a) == nothing && n.leases() == 0 })
 	Fails(t, n.hook("greedy", a), "no IP addresses available")
-	Contains(t, doctor(n.Node), "claim default/greedy: ")
+	Contains(t, doctor(n.Node), "claim default/greedy: ", "network other/rdma uses whereabouts")
 
 	// A claim that Kubernetes has forgotten gives way, unless its pod still runs.
 	OK(t, n.prepare("shared", "default/rdma", n.vfs[:1], "b", "c", "host"))

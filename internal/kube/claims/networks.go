@@ -54,6 +54,12 @@ func (n *Network) isOfferedTo(namespace string) bool {
 	return slices.Contains(n.Namespaces, namespace) || slices.Contains(n.Namespaces, "*")
 }
 
+// UsesIPAM reports whether any of its plugins gets addresses from the named one.
+func (n *Network) UsesIPAM(name string) bool {
+	list, err := pluginsOf(n.Config, "")
+	return err == nil && slices.ContainsFunc(list.Plugins, func(p *libcni.PluginConfig) bool { return p.Network.IPAM.Type == name })
+}
+
 // pluginsOf makes a list of a config, and names the VF to each plugin, as Multus does.
 func pluginsOf(config json.RawMessage, deviceID string) (*libcni.NetworkConfigList, error) {
 	var head struct{ CNIVersion, Name, Type string }
