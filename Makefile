@@ -4,6 +4,7 @@ NODE_PROGRAMS = ./cmd/rdma-cm-plugin ./cmd/rdma-cm-plugin-cni ./cmd/rdma-cm-plug
 PRELOAD = librdma-cm-preload.so
 GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 10m
+ARCHES ?= amd64 arm64
 
 .PHONY: help build kubectl-rdma demo test lint soak fuzz lab hardware-test e2e bench image dist clean
 
@@ -24,7 +25,9 @@ demo: ## Connect pods across two nodes made of namespaces; needs only Go
 	@bin/rdma-cm-plugin demo
 
 test: ## Run the tests with the race detector; needs Go and a C compiler
-	go test -race -timeout 20m ./...
+	go test -race -timeout 20m $$(go list ./... | grep -v controller)
+	@# These tests start no goroutine, and client-go takes minutes to compile for the race detector.
+	go test ./internal/controller/...
 
 lint: ## Run golangci-lint, go vet and shellcheck; needs what test/lab/install.sh installs
 	$(GOLANGCI_LINT) run
@@ -63,10 +66,10 @@ bench: ## Run every comparison of docs/performance.md
 	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare
 
 image: ## Build the amd64 and arm64 image as an OCI archive, without Docker
-	for arch in amd64 arm64; do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ $(NODE_PROGRAMS) || exit; done
+	for arch in $(ARCHES); do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ $(NODE_PROGRAMS) || exit; done
 	CC=x86_64-linux-gnu-gcc preload/build.sh dist/amd64/$(PRELOAD)
 	CC=aarch64-linux-gnu-gcc preload/build.sh dist/arm64/$(PRELOAD)
-	go run ./deploy/image -o dist/rdma-cm-plugin-image.tar dist/amd64 dist/arm64
+	go run ./deploy/image -o dist/rdma-cm-plugin-image.tar $(addprefix dist/,$(ARCHES))
 
 dist: ## Make a source archive of HEAD in dist/
 	mkdir -p dist

@@ -90,7 +90,7 @@ func TestChart(t *testing.T) {
 
 	for _, bad := range []string{"settings.req-retries=16", "settings.retries=1", "settings.peer-timeout=soon", "policy.default=maybe", "paths.cniBin=bin", "httpPort=0",
 		"networks[0].name=a,networks[0].config.pkey=0x8000", "networks[0].name=Big", "devicePlugin.pools[0].name=plain", "imag.tag=1", "image.digest=latest",
-		"devicePlugin.pools[0].name=a/b,devicePlugin.pools[0].pfs={pf0#all}"} {
+		"devicePlugin.pools[0].name=a/b,devicePlugin.pools[0].pfs={pf0#all}", "devicePlugin.pools[0].name=a/b,devicePlugin.pools[0].pfs={pf0#0,2-7}"} {
 		Fails(t, Err(c.try("helm", "", "template", "deploy/helm", "--set", bad)), "schema")
 	}
 	for bad, want := range map[string]string{"dra.enabled=true,privileged=false": "needs privileged", "dra.enabled=true,dra.pools={a/b}": "a/b is not among",

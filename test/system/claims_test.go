@@ -144,14 +144,26 @@ func TestClaims(t *testing.T) {
 	ended(t, conn, client.ErrDisconnected)
 	Eventually(t, "the stopped pod's addresses are free", func() bool { return n.leases() == 1 })
 
-	// The other pod goes while the agent is away, and the kubelet tells the next.
+	// The other pod gets a new sandbox while the agent is away, as after a reboot.
 	n.Stop(syscall.SIGKILL)
 	OK(t, n.runtime.StopPodSandbox(t.Context(), &api.StopPodSandboxRequest{Pod: sandboxOf(b)}))
-	OK(t, n.Start())
+	again := Must(n.NewPod("b"))(t)
+	sandbox := sandboxOf(again)
+	sandbox.Id = "b-again"
+	OK(t, errors.Join(n.runtime.RunPodSandbox(t.Context(), &api.RunPodSandboxRequest{Pod: sandbox}), os.RemoveAll(n.dir+"/cdi"), n.Start()))
+	Fails(t, n.hook("third", again), "the container lacks the VFs of claim default/third")
+	n.awaitNRI()
+	OK(t, n.prepare("third", "default/rdma", n.vfs[3:4], "b"))
+	Must(os.Stat(n.dir + "/cdi/rdma-cm-plugin-third.json"))(t)
+	Must(n.create(sandbox))(t)
+	OK(t, n.hook("third", again))
+	Equal(t, "the addresses in use", n.leases(), 1)
+
+	// It goes without a word to the agent, and the kubelet releases the claims.
 	for _, uid := range []string{"first", "second", "third", "third"} {
 		n.unprepare(uid)
 	}
-	Equal(t, "what is left", fmt.Sprint(leftovers(t, b), n.leases(), len(n.claims()), Must(filepath.Glob(n.StateDir()+"/claims/*.json"))(t)), nothing+"0 0 []")
+	Equal(t, "what is left", fmt.Sprint(leftovers(t, again), n.leases(), len(n.claims()), Must(filepath.Glob(n.StateDir()+"/claims/*.json"))(t)), nothing+"0 0 []")
 }
 
 func TestClaimsThatCannotBeServed(t *testing.T) {

@@ -21,6 +21,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
 // Config is all that a Manager is given.
@@ -77,6 +78,16 @@ func (m *Manager) Damaged() []error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return slices.Collect(maps.Values(m.damaged))
+}
+
+// checkNotNewer keeps a later release's file from being replaced or removed, with VFs that only that release can give back.
+func (m *Manager) checkNotNewer(uid nodeapi.UID) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if errors.Is(m.damaged[uid], record.ErrNewer) {
+		return m.damaged[uid]
+	}
+	return nil
 }
 
 // matching lists claims in the order that they were prepared.
@@ -176,6 +187,9 @@ func (m *Manager) Prepare(ctx context.Context, want nodeapi.Claim, poolOf map[st
 	if len(want.Devices) == 0 || len(want.Devices) > maxDevices {
 		return nodeapi.Errorf(http.StatusBadRequest, "the claim has %d VFs; the allowed range is 1 to %d", len(want.Devices), maxDevices)
 	}
+	if err := m.checkNotNewer(want.UID); err != nil {
+		return err
+	}
 	networks, err := ReadNetworks(m.cfg.Networks)
 	if err != nil {
 		return err
@@ -226,26 +240,30 @@ func (m *Manager) releaseEarlier(ctx context.Context, wanted *stored) error {
 
 // Release takes a claim's VFs back, and forgets it. Repeating it is harmless.
 func (m *Manager) Release(ctx context.Context, uid nodeapi.UID) error {
-	forget := func(c *claim) error {
-		if err := atomicfile.Remove(m.Path(uid)); err != nil {
-			return err
-		}
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		c.now = nil
-		delete(m.claims, uid)
-		delete(m.damaged, uid)
-		m.Changes.Note()
-		return nil
+	if err := m.checkNotNewer(uid); err != nil {
+		return err
 	}
 	err := m.change(uid, func(c *claim) error {
 		if err := m.detach(ctx, c); err != nil {
 			return err
 		}
-		return forget(c)
+		return m.forget(uid, c)
 	})
 	if errors.Is(err, errNotPrepared) {
-		return forget(&claim{}) // it may have left a damaged file
+		return m.forget(uid, &claim{}) // it may have left a damaged file
 	}
 	return err
+}
+
+func (m *Manager) forget(uid nodeapi.UID, c *claim) error {
+	if err := atomicfile.Remove(m.Path(uid)); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	c.now = nil
+	delete(m.claims, uid)
+	delete(m.damaged, uid)
+	m.Changes.Note()
+	return nil
 }

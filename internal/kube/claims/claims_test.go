@@ -1,7 +1,9 @@
 package claims
 
 import (
+	"errors"
 	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -17,7 +19,17 @@ func TestStoredVersion1(t *testing.T) {
 	Equal(t, "the holder", claim.Holder, "pod-uid")
 	Equal(t, "the address", claim.Devices[0].Interface.Addresses[0].String(), "192.0.2.2/24")
 	Equal(t, "the network", m.NetworkOf("sandbox", "rdma0"), nodeapi.NetworkName("default/rdma"))
-	Fails(t, Err(parseStored([]byte(`{"version": 2, "devices": 7}`))), "newer release")
+}
+
+func TestFilesThatCannotBeRead(t *testing.T) {
+	dir := t.TempDir()
+	OK(t, errors.Join(os.WriteFile(dir+"/newer.json", []byte(`{"version": 2, "devices": 7}`), 0o600), os.WriteFile(dir+"/torn.json", nil, 0o600)))
+	m := New(Config{Dir: dir})
+	Equal(t, "the damage", len(m.Damaged()), 2)
+	Fails(t, m.Prepare(t.Context(), nodeapi.Claim{UID: "newer", Devices: []nodeapi.ClaimedDevice{{}}}, nil), "newer release")
+	Fails(t, m.Release(t.Context(), "newer"), "newer release")
+	OK(t, m.Release(t.Context(), "torn"))
+	Equal(t, "the files", Must(filepath.Glob(dir+"/*"))(t), []string{dir + "/newer.json"})
 }
 
 func FuzzStored(f *testing.F) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -83,7 +84,7 @@ func parseStored(b []byte) (*stored, error) {
 	err := json.Unmarshal(b, &s)
 	switch {
 	case s.Version > version:
-		return nil, fmt.Errorf("version %d was written by a newer release: upgrade this node again", s.Version)
+		return nil, fmt.Errorf("version %d was %w: upgrade this node again", s.Version, record.ErrNewer)
 	case err != nil:
 		return nil, err
 	case len(s.Devices) == 0 || len(s.Configs) != len(s.Devices) || s.Sandbox != nil && len(s.IfNames) != len(s.Devices):

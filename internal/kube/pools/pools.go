@@ -48,6 +48,9 @@ func (s *PFSelector) UnmarshalText(b []byte) error {
 	if address, err := sysfs.ParsePCI(pf); err == nil {
 		s.pf = string(address)
 	}
+	if strings.Trim(s.pf, "0123456789-") == "" {
+		return fmt.Errorf(`pfs: %q names no physical function; YAML cuts a list in brackets at each comma, so write ["ens1f0#0,2-7"] with its quotes`, b)
+	}
 	if !hasRanges {
 		return nil
 	}
@@ -58,7 +61,7 @@ func (s *PFSelector) UnmarshalText(b []byte) error {
 		}
 		first, firstErr := strconv.ParseUint(strings.TrimSpace(from), 10, 16)
 		last, lastErr := strconv.ParseUint(strings.TrimSpace(to), 10, 16)
-		if firstErr != nil || lastErr != nil || first > last || s.pf == "" {
+		if firstErr != nil || lastErr != nil || first > last {
 			return fmt.Errorf("pfs: %q is not a physical function with VF numbers; write one such as ens1f0#0,2-7", b)
 		}
 		s.ranges = append(s.ranges, indexRange{int(first), int(last)})

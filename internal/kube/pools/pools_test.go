@@ -87,7 +87,7 @@ func TestSelection(t *testing.T) {
 func TestBadPools(t *testing.T) {
 	for bad, want := range map[string]string{`[{"name": "x"}]`: "pool 1", `[{"name": "a/b"}, {"name": "a/b"}]`: "two pools", `[{"name": "a/b", "pf": []}]`: `"pf"`,
 		`[{"name": "a/b", "pfs": ["pf0#7-2"]}]`: "ens1f0#0,2-7", `[{"name": "a/b", "pfs": ["pf0#"]}]`: "pf0#", `[{"name": "a/b", "pfs": ["#1"]}]`: "#1",
-		`[{"name": "a/b", "software": 1, "requireRDMA": true}]`: "software VFs have no"} {
+		`[{"name": "a/b", "pfs": ["pf0#0", "2-7"]}]`: "with its quotes", `[{"name": "a/b", "software": 1, "requireRDMA": true}]`: "software VFs have no"} {
 		Fails(t, Err(Parse([]byte(bad))), want)
 	}
 }
