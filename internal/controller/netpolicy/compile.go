@@ -41,6 +41,8 @@ type compiler struct {
 	table labelpolicy.Table
 	// used has the policies that are in the table, in its order.
 	used []*policy
+	// sizes has the sum of theirs, by namespace.
+	sizes map[string]int
 	// networks are those whose pods are peers.
 	networks map[nodeapi.NetworkName]bool
 	// peers has the table's, in its order, which keeps each namespace's together.
@@ -77,7 +79,7 @@ func (c *cluster) localPods() map[nodeapi.Identity]*pod {
 // The same input, in whatever order, gives the same table.
 func (c *cluster) compile(attachments []nodeapi.Attached) *labelpolicy.Table {
 	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, networks: map[nodeapi.NetworkName]bool{},
-		inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]int{}, sets: map[setContent]int{}}
+		sizes: map[string]int{}, inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]int{}, sets: map[setContent]int{}}
 	b.addInterfaces(attachments)
 	b.addPeers()
 	b.addPolicies()
@@ -110,12 +112,22 @@ func (b *compiler) addInterfaces(attachments []nodeapi.Attached) {
 			}
 			if _, isUsed := places[p]; !isUsed {
 				places[p] = len(b.used)
-				b.used = append(b.used, p)
+				b.used = append(b.used, b.withinLimit(p))
 			}
 			entry.Policies = append(entry.Policies, places[p])
 		}
 		b.table.Interfaces = append(b.table.Interfaces, entry)
 	}
+}
+
+// withinLimit gives a policy as it is, or if its namespace has had its share, one that allows nothing.
+func (b *compiler) withinLimit(p *policy) *policy {
+	if b.sizes[p.Namespace]+p.size <= maxNamespaceSize {
+		b.sizes[p.Namespace] += p.size
+		return p
+	}
+	return &policy{ObjectMeta: p.ObjectMeta, restrictsIngress: p.restrictsIngress, restrictsEgress: p.restrictsEgress,
+		problem: fmt.Sprintf("over the limit of %d entries for one namespace on a node", maxNamespaceSize)}
 }
 
 func (p *policy) isForAny(networks []nodeapi.NetworkName) bool {
@@ -159,25 +171,13 @@ func (b *compiler) addPeers() {
 }
 
 func (b *compiler) addPolicies() {
-	const longestProblem = 300
-	sizes := map[string]int{}
 	for _, p := range b.used {
-		entry := labelpolicy.Policy{Name: path.Join(p.Namespace, p.Name), Networks: p.networks}
-		ingress, egress := p.ingress, p.egress
-		switch {
-		case p.problem != nil:
-			entry.Problem = fmt.Sprintf("not valid: %.*v", longestProblem, p.problem.Error())
-		case sizes[p.Namespace]+p.size > maxNamespaceSize:
-			entry.Problem = fmt.Sprintf("over the limit of %d rules, peers and ports for one namespace on a node", maxNamespaceSize)
-			ingress, egress = nil, nil
-		default:
-			sizes[p.Namespace] += p.size
-		}
+		entry := labelpolicy.Policy{Name: path.Join(p.Namespace, p.Name), Networks: p.networks, Problem: p.problem}
 		if p.restrictsIngress {
-			entry.Ingress = b.restrictionOf(ingress, p.Namespace)
+			entry.Ingress = b.restrictionOf(p.ingress, p.Namespace)
 		}
 		if p.restrictsEgress {
-			entry.Egress = b.restrictionOf(egress, p.Namespace)
+			entry.Egress = b.restrictionOf(p.egress, p.Namespace)
 		}
 		b.table.Policies = append(b.table.Policies, entry)
 	}

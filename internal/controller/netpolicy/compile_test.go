@@ -69,10 +69,13 @@ func TestInvalidPolicyAllowsNothing(t *testing.T) {
 }
 
 func TestOneTenantsHugePolicy(t *testing.T) {
-	huge := `{"ingress": [{}` + strings.Repeat(",{}", maxNamespaceSize) + "]}"
-	c := &cluster{pods: []*pod{localPod("a", nil), localPod("b", nil)}, policies: []*policy{policyOf("a", "huge", huge), policyOf("b", "small", `{"ingress": [{}]}`)}}
-	Contains(t, hear(t, c, attachedIn("a"), attachedIn("b")), "a/huge (over the limit of 8192")
-	Equal(t, "the other tenant", hear(t, c, attachedIn("b"), attachedIn("a")), "allowed")
+	manyRules := `{"ingress": [{}` + strings.Repeat(",{}", maxNamespaceSize) + "]}"
+	manyValues := `{"ingress": [{}, {"from": [{"podSelector": {"matchExpressions": [{"key": "a", "operator": "In", "values": ["b"` + strings.Repeat(`,"b"`, maxNamespaceSize) + "]}]}}]}]}"
+	for _, huge := range []string{manyRules, manyValues} {
+		c := &cluster{pods: []*pod{localPod("a", nil), localPod("b", nil)}, policies: []*policy{policyOf("a", "huge", huge), policyOf("b", "small", `{"ingress": [{}]}`)}}
+		Contains(t, hear(t, c, attachedIn("a"), attachedIn("b")), "a/huge (over the limit of 8192")
+		Equal(t, "the other tenant", hear(t, c, attachedIn("b"), attachedIn("a")), "allowed")
+	}
 }
 
 func TestWhichNetworkAnInterfaceIsOn(t *testing.T) {
@@ -104,7 +107,7 @@ func FuzzPolicy(f *testing.F) {
 			return
 		}
 		c := &cluster{pods: []*pod{localPod("a", nil)}, policies: []*policy{p}}
-		if verdict := hear(t, c, attachedIn("a")); p.problem != nil && p.restrictsIngress && p.selects.Empty() && verdict == "allowed" {
+		if verdict := hear(t, c, attachedIn("a")); p.problem != "" && p.restrictsIngress && p.selects.Empty() && verdict == "allowed" {
 			t.Errorf("%s is not valid, and allows a connection", spec)
 		}
 	})

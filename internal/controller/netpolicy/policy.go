@@ -32,10 +32,10 @@ type policy struct {
 	// A direction's rules count only if it is restricted.
 	restrictsIngress, restrictsEgress bool
 	ingress, egress                   []rule
-	// size counts its rules, and their peers, exceptions and ports.
+	// size counts its networks and rules, and their peers, labels, exceptions and ports.
 	size int
-	// problem is why it is not valid. It then has no rules.
-	problem error
+	// problem is why it allows nothing, or empty. It then has no rules.
+	problem string
 }
 
 // rule is labelpolicy.Rule with selectors in place of its peers.
@@ -57,18 +57,19 @@ func readPolicy(object *unstructured.Unstructured) *policy {
 	p := &policy{ObjectMeta: metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), ResourceVersion: object.GetResourceVersion()},
 		selects: labels.Everything(), restrictsIngress: true, restrictsEgress: true}
 	for name := range strings.SplitSeq(object.GetAnnotations()[policyForAnnotation], ",") {
-		if name := strings.Join(strings.Fields(name), ""); name != "" {
+		if name := strings.Join(strings.Fields(name), ""); name != "" && len(name) <= maxNetworkName {
 			p.networks = append(p.networks, networkName(p.Namespace, name))
 		}
 	}
+	p.size = len(p.networks)
 	// The two have the same spec.
 	var typed networkingv1.NetworkPolicy
-	p.problem = runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &typed)
-	if p.problem == nil {
-		p.problem = p.readSpec(&typed.Spec)
+	err := runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &typed)
+	if err == nil {
+		err = p.readSpec(&typed.Spec)
 	}
-	if p.problem != nil {
-		p.ingress, p.egress = nil, nil
+	if err != nil {
+		p.ingress, p.egress, p.problem = nil, nil, fmt.Sprintf("not valid: %.300s", err)
 	}
 	return p
 }
@@ -138,6 +139,7 @@ func (p *policy) readPeer(r *rule, peer *networkingv1.NetworkPolicyPeer) error {
 		return errors.New("write either an ipBlock or selectors")
 	}
 	if hasSelector {
+		p.size += sizeOf(peer.PodSelector) + sizeOf(peer.NamespaceSelector)
 		selector, err := readSelector(peer, p.Namespace)
 		r.selectors = append(r.selectors, selector)
 		return err
@@ -146,6 +148,18 @@ func (p *policy) readPeer(r *rule, peer *networkingv1.NetworkPolicyPeer) error {
 	block, err := readBlock(peer.IPBlock)
 	r.Blocks = append(r.Blocks, block)
 	return err
+}
+
+// sizeOf counts the labels that a selector names.
+func sizeOf(selector *metav1.LabelSelector) int {
+	if selector == nil {
+		return 0
+	}
+	size := len(selector.MatchLabels)
+	for _, expression := range selector.MatchExpressions {
+		size += max(len(expression.Values), 1)
+	}
+	return size
 }
 
 func readSelector(peer *networkingv1.NetworkPolicyPeer, namespace string) (s peerSelector, err error) {
