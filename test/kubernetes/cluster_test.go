@@ -19,6 +19,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"k8s.io/client-go/rest"
 
@@ -79,6 +80,13 @@ func (c *cluster) start(name string, format string, args ...any) {
 			c.t.Errorf("%s ended:\n%s", name, out[max(len(out)-2000, 0):])
 		}
 	})
+}
+
+// bePatient is for tests that wait on Kubernetes' own retries, which can be a minute apart.
+func bePatient(t *testing.T) {
+	was := Patience
+	t.Cleanup(func() { Patience = was })
+	Patience = 4 * time.Minute
 }
 
 func newCluster(t *testing.T) *cluster {

@@ -158,9 +158,7 @@ var sleeper = []string{"[rping, -c, -a, 192.0.2.2, -V, -v]", "[busybox, sleep, i
 
 // bootCluster gives a cluster with a node, and a function that announces a step.
 func bootCluster(t *testing.T, kubeletRoot string) (*cluster, func(string)) {
-	was := Patience
-	t.Cleanup(func() { Patience = was })
-	Patience = 4 * time.Minute
+	bePatient(t)
 	c := newCluster(t)
 	c.boot(kubeletRoot)
 	began := time.Now()

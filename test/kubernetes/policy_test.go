@@ -32,6 +32,7 @@ type policyCluster struct {
 }
 
 func newPolicyCluster(t *testing.T) *policyCluster {
+	bePatient(t)
 	c := &policyCluster{cluster: newCluster(t)}
 	c.api = kubernetes.NewForConfigOrDie(c.restConfig())
 	c.nodes = Must(testnet.New(built("rdma-cm-plugin"), c.dir))(t)
