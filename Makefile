@@ -51,9 +51,11 @@ lab: ## Test against the kernel's CM and real VFs in an emulated guest; installs
 hardware-test: ## Test on this machine's own adapter, as root: make hardware-test PF=ib0
 	go test -tags hardware,verbs -count 1 -v ./test/hardware -pf '$(PF)' $(ARGS)
 
-e2e: image ## Install the chart on a real cluster whose node is a lab guest
+e2e: ## Install the chart on a real cluster whose node is a lab guest
 	test/lab/install.sh
 	test/kubernetes/install.sh
+	@# The image needs the cross compiler that the lab installs.
+	$(MAKE) image
 	go mod download
 	go test -tags kubernetes -count 1 -timeout 60m -v ./test/kubernetes $(ARGS)
 
