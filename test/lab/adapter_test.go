@@ -218,6 +218,7 @@ func TestExclusiveMode(t *testing.T) {
 		OK(t, r.nodes[0].Start())
 		pingsOn(t, caller)
 		Equal(t, "the QP's connection", inspectPod[nodeapi.QP](t, a, "qps")[0].Conn, a.conns(t, "state=ESTABLISHED")[0].ID)
+		pausePings(t, caller, server)
 		a.run(t, "disconnect", a.conns(t, "state=ESTABLISHED")[0].ID)
 		awaitDisconnect(t, server)
 	})

@@ -195,6 +195,7 @@ func TestRpingOutlivesTheAgent(t *testing.T) {
 		OK(t, n.Start())
 		Equal(t, "established after the restart", len(Get[[]nodeapi.Conn](t, n, "conns", "state=ESTABLISHED")), 1)
 	}
+	pausePings(t, client, server)
 	client.Kill()
 	awaitDisconnect(t, server)
 	for _, n := range l.nodes {

@@ -263,20 +263,6 @@ func TestKernelPeerAndPartitions(t *testing.T) {
 	testDial(t, dialer.Client, stranger, stranger.ip, 801)
 }
 
-// pingsOn waits until rping has done more pings than it has by now.
-func pingsOn(t *testing.T, rping *Process) {
-	t.Helper()
-	rping.Await(t, fmt.Sprintf("rdma-ping-%d:", strings.Count(rping.Output(), "\n")+20))
-}
-
-// awaitDisconnect waits until rping is told of a disconnect among its pings, and ends it.
-// It exits by itself only if it then sees a flushed completion, which is up to the device.
-func awaitDisconnect(t *testing.T, rping *Process) {
-	t.Helper()
-	rping.Await(t, "DISCONNECT EVENT")
-	rping.Kill()
-}
-
 func TestKernelConnectionsOutliveTheAgent(t *testing.T) {
 	pod, k := stock(t, "")
 	node := pod.pod.Node
@@ -327,6 +313,7 @@ func TestKernelConnectionsOutliveTheAgent(t *testing.T) {
 	callers[0].Await(t, "DISCONNECTED")
 	pingsOn(t, podClient)
 	OK(t, node.Start())
+	pausePings(t, podClient, kernelServer)
 	podClient.Kill()
 	awaitDisconnect(t, kernelServer)
 	OK(t, c.Close())
