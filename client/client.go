@@ -47,6 +47,7 @@ type Client struct {
 	wake        chan struct{}
 	done        chan struct{}
 	tasks       sync.WaitGroup
+	routes      *routeCache
 
 	mu        sync.Mutex
 	err       error
@@ -54,7 +55,6 @@ type Client struct {
 	raw       syscall.RawConn
 	calls     map[uint32]*call
 	endpoints map[cm.Handle]*Endpoint
-	routes    map[routeKey]*cachedRoute
 	outbox
 }
 
@@ -71,7 +71,8 @@ func OpenContext(ctx context.Context, cfg Config) (*Client, error) {
 		cfg.Within = func(f func() error) error { return f() }
 	}
 	c := &Client{cfg: cfg, token: podproto.Token(rand.Uint64()), slots: make(chan struct{}, podproto.MaxInFlight),
-		wake: make(chan struct{}, 1), done: make(chan struct{}), calls: map[uint32]*call{}, endpoints: map[cm.Handle]*Endpoint{}}
+		wake: make(chan struct{}, 1), done: make(chan struct{}), calls: map[uint32]*call{}, endpoints: map[cm.Handle]*Endpoint{},
+		routes: newRouteCache()}
 	err := cfg.Within(func() (err error) {
 		c.eventSocket, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: c.token.EventSocket()})
 		return err

@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -38,9 +40,20 @@ func (r *Route) Request(space mad.PortSpace, port uint16, private []byte) (cm.Re
 	return request, nil
 }
 
+// The agent remembers routes, and hears when they change. A client does so only to
+// spare a burst of connections a round trip each.
+const routeKnownFor, maxRoutes = time.Second / 4, 4096
+
 type cachedRoute struct {
 	Route
 	until time.Time
+}
+
+type routeCache = lru.Cache[routeKey, *cachedRoute]
+
+func newRouteCache() *routeCache {
+	cache, _ := lru.New[routeKey, *cachedRoute](maxRoutes) // it fails only for a size of zero
+	return cache
 }
 
 // Resolve finds the route to an IP address. The source is optional.
@@ -55,14 +68,9 @@ type routeKey struct {
 }
 
 func (c *Client) resolveService(ctx context.Context, from, to netip.Addr, service mad.ServiceID) (Route, error) {
-	// The agent remembers routes, and hears when they change. This is only to
-	// spare a burst of connections a round trip each.
-	const fresh, maxRoutes = time.Second / 4, 4096
 	key := routeKey{from.Unmap(), to.Unmap(), service}
-	c.mu.Lock()
-	known := c.routes[key]
-	c.mu.Unlock()
-	if known != nil && time.Now().Before(known.until) {
+	known, found := c.routes.Get(key)
+	if found && time.Now().Before(known.until) {
 		return known.Route, nil
 	}
 	r := podproto.Request{Op: podproto.OpResolve, From: key.from, To: key.to, Request: cm.Request{ServiceID: service}}
@@ -79,12 +87,7 @@ func (c *Client) resolveService(ctx context.Context, from, to netip.Addr, servic
 	}
 	route, err := c.resolve(ctx, &r)
 	if err == nil {
-		c.mu.Lock()
-		if c.routes == nil || len(c.routes) >= maxRoutes {
-			c.routes = map[routeKey]*cachedRoute{}
-		}
-		c.routes[key] = &cachedRoute{route, time.Now().Add(fresh)}
-		c.mu.Unlock()
+		c.routes.Add(key, &cachedRoute{route, time.Now().Add(routeKnownFor)})
 	}
 	return route, err
 }

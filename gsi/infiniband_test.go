@@ -117,3 +117,22 @@ func TestAdministratorBehindAGRH(t *testing.T) {
 	}
 	Equal(t, "the writes", port.writes, []string{"refused", "fec0::200:0:0:2", "fec0::200:0:0:2"})
 }
+
+func TestFullPathCacheKeepsWhatIsInUse(t *testing.T) {
+	port := &grhPort{}
+	port.PipeReader, port.answers = io.Pipe()
+	sa := newSA(port, 0, Must(activePort().describe(Spec{PKey: 0x8001}, 0, nil))(t), time.Minute)
+	defer sa.Close()
+	queriesFor := func(peer int) int {
+		before := len(port.writes)
+		Must(sa.Path(t.Context(), mad.GID{1}, mad.GID{byte(peer >> 8), byte(peer)}, 0x8001))(t)
+		return len(port.writes) - before
+	}
+	for peer := range maxSAPaths {
+		queriesFor(peer)
+	}
+	Equal(t, "the queries for the first peer", queriesFor(0), 0)
+	Equal(t, "the queries for one peer too many", queriesFor(maxSAPaths), 1)
+	Equal(t, "the queries for the first peer, which was just used", queriesFor(0), 0)
+	Equal(t, "the queries for the second, which was not", queriesFor(1), 1)
+}

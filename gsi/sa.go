@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"sync"
 	"time"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"golang.org/x/sync/singleflight"
 	"golang.org/x/sys/unix"
 
@@ -47,7 +47,7 @@ type SA struct {
 	epoch    int
 	nextTID  uint32
 	waiting  map[uint32]chan mad.MAD
-	paths    map[mad.PathRequest]knownPath
+	paths    *simplelru.LRU[mad.PathRequest, knownPath]
 }
 
 type knownPath struct {
@@ -71,7 +71,8 @@ func OpenSA(ns *netns.NS, link *Link) (*SA, error) {
 }
 
 func newSA(file io.ReadWriteCloser, agent uint32, link *Link, timeout time.Duration) *SA {
-	sa := &SA{file: file, agent: agent, timeout: timeout, waiting: map[uint32]chan mad.MAD{}, paths: map[mad.PathRequest]knownPath{}}
+	sa := &SA{file: file, agent: agent, timeout: timeout, waiting: map[uint32]chan mad.MAD{}}
+	sa.paths, _ = simplelru.NewLRU[mad.PathRequest, knownPath](maxSAPaths, nil) // it fails only for a size of zero
 	sa.Follow(link)
 	sa.reading.Go(sa.read)
 	return sa
@@ -89,7 +90,7 @@ func (sa *SA) Follow(link *Link) {
 	if where != sa.where || link.LID != sa.lid {
 		sa.where, sa.lid = where, link.LID
 		sa.epoch++
-		clear(sa.paths)
+		sa.paths.Purge()
 	}
 }
 
@@ -97,7 +98,11 @@ func (sa *SA) Follow(link *Link) {
 func (sa *SA) Forget(to mad.GID) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
-	maps.DeleteFunc(sa.paths, func(k mad.PathRequest, _ knownPath) bool { return k.DGID == to })
+	for _, key := range sa.paths.Keys() {
+		if key.DGID == to {
+			sa.paths.Remove(key)
+		}
+	}
 }
 
 // Close ends the channel.
@@ -132,7 +137,7 @@ func (sa *SA) Path(ctx context.Context, from, to mad.GID, pkey mad.PKey) (mad.Pa
 
 // PathFor is Path with a service and a QoS class.
 func (sa *SA) PathFor(ctx context.Context, key mad.PathRequest) (mad.PathRecord, error) {
-	record, epoch, ok := sa.recall(key)
+	record, epoch, ok := sa.known(key)
 	if ok {
 		return record, nil
 	}
@@ -144,16 +149,16 @@ func (sa *SA) PathFor(ctx context.Context, key mad.PathRequest) (mad.PathRecord,
 	}
 }
 
-func (sa *SA) recall(key mad.PathRequest) (_ mad.PathRecord, epoch int, ok bool) {
+func (sa *SA) known(key mad.PathRequest) (_ mad.PathRecord, epoch int, ok bool) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
-	known := sa.paths[key]
-	return known.PathRecord, sa.epoch, time.Now().Before(known.until)
+	path, _ := sa.paths.Get(key)
+	return path.PathRecord, sa.epoch, time.Now().Before(path.until)
 }
 
 func (sa *SA) query(key mad.PathRequest, epoch int) (mad.PathRecord, error) {
 	// Another query may have ended between this asker's look at the cache and now.
-	if record, _, ok := sa.recall(key); ok {
+	if record, _, ok := sa.known(key); ok {
 		return record, nil
 	}
 	for range saTries {
@@ -179,11 +184,8 @@ func (sa *SA) query(key mad.PathRequest, epoch int) (mad.PathRecord, error) {
 func (sa *SA) remember(key mad.PathRequest, record mad.PathRecord, epoch int) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
-	if len(sa.paths) >= maxSAPaths {
-		clear(sa.paths)
-	}
 	if epoch == sa.epoch {
-		sa.paths[key] = knownPath{record, time.Now().Add(saPathLife)}
+		sa.paths.Add(key, knownPath{record, time.Now().Add(saPathLife)})
 	}
 }
 
