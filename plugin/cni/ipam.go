@@ -3,13 +3,11 @@ package cni
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -150,39 +148,6 @@ func configure(link netlink.Link, lease *current.Result) error {
 			return fmt.Errorf("adding the route to %s on %s: %w", &r.Dst, name, err)
 		}
 	}
-	// Neighbours may remember the address under its last pod's MAC. With these
-	// set, the kernel announces it whenever the link comes up.
-	for _, setting := range []string{"ipv4/conf/" + name + "/arp_notify", "ipv6/conf/" + name + "/ndisc_notify"} {
-		_ = os.WriteFile("/proc/sys/net/"+setting, []byte("1"), 0)
-	}
-	if link.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 && len(lease.IPs) > 0 {
-		announce(link, lease)
-	}
+	announce(link, lease)
 	return nil
-}
-
-// announce sends a gratuitous ARP or an unsolicited neighbour advertisement for
-// each address of an Ethernet link that is already up. They are a courtesy, so
-// errors are ignored.
-func announce(link netlink.Link, lease *current.Result) {
-	mac, index := link.Attrs().HardwareAddr, link.Attrs().Index
-	send := func(family, kind, protocol int, b []byte, to unix.Sockaddr) {
-		if fd, err := unix.Socket(family, kind|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol); err == nil {
-			_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 255)
-			_ = unix.Sendto(fd, b, 0, to)
-			// Closing a packet socket waits for the kernel's readers, which takes milliseconds.
-			go unix.Close(fd)
-		}
-	}
-	for _, ip := range lease.IPs {
-		if v4 := ip.Address.IP.To4(); len(mac) == 6 && v4 != nil {
-			arp := slices.Concat[[]byte]([]byte{0, 1, 8, 0, 6, 4, 0, 1}, mac, v4, make([]byte, 6), v4)
-			send(unix.AF_PACKET, unix.SOCK_DGRAM, 0, arp, &unix.SockaddrLinklayer{Ifindex: index, Halen: 6,
-				Protocol: binary.NativeEndian.Uint16([]byte{8, 6}), Addr: [8]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}})
-		} else if len(mac) == 6 {
-			const advertisement, override, targetAddress = 136, 0x20, 2
-			na := slices.Concat[[]byte]([]byte{advertisement, 0, 0, 0, override, 0, 0, 0}, ip.Address.IP, []byte{targetAddress, 1}, mac)
-			send(unix.AF_INET6, unix.SOCK_RAW, unix.IPPROTO_ICMPV6, na, &unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(index)})
-		}
-	}
 }
