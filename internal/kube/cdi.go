@@ -2,15 +2,13 @@ package kube
 
 import (
 	"context"
-	"encoding/json"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
-	cdi "tags.cncf.io/container-device-interface/specs-go"
+	"tags.cncf.io/container-device-interface/pkg/cdi"
+	specs "tags.cncf.io/container-device-interface/specs-go"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
@@ -33,28 +31,27 @@ func cdiName(id string) string {
 // cdiDevice is the name that the runtime is given.
 func cdiDevice(kind, id string) string { return kind + "=" + cdiName(id) }
 
-func (s *Services) specPath(id string) string {
-	return filepath.Join(s.cfg.cdiDir, "rdma-cm-plugin-"+cdiName(id)+".json")
+func specFile(id string) string { return "rdma-cm-plugin-" + cdiName(id) + ".json" }
+
+// openSpecDir only writes, so it does not watch the folder.
+func openSpecDir(dir string) (*cdi.Cache, error) {
+	return cdi.NewCache(cdi.WithSpecDirs(dir), cdi.WithAutoRefresh(false))
 }
 
-func (s *Services) writeSpec(kind, id string, edits cdi.ContainerEdits) error {
-	b, err := json.Marshal(cdi.Spec{Version: "0.5.0", Kind: kind, Devices: []cdi.Device{{Name: cdiName(id), ContainerEdits: edits}}})
-	if err != nil {
-		return err
-	}
-	s.specs.Lock()
-	defer s.specs.Unlock()
-	return atomicfile.Write(s.specPath(id), b, 0o644)
+func (s *Services) writeSpec(kind, id string, edits specs.ContainerEdits) error {
+	// containerd 1.7.2 reads no later version.
+	spec := &specs.Spec{Version: "0.5.0", Kind: kind, Devices: []specs.Device{{Name: cdiName(id), ContainerEdits: edits}}}
+	return s.specDir.WriteSpec(spec, specFile(id))
 }
 
 // writeVFSpec gives a container the preload library and its verbs device. It never
 // gets umad or rdma_cm, with which it could go round the agent.
 func (s *Services) writeVFSpec(deviceID, verbsNode string) error {
 	hook := s.cfg.hookArgs(HookCommand)
-	edits := cdi.ContainerEdits{Hooks: []*cdi.Hook{{HookName: "createContainer", Path: hook[0], Args: hook}},
-		Mounts: []*cdi.Mount{{HostPath: s.cfg.libDir, ContainerPath: containerDir, Type: "bind", Options: mountOptions}}}
+	edits := specs.ContainerEdits{Hooks: []*specs.Hook{{HookName: "createContainer", Path: hook[0], Args: hook}},
+		Mounts: []*specs.Mount{{HostPath: s.cfg.libDir, ContainerPath: containerDir, Type: "bind", Options: mountOptions}}}
 	if verbsNode != "" {
-		edits.DeviceNodes = []*cdi.DeviceNode{{Path: deviceDir + verbsNode, Permissions: "rw", FileMode: new(os.FileMode(0o666))}}
+		edits.DeviceNodes = []*specs.DeviceNode{{Path: deviceDir + verbsNode, Permissions: "rw", FileMode: new(os.FileMode(0o666))}}
 	}
 	return s.writeSpec(vfKind, deviceID, edits)
 }
@@ -62,13 +59,11 @@ func (s *Services) writeVFSpec(deviceID, verbsNode string) error {
 // writeClaimSpec has the runtime refuse a container whose pod lacks the claim's VFs.
 func (s *Services) writeClaimSpec(uid nodeapi.UID) error {
 	hook := s.cfg.hookArgs(ClaimHookCommand, s.claims.Path(uid))
-	return s.writeSpec(claimKind, string(uid), cdi.ContainerEdits{Hooks: []*cdi.Hook{{HookName: "createRuntime", Path: hook[0], Args: hook}}})
+	return s.writeSpec(claimKind, string(uid), specs.ContainerEdits{Hooks: []*specs.Hook{{HookName: "createRuntime", Path: hook[0], Args: hook}}})
 }
 
 func (s *Services) removeClaimSpec(uid nodeapi.UID) error {
-	s.specs.Lock()
-	defer s.specs.Unlock()
-	return atomicfile.Remove(s.specPath(string(uid)))
+	return s.specDir.RemoveSpec(specFile(string(uid)))
 }
 
 // served lists the attachments that are complete. A damaged record of one pod must not stop another.

@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/claims"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
@@ -68,11 +69,12 @@ type Services struct {
 	log   *zap.Logger
 	pools []pools.Pool
 	// claims is there even with DRA off, for those that an earlier agent has prepared.
-	claims *claims.Manager
-	scans  scans
-	health health
-	// specs serialises the writers of CDI specs, and preparing the calls that prepare claims.
-	specs, preparing sync.Mutex
+	claims  *claims.Manager
+	scans   scans
+	health  health
+	specDir *cdi.Cache
+	// preparing serialises the calls that prepare claims.
+	preparing sync.Mutex
 }
 
 // New checks the config, and starts nothing.
@@ -92,9 +94,13 @@ func New(cfg *Config, store record.Store, agent nodeapi.Client, log *zap.Logger)
 	if cfg.claims.Networks == "" && slices.ContainsFunc(all, func(p pools.Pool) bool { return p.DRA }) {
 		return nil, errors.New("a pool with dra needs claim-networks too")
 	}
+	specDir, err := openSpecDir(cfg.cdiDir)
+	if err != nil {
+		return nil, fmt.Errorf("cdi-dir %s: %w", cfg.cdiDir, err)
+	}
 	claimsConfig := cfg.claims
 	claimsConfig.Dir, claimsConfig.Log = filepath.Join(string(store), "claims"), log
-	s := &Services{cfg: cfg, store: store, agent: agent, log: log, pools: all, claims: claims.New(claimsConfig)}
+	s := &Services{cfg: cfg, store: store, agent: agent, log: log, pools: all, specDir: specDir, claims: claims.New(claimsConfig)}
 	s.scans.inventory = pools.NewInventory(sysfs.Host, all)
 	s.health.init()
 	return s, nil

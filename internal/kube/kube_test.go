@@ -52,6 +52,7 @@ func (k *kubelet) List(context.Context, *podresources.ListPodResourcesRequest) (
 func newServices(t *testing.T, cfg Config) *Services {
 	dir := TempDir(t)
 	cfg.kubeletDir, cfg.cdiDir, cfg.pools, cfg.requireInjection = dir, dir+"/cdi", dir+"/pools", true
+	cfg.libDir = DefaultLibDir
 	OK(t, errors.Join(os.Mkdir(dir+"/pod-resources", 0o700), os.WriteFile(cfg.pools, []byte("[{name: a/ours, software: 1}]"), 0o600)))
 	server, l := grpc.NewServer(), Must(net.Listen("unix", dir+"/pod-resources/kubelet.sock"))(t)
 	podresources.RegisterPodResourcesListerServer(server, &kubelet{limiter: rate.NewLimiter(100, 10)})
@@ -102,7 +103,8 @@ func TestPreStart(t *testing.T) {
 	attach("pod-1", "")
 	attach("pod-2", "0000:3b:00.4")
 	OK(t, errors.Join(start("soft-1"), start("0000:3b:00.4")))
-	Contains(t, string(Must(os.ReadFile(plugin.specPath("0000:3b:00.4")))(t)), containerDir)
+	device := Must(openSpecDir(plugin.cfg.cdiDir))(t).GetDevice("rdma-cm-plugin.io/vf=0000-3b-00-4")
+	Equal(t, "where a runtime mounts the library", device.ContainerEdits.Mounts[0].ContainerPath, containerDir)
 }
 
 func TestListing(t *testing.T) {
