@@ -8,3 +8,5 @@ import (
 )
 
 func TestMain(m *testing.M) { os.Exit(harness.InPod(m)) }
+
+func TestExamplesRunInAPod(t *testing.T) { harness.CheckInPod(t) }

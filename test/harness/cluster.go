@@ -92,6 +92,27 @@ func Totals(t testing.TB, n *testnet.Node) nodeapi.Stats {
 	return all[len(all)-1]
 }
 
+// AwaitTraffic waits until a node has made a hundred more connections.
+func AwaitTraffic(t testing.TB, n *testnet.Node) {
+	handshakes := func() uint64 {
+		totals := Totals(t, n)
+		return totals.Received["rtu"] + totals.Sent["rtu"]
+	}
+	before := handshakes()
+	Eventually(t, n.Name+" makes connections", func() bool { return handshakes() > before+100 })
+}
+
+// Emptied waits until the nodes hold nothing of any connection.
+func Emptied(t testing.TB, nodes ...*testnet.Node) {
+	t.Helper()
+	for _, n := range nodes {
+		Eventually(t, n.Name+" has freed every endpoint and datagram", func() bool {
+			s := Must(n.Status())(t)
+			return s.Endpoints+s.Datagrams == 0
+		})
+	}
+}
+
 // Sh runs a shell command in a namespace.
 func Sh(t testing.TB, ns *netns.NS, format string, args ...any) string {
 	t.Helper()

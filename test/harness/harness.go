@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -60,7 +61,22 @@ func Build(dir string) error {
 }
 
 // Main builds the program if asked to, and runs the tests in a network namespace of their own.
-func Main(m *testing.M, build bool) int { return sandboxed(m.Run, build) }
+func Main(m *testing.M, build bool) int {
+	if !build {
+		return sandboxed(m.Run, nil)
+	}
+	return sandboxed(m.Run, Build)
+}
+
+// MainWithReleases is Main that builds the program and every release.
+func MainWithReleases(m *testing.M) int {
+	return sandboxed(m.Run, func(dir string) error {
+		if err := Build(dir); err != nil {
+			return err
+		}
+		return BuildReleases()
+	})
+}
 
 // InPod is Main for examples: they run in a pod with the address 192.0.2.1.
 func InPod(m *testing.M) int {
@@ -69,9 +85,10 @@ func InPod(m *testing.M) int {
 		return m.Run()
 	}
 	return sandboxed(func() int {
-		if unavailable != nil && os.Getenv("CI") != "true" {
-			fmt.Println("skipping the examples:", unavailable)
-			return 0
+		if unavailable != nil {
+			// An example cannot skip, so the package's test of being in a pod says why none has run.
+			os.Args = append(os.Args, "-test.skip=^Example")
+			return m.Run()
 		}
 		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
 		cmd.Env = append(os.Environ(), inPod+"=1")
@@ -81,7 +98,13 @@ func InPod(m *testing.M) int {
 			return 1
 		}
 		return 0
-	}, true)
+	}, Build)
+}
+
+// CheckInPod is the one test of a package whose TestMain is InPod.
+func CheckInPod(t *testing.T) {
+	Need(t)
+	Contains(t, fmt.Sprint(Must(net.InterfaceAddrs())(t)), "192.0.2.1/24")
 }
 
 func runInPod(cmd *exec.Cmd) (string, error) {
@@ -101,12 +124,12 @@ func runInPod(cmd *exec.Cmd) (string, error) {
 	return testnet.Output(p.NS, cmd)
 }
 
-func sandboxed(run func() int, build bool) int {
-	if build && os.Getenv(binEnv) == "" {
+func sandboxed(run func() int, build func(dir string) error) int {
+	if build != nil && os.Getenv(binEnv) == "" {
 		dir, err := os.MkdirTemp("", "rdma-cm-bin-")
 		if err == nil {
 			defer os.RemoveAll(dir)
-			err = Build(dir)
+			err = build(dir)
 		}
 		if err != nil {
 			fmt.Fprintln(os.Stderr, err)

@@ -5,6 +5,7 @@
 package lab
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
@@ -46,6 +47,9 @@ func boot() error {
 	}
 	defer os.RemoveAll(dir)
 	if err := Build(dir); err != nil {
+		return err
+	}
+	if err := BuildReleases(); err != nil {
 		return err
 	}
 	self, _ := os.Executable()
@@ -128,6 +132,8 @@ type host struct {
 	ifName string
 	// ownSysfs gives its programs the namespace's own /sys, as a container has.
 	ownSysfs bool
+	// library, if set, is preloaded in a pod in place of today's.
+	library string
 }
 
 func (l *lab) addresses(vf int) *host {
@@ -179,7 +185,7 @@ func (h *host) start(t *testing.T, format string, args ...any) *Process {
 		cmd = exec.Command("unshare", append([]string{"--mount", "sh", "-c", `mount -t sysfs sysfs /sys && exec env "$@"`, "-"}, words...)...)
 	}
 	if h.pod != nil {
-		cmd.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
+		cmd.Env = append(os.Environ(), "LD_PRELOAD="+cmp.Or(h.library, Preload()))
 	}
 	return Start(t, h.ns, cmd)
 }

@@ -121,6 +121,7 @@ func (n *claimNode) leases() int {
 }
 
 func TestClaims(t *testing.T) {
+	t.Parallel()
 	n := newClaimNode(t)
 	OK(t, errors.Join(n.prepare("first", "default/rdma", n.vfs[:2], "a"), n.prepare("second", "default/rdma", n.vfs[2:3], "a"), n.prepare("third", "default/rdma", n.vfs[3:4], "b")))
 	a, b := Must(n.start("a"))(t), Must(n.start("b"))(t)
@@ -167,6 +168,7 @@ func TestClaims(t *testing.T) {
 }
 
 func TestClaimsThatCannotBeServed(t *testing.T) {
+	t.Parallel()
 	n := newClaimNode(t)
 	Fails(t, n.prepare("c", "other/rdma", n.vfs[:1], "a"), `network other/rdma is not offered to namespace "default"`)
 	Fails(t, n.prepare("c", "default/absent", n.vfs[:1], "a"), "no network")

@@ -21,6 +21,7 @@ import (
 )
 
 func TestDialAndListen(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t, quick...), Context(t)
 	l := listen(t, p.cb, ":4420")
 	for _, address := range []string{ipB + ":4420", "[2001:db8::2]:4420"} {
@@ -63,7 +64,7 @@ func TestDialAndListen(t *testing.T) {
 	Equal(t, "the withdrawal", rejection(t, Err(request.Accept(ctx, nil, nil))).Reason != 0, true)
 	OK(t, l.Close())
 	Is(t, Err(l.Accept(ctx)), net.ErrClosed)
-	emptied(t, p.a.Node, p.b.Node)
+	Emptied(t, p.a.Node, p.b.Node)
 
 	p.b.Node.Stop(syscall.SIGKILL)
 	err = Err(dial(t, p.ca, ipB+":4420"))
@@ -116,6 +117,7 @@ func (q *recordingQP) untilReset() (steps []string) {
 }
 
 func TestConnDrivesItsQP(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	near, far := newQP(11), newQP(22)
 	l := Must((&client.ListenConfig{Client: p.cb, NewQP: func() (client.QP, error) { return far, nil }}).Listen(ctx, ":1"))(t)
@@ -142,6 +144,7 @@ func (*recordingQP) Migrate() error { return nil }
 
 // TestEveryVerb takes each verb and event through the Go API, the pod protocol and the wire.
 func TestEveryVerb(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	qa, qb := p.ca.NewQueue(), p.cb.NewQueue()
 	create := func(q *client.Queue) *client.Endpoint { return Must(q.Create(ctx, cm.Options{TimeWaitEvent: true}))(t) }

@@ -42,6 +42,7 @@ func leftovers(t *testing.T, p *testnet.Pod) string {
 const nothing = "0 records, 3 node links, 1 pod links"
 
 func TestDELTellsPeersAtOnce(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	near, far := p.connect(t)
 	l := listen(t, p.ca, ":1")
@@ -58,6 +59,7 @@ func TestDELTellsPeersAtOnce(t *testing.T) {
 }
 
 func TestCNIWithoutAnAgent(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	n := p.a.Node
 	Must(p.a.CNI("STATUS", "", bridged))(t)
@@ -76,6 +78,7 @@ func TestCNIWithoutAnAgent(t *testing.T) {
 }
 
 func TestBadConfigsLeaveNothing(t *testing.T) {
+	t.Parallel()
 	p := Must(Node(t, Cluster(t), "node").NewPod("a"))(t)
 	for keys, want := range map[string]string{
 		bridged + `, "pkey": "8001"`: "pkey", `"bridge": "absent"`: "createBridge", `"bridge": "uplink"`: "not a bridge", bridged + `, "vlan": 3`: "vlan",
@@ -93,6 +96,7 @@ func TestBadConfigsLeaveNothing(t *testing.T) {
 }
 
 func TestRecordsOfPodsThatAreGone(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	_, far := p.connect(t)
 	// The path now leads to a plain file, and no DEL comes.
@@ -119,6 +123,7 @@ func TestRecordsOfPodsThatAreGone(t *testing.T) {
 }
 
 func TestEightRailsWithIPAM(t *testing.T) {
+	t.Parallel()
 	Need(t, "/usr/lib/cni/host-local")
 	c, leases := Cluster(t), TempDir(t)
 	var pods [2]*testnet.Pod
@@ -145,6 +150,7 @@ func TestEightRailsWithIPAM(t *testing.T) {
 }
 
 func TestLinkDownAndAddressLoss(t *testing.T) {
+	t.Parallel()
 	Need(t, "ip")
 	p := newPair(t, quick...)
 	near, far := p.connect(t)
@@ -171,6 +177,7 @@ func TestLinkDownAndAddressLoss(t *testing.T) {
 
 // The runtime gets the plugin alone where that was built, and else the whole program.
 func TestInstall(t *testing.T) {
+	t.Parallel()
 	n, alone := Node(t, Cluster(t), "node"), TempDir(t)
 	Sh(t, n.NS, "cp %s %s %s", Binary(), Preload(), alone)
 	for program, plugin := range map[string]string{Binary(): Bin("rdma-cm-plugin-cni"), alone + "/rdma-cm-plugin": Binary()} {
@@ -191,6 +198,7 @@ func TestInstall(t *testing.T) {
 }
 
 func TestFailedRollbackIsToldApart(t *testing.T) {
+	t.Parallel()
 	Need(t, "/usr/lib/cni/host-local")
 	pod := Must(Node(t, Cluster(t), "node").NewPod("pod"))(t)
 	// Without a range, host-local refuses DEL as it does ADD.
@@ -200,6 +208,7 @@ func TestFailedRollbackIsToldApart(t *testing.T) {
 
 // Without SELinux a kernel only stores the label, so this cannot show what it allows.
 func TestInstallLabelsTheLibrary(t *testing.T) {
+	t.Parallel()
 	const attribute = "security.selinux"
 	n, dir := Node(t, Cluster(t), "node"), TempDir(t)
 	if err := syscall.Setxattr(dir, attribute, []byte("system_u:object_r:var_lib_t:s0"), 0); err != nil {

@@ -49,6 +49,7 @@ func edit(t *testing.T, path string, change func([]byte) []byte) {
 }
 
 func TestDamagedRecordCostsOnlyItsPod(t *testing.T) {
+	t.Parallel()
 	for name, damage := range map[string]func([]byte) []byte{
 		"cut short": func(b []byte) []byte { return b[:len(b)/2] },
 		"noise":     func([]byte) []byte { return []byte("\x00\x1b[2J") },
@@ -97,6 +98,7 @@ func appendBatch(journal, body []byte) []byte {
 }
 
 func TestDamagedJournalCostsOnlyItsPod(t *testing.T) {
+	t.Parallel()
 	for want, damage := range map[string]func([]byte) []byte{
 		"header is damaged": func(b []byte) []byte { return append([]byte("x"), b[1:]...) },
 		"version 7":         func(b []byte) []byte { return slices.Concat(b[:16], []byte{7}, b[17:]) },
@@ -147,6 +149,7 @@ func asReleased(t *testing.T, p *testnet.Pod) {
 }
 
 func TestSharedJournalIsTakenOver(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	near, _ := p.connect(t)
 	n := p.a.Node
@@ -164,6 +167,7 @@ func TestSharedJournalIsTakenOver(t *testing.T) {
 
 // The second pod has the first one's namespace, and so its inode, and its container ID too.
 func TestNewPodSeesNothingOfADeletedOne(t *testing.T) {
+	t.Parallel()
 	for name, prepare := range map[string]func(*testing.T, *testnet.Pod){"own journal": func(*testing.T, *testnet.Pod) {}, "shared journal": asReleased} {
 		t.Run(name, func(t *testing.T) {
 			p := newPair(t)
@@ -200,6 +204,7 @@ func pairOnTmpfs(t *testing.T) (p *pair, state string) {
 }
 
 func TestUnwritableStateDirectory(t *testing.T) {
+	t.Parallel()
 	for want, spoil := range map[string]func(state string) error{
 		"is read-only": func(state string) error { return unix.Mount("", state, "", unix.MS_REMOUNT|unix.MS_RDONLY, "") },
 		"is full": func(state string) error {
@@ -230,6 +235,7 @@ func TestUnwritableStateDirectory(t *testing.T) {
 }
 
 func TestSTATUSFailsOnAFullNode(t *testing.T) {
+	t.Parallel()
 	p := Must(Node(t, Cluster(t), "node", "--max-pods", "1").AddPod("a", ""))(t)
 	out, err := p.CNI("STATUS", "net1", bridged)
 	cniCode(t, out, err, 50, "max-pods")

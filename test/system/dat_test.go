@@ -42,6 +42,7 @@ func (s *datSide) connect(q dat.Qualifier, timeout time.Duration) *dat.Endpoint 
 }
 
 func TestDATPublicServicePoint(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	a, b := newDATSide(t, p.ca), newDATSide(t, p.cb)
 	point := Must(b.NewPublicServicePoint(ctx, 1, b.events, nil))(t)
@@ -96,6 +97,7 @@ func TestDATPublicServicePoint(t *testing.T) {
 }
 
 func TestDATReservedServicePointAndOverflow(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	a, b := newDATSide(t, p.ca), newDATSide(t, p.cb)
 	far := Must(b.NewEndpoint(dat.EndpointConfig{Connection: b.events, NewQP: func() (client.QP, error) { return newQP(9), nil }}))(t)

@@ -12,6 +12,7 @@ import (
 )
 
 func TestPingChecksFullSizeFrames(t *testing.T) {
+	t.Parallel()
 	Need(t, "nft")
 	p, ctx := newPair(t), Context(t)
 	Serve(t, p.cb, ":1")
@@ -38,6 +39,7 @@ func TestPingChecksFullSizeFrames(t *testing.T) {
 }
 
 func TestMTURejectShowsBothMTUs(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	Serve(t, p.cb, ":1")
 	Sh(t, p.b.NS, "ip -6 addr flush dev net1; ip link set net1 mtu 700")
@@ -50,6 +52,7 @@ func TestMTURejectShowsBothMTUs(t *testing.T) {
 }
 
 func TestTopAndEnvWithoutADevice(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	n := p.a.Node
 	Must(n.AddPod("0-idle", tenant, "192.0.2.3/24"))(t)

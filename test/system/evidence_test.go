@@ -22,6 +22,7 @@ func why(t *testing.T, n *testnet.Node, query string) []nodeapi.Failure {
 }
 
 func TestEvidenceOutlivesTheAgentAndThePod(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	n := p.a.Node
 	neighbour := Must(n.AddPod("neighbour", tenant, "192.0.2.3/24"))(t)
@@ -30,7 +31,7 @@ func TestEvidenceOutlivesTheAgentAndThePod(t *testing.T) {
 	Fails(t, Err(dial(t, p.ca, ipB+":1")), "nothing listens")
 	first := why(t, n, "")
 	Equal(t, "the failure", fmt.Sprint(len(first), first[0].Cause, first[0].Interface), fmt.Sprint(1, nodeapi.CauseNoListener, "net1"))
-	emptied(t, n)
+	Emptied(t, n)
 	story := func() string {
 		return cli(t, n, "why", "-o", "json") + cli(t, n, "describe", first[0].ID) + cli(t, n, "describe", idOf(closed))
 	}
@@ -59,6 +60,7 @@ func TestEvidenceOutlivesTheAgentAndThePod(t *testing.T) {
 }
 
 func TestWhySinceAndWatch(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	n := p.a.Node
 	Fails(t, Err(dial(t, p.ca, ipB+":1")), "nothing listens")
@@ -78,6 +80,7 @@ func TestWhySinceAndWatch(t *testing.T) {
 }
 
 func TestFilterThatMatchesNoPodSaysSo(t *testing.T) {
+	t.Parallel()
 	n := newPair(t).a.Node
 	for _, command := range []string{"pods", "conns", "qps", "listeners", "why", "stats", "top --interval 500ms"} {
 		Contains(t, cli(t, n, append(strings.Fields(command), "--pod", "typo")...), "no pod that this agent serves matches --pod typo")
@@ -88,6 +91,7 @@ func TestFilterThatMatchesNoPodSaysSo(t *testing.T) {
 }
 
 func TestSilenceIsNotBlamedOnOneCause(t *testing.T) {
+	t.Parallel()
 	p := newPair(t, quick...)
 	p.connect(t)
 	Sh(t, p.b.NS, "ip link set net1 down")
@@ -99,6 +103,7 @@ func TestSilenceIsNotBlamedOnOneCause(t *testing.T) {
 }
 
 func TestClearingLeavesOthersCounts(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t, counted...), Context(t)
 	n := p.a.Node
 	p.connect(t)
@@ -118,6 +123,7 @@ func TestClearingLeavesOthersCounts(t *testing.T) {
 }
 
 func TestAuditLog(t *testing.T) {
+	t.Parallel()
 	dir := TempDir(t)
 	OK(t, os.WriteFile(dir+"/policy", []byte("rules: [{action: deny, direction: out, ports: [1]}, {action: deny, direction: in, ports: [2]}, {action: allow, ports: [3]}]"), 0o600))
 	n := Node(t, Cluster(t), "node", "--audit-log", dir+"/log/audit", "--policy", dir+"/policy")

@@ -19,8 +19,10 @@ import (
 )
 
 func TestCommandLine(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t, counted...), Context(t)
 	n := p.b.Node
+	Contains(t, Must(p.a.Run(ctx, "version"))(t), "rdma-cm-plugin devel, built with go")
 	server := Start(t, p.b.NS, exec.Command(Binary(), "listen", "--port", "4420"))
 	server.Await(t, "listening")
 	watch := Start(t, n.NS, exec.Command(Binary(), "conns", "--watch", "--socket", string(n.Agent)))
@@ -46,12 +48,13 @@ func TestCommandLine(t *testing.T) {
 	Fails(t, Err(p.a.Run(ctx, "conns", "--state", "happy")), "TIMEWAIT")
 	server.Kill()
 	ended(t, conn, client.ErrDisconnected)
-	emptied(t, p.a.Node)
+	Emptied(t, p.a.Node)
 	Contains(t, cli(t, p.a.Node, "describe", idOf(conn)), "closed in order", "REQ", "<--- DREQ", "system.test")
 	Contains(t, Must(p.a.Run(ctx, "completion", "bash"))(t), "bash completion")
 }
 
 func TestHostileNamesStayText(t *testing.T) {
+	t.Parallel()
 	n := Node(t, Cluster(t), "node")
 	p := Must(n.NewPod("a"))(t)
 	p.Namespace = "x\x1b[2J\"\xff\u202e\u009b\x7f"
@@ -65,6 +68,7 @@ func TestHostileNamesStayText(t *testing.T) {
 }
 
 func TestMetricsAndProbes(t *testing.T) {
+	t.Parallel()
 	p := newPair(t, counted...)
 	p.connect(t)
 	Fails(t, Err(dial(t, p.cb, ipA+":1")), "nothing listens")
@@ -83,6 +87,7 @@ func tshark(t *testing.T, file string, args ...string) string {
 
 // tshark reads the real wire and our own capture, and must find in both what the agent reports.
 func TestTsharkAgrees(t *testing.T) {
+	t.Parallel()
 	Need(t, "tshark", "dumpcap")
 	p, dir := newPair(t, counted...), TempDir(t)
 	wire := Start(t, p.a.NS, exec.Command("dumpcap", "-i", "net1", "-f", "udp port 4791", "-c", "5", "-w", dir+"/wire"))
@@ -106,6 +111,7 @@ func TestTsharkAgrees(t *testing.T) {
 }
 
 func TestDemo(t *testing.T) {
+	t.Parallel()
 	Need(t, "tshark")
 	dir, home := TempDir(t), Must(netns.Current())(t)
 	defer home.Close()

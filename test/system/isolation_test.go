@@ -26,6 +26,7 @@ import (
 
 // Whoever joins the agent's namespaces, as kubectl exec does, gets those of its main thread.
 func TestMainThreadStaysOutOfPods(t *testing.T) {
+	t.Parallel()
 	Need(t)
 	ns := Must(netns.New())(t)
 	defer ns.Close()
@@ -45,6 +46,7 @@ func TestMainThreadStaysOutOfPods(t *testing.T) {
 }
 
 func TestMemoryIsShared(t *testing.T) {
+	t.Parallel()
 	const limit = 8 << 20
 	p := newPair(t, "--max-memory", "8", "--max-pods", "4")
 	Serve(t, p.cb, ":1")
@@ -100,6 +102,7 @@ func statusLine(t *testing.T, c net.Conn, request string) string {
 
 // Each request announces a body that never comes, and is answered all the same.
 func TestNoBodyIsAwaited(t *testing.T) {
+	t.Parallel()
 	const address, withBody = "127.0.0.1:9742", " HTTP/1.1\r\nHost: a\r\nContent-Type: multipart/form-data; boundary=x\r\nContent-Length: 1000\r\n\r\n"
 	p := newPair(t)
 	n := p.a.Node
@@ -126,6 +129,7 @@ func TestNoBodyIsAwaited(t *testing.T) {
 }
 
 func TestBothProtocolsShareThePorts(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	channel := Must(OpenChannel(t, p.a))(t)
 	ids := channel.CreateIDs(t, 2)
@@ -141,6 +145,7 @@ func TestBothProtocolsShareThePorts(t *testing.T) {
 }
 
 func TestDeadAddressesLeaveRoomForALiveOne(t *testing.T) {
+	t.Parallel()
 	c := Cluster(t)
 	n := Node(t, c, "node")
 	a, b := Must(n.AddPod("a", "", "198.18.0.1/16"))(t), Must(n.AddPod("b", "", "198.18.0.2/16"))(t)
@@ -155,6 +160,7 @@ func TestDeadAddressesLeaveRoomForALiveOne(t *testing.T) {
 
 // The peer is held to a rate at which the disconnects take several seconds.
 func TestDELTellsEveryPeer(t *testing.T) {
+	t.Parallel()
 	const count = 1500
 	p := newPair(t)
 	Serve(t, p.cb, ":1")
@@ -169,6 +175,7 @@ func TestDELTellsEveryPeer(t *testing.T) {
 }
 
 func TestConnectionsOutliveAChangedLink(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	near, far := p.connect(t)
 	n, serves := p.a.Node, func(ip string) func() bool {
@@ -207,6 +214,7 @@ func TestConnectionsOutliveAChangedLink(t *testing.T) {
 }
 
 func TestDebugLogHasEachMessageAndDecision(t *testing.T) {
+	t.Parallel()
 	p := newPair(t, "--log-level", "debug", "--retry-floor", "0")
 	const count = 30 // more than the other levels log in a second
 	Serve(t, p.cb, ":1")

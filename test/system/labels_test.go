@@ -31,6 +31,7 @@ func sendTable(t *testing.T, p *testnet.Pod, policies ...labelpolicy.Policy) {
 }
 
 func TestPolicyByLabel(t *testing.T) {
+	t.Parallel()
 	file, write := policyFile(t, "default: allow")
 	p := newPair(t, "--network-policy", "--policy", file)
 	Serve(t, p.cb, ":1")

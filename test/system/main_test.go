@@ -1,5 +1,9 @@
 // Package system tests the real binary: agents and the CNI plugin as processes,
 // with pods as network namespaces on the udp transport.
+//
+// Most of them wait, and so run in parallel. One that counts this process's goroutines or
+// changes Patience must not. Nor must one that writes a program and runs it: another
+// test's fork could still have the file open for writing.
 package system
 
 import (
@@ -89,13 +93,3 @@ func cli(t *testing.T, n *testnet.Node, args ...string) string {
 }
 
 func idOf(c *client.Conn) string { return fmt.Sprintf("%08x", uint32(c.Info().LocalID)) }
-
-func emptied(t *testing.T, nodes ...*testnet.Node) {
-	t.Helper()
-	for _, n := range nodes {
-		Eventually(t, n.Name+" has freed every endpoint and datagram", func() bool {
-			s := Must(n.Status())(t)
-			return s.Endpoints+s.Datagrams == 0
-		})
-	}
-}

@@ -23,6 +23,7 @@ func policyFile(t *testing.T, content string) (string, func(string)) {
 }
 
 func TestPolicy(t *testing.T) {
+	t.Parallel()
 	file, write := policyFile(t, "rules:\n- {action: deny, direction: out, ports: [1]}\n- {action: allow, namespaces: [other]}\n- {action: deny, direction: in, peers: [192.0.2.0/30], ports: [2-3]}\n")
 	p := newPair(t, "--policy", file)
 	Serve(t, p.cb, ":3")
@@ -51,6 +52,7 @@ func TestPolicy(t *testing.T) {
 }
 
 func TestBadPolicyAtStartUp(t *testing.T) {
+	t.Parallel()
 	const blank = "rules:\n- action: allow\n  peers:\n"
 	file, write := policyFile(t, blank)
 	p := newPair(t, "--policy", file)
@@ -70,6 +72,7 @@ func TestBadPolicyAtStartUp(t *testing.T) {
 }
 
 func TestPolicyStopsHandshakes(t *testing.T) {
+	t.Parallel()
 	file, write := policyFile(t, "default: allow")
 	p, ctx := newPair(t, "--policy", file), Context(t)
 	l, dialled := listen(t, p.cb, ":1"), make(chan error)
@@ -82,6 +85,7 @@ func TestPolicyStopsHandshakes(t *testing.T) {
 }
 
 func TestPolicyCheck(t *testing.T) {
+	t.Parallel()
 	file, write := policyFile(t, "default: deny\nrules:\n- {action: deny, direction: in}\n- {action: allow, peers: [192.0.2.0/24], ports: [4420]}\n")
 	check := func(arguments string, status int, parts ...string) {
 		t.Helper()

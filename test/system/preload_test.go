@@ -16,6 +16,7 @@ import (
 
 // The same library serves glibc and musl; its sources also run under the sanitizers.
 func TestPreloadChannel(t *testing.T) {
+	t.Parallel()
 	for name, build := range map[string]func(*testing.T) []string{
 		"glibc": func(t *testing.T) []string { return []string{Binary(), "run", "--", Compile(t, "channel", "cc")} },
 		"musl": func(t *testing.T) []string {
@@ -29,6 +30,7 @@ func TestPreloadChannel(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			p, args := newPair(t), build(t)
 			l, accepted := listen(t, p.cb, ":1"), make(chan *client.Conn, 2)
 			go func() {
@@ -64,7 +66,7 @@ func TestPreloadChannel(t *testing.T) {
 				fmt.Fprintln(in)
 				OK(t, p.a.Node.Start())
 			}
-			emptied(t, p.a.Node)
+			Emptied(t, p.a.Node)
 
 			// A new program waits for an agent that is restarting, and only for such a one.
 			p.a.Node.Stop(syscall.SIGTERM)
@@ -81,6 +83,7 @@ func TestPreloadChannel(t *testing.T) {
 }
 
 func TestPreloadIsInert(t *testing.T) {
+	t.Parallel()
 	Need(t, "readelf")
 	cmd := exec.Command("sh", "-c", "echo one | cat; ls /proc/self/task | wc -l")
 	cmd.Env = append(os.Environ(), "LD_PRELOAD="+Preload())

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -19,50 +18,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
-
-// buildRelease builds a released commit's program and library, and returns their folder.
-func buildRelease(t *testing.T, commit string) string {
-	Need(t, "git", "tar")
-	dir := TempDir(t)
-	archive := exec.Command("git", "-c", "safe.directory=*", "-C", Root(), "archive", "-o", dir+"/source.tar", commit)
-	if out, err := archive.CombinedOutput(); err != nil {
-		Skip(t, "the checkout lacks the release %s: %s", commit, out)
-	}
-	build := exec.Command("sh", "-ec", `tar --no-same-owner -xf source.tar; preload/build.sh bin/librdma-cm-preload.so
-		CGO_ENABLED=0 go build -trimpath -buildvcs=false -tags nri_no_wasm,grpcnotrace -o bin/ ./cmd/rdma-cm-plugin`)
-	build.Dir = dir
-	if out, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
-	return dir + "/bin"
-}
-
-func awaitTraffic(t *testing.T, n *testnet.Node) {
-	before := Totals(t, n).Received["rtu"] + Totals(t, n).Sent["rtu"]
-	Eventually(t, n.Name+" makes connections", func() bool { return Totals(t, n).Received["rtu"]+Totals(t, n).Sent["rtu"] > before+100 })
-}
-
-// Programs on the released library hold connections and make more, while one node and then the other is upgraded.
-func TestUpgradeUnderReleasedLibrary(t *testing.T) {
-	const held = 200
-	released, c := buildRelease(t, "97261c0"), Cluster(t)
-	c.Binary = released + "/rdma-cm-plugin"
-	a := Must(Node(t, c, "node-1").AddPod("a", tenant, ipA+"/24"))(t)
-	b := Must(Node(t, c, "node-2").AddPod("b", tenant, ipB+"/24"))(t)
-	churn := StartChurn(t, released+"/librdma-cm-preload.so", a, b, ipB, held)
-	c.Binary = Binary()
-	churn.During(t, func() {
-		awaitTraffic(t, a.Node)
-		for _, n := range []*testnet.Node{a.Node, b.Node} {
-			n.Stop(syscall.SIGTERM)
-			OK(t, n.Start())
-			awaitTraffic(t, n)
-		}
-	})
-	Equal(t, "the connections held", len(established(t, a.Node)), held)
-	churn.Finish(t)
-	emptied(t, a.Node, b.Node)
-}
 
 // An agent that cannot see the pod's processes could not take a queue back, so their commands wait for it.
 func TestAgentWithoutHostPID(t *testing.T) {
@@ -84,7 +39,7 @@ func TestAgentWithoutHostPID(t *testing.T) {
 	churn.During(t, func() {
 		for _, n := range []*testnet.Node{a.Node, b.Node} {
 			restart(n)
-			awaitTraffic(t, n)
+			AwaitTraffic(t, n)
 		}
 	})
 	churn.Finish(t)
@@ -126,6 +81,7 @@ func scribble(dice *rand.Rand, memory []byte) {
 
 // While the agent reads a busy program's memory, that is rewritten at random. Its neighbours in the pod notice nothing.
 func TestMemoryRewrittenAtRandom(t *testing.T) {
+	t.Parallel()
 	p := newPair(t, "--response-timeout", "18", "--req-retries", "2")
 	near, _ := p.connect(t)
 	Serve(t, p.cb, ":9")

@@ -38,6 +38,7 @@ func railState(t *testing.T, p *testnet.Pod) string {
 }
 
 func TestRailsInOneSubnet(t *testing.T) {
+	t.Parallel()
 	p := newRailPod(t)
 	addRail(t, p, 1)
 	alone := railState(t, p)
@@ -71,6 +72,7 @@ func TestRailsInOneSubnet(t *testing.T) {
 }
 
 func TestRailsLeaveOtherPluginsAlone(t *testing.T) {
+	t.Parallel()
 	Need(t, "/usr/lib/cni/sbr")
 	p := newRailPod(t)
 	keys := fmt.Sprintf(`"bridge": %q, "ipam": {"type": "static", "addresses": [{"address": "192.0.2.1/24"}]}`, testnet.Bridge)
@@ -90,6 +92,7 @@ func TestRailsLeaveOtherPluginsAlone(t *testing.T) {
 }
 
 func TestRailsOfADeadPod(t *testing.T) {
+	t.Parallel()
 	p := newRailPod(t)
 	addRail(t, p, 1)
 	addRail(t, p, 2)
@@ -101,6 +104,7 @@ func TestRailsOfADeadPod(t *testing.T) {
 
 // Addresses that come after ADD are too late for the plugin, but not for doctor.
 func TestDoctorSeesOverlappingRails(t *testing.T) {
+	t.Parallel()
 	p := newRailPod(t)
 	for n := 1; n <= 2; n++ {
 		OK(t, p.Attach(fmt.Sprint("net", n), fmt.Sprintf(`"bridge": %q`, testnet.Bridge), fmt.Sprintf("192.0.2.%d/24", n)))
@@ -113,6 +117,7 @@ func TestDoctorSeesOverlappingRails(t *testing.T) {
 }
 
 func TestHopLimitIsOnTheRoutes(t *testing.T) {
+	t.Parallel()
 	p := newRailPod(t)
 	addRail(t, p, 1)
 	Must(p.CNI("ADD", "net2", `"hopLimit": 9, `+railKeys(2)))(t)
@@ -124,6 +129,7 @@ func TestHopLimitIsOnTheRoutes(t *testing.T) {
 }
 
 func TestPingAddresses(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	Serve(t, p.cb, ":7")
 	for _, args := range []string{ipB + ":7", ipB + " --port 7", ipB + ":7 -p 7", "[2001:db8::2]:7", "2001:db8::2 -p 7", "[2001:db8::2] -p 7 --source 2001:db8::1"} {

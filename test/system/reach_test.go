@@ -26,6 +26,7 @@ func runHook(t *testing.T, prepare string, env ...string) string {
 }
 
 func TestContainerHook(t *testing.T) {
+	t.Parallel()
 	const ours, variable = kube.PreloadPath + "\n", "LD_PRELOAD=" + kube.PreloadPath
 	Equal(t, "a plain image", runHook(t, "true", variable), ours)
 	Equal(t, "an image with a list", runHook(t, "printf /own.so >rootfs/etc/ld.so.preload", variable), "/own.so\n"+ours)
@@ -36,6 +37,7 @@ func TestContainerHook(t *testing.T) {
 }
 
 func TestDoctorInAPod(t *testing.T) {
+	t.Parallel()
 	Need(t, "unshare", "setpriv")
 	p := newPair(t)
 	doctorAfter := func(prepare string) string {

@@ -31,6 +31,7 @@ import (
 var long = flag.Bool("long", false, "run the chaos test at full size")
 
 func TestRestartIsInvisible(t *testing.T) {
+	t.Parallel()
 	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
 		p, ctx := newPair(t, "--peer-timeout", "30s"), Context(t)
 		near, far := p.connect(t)
@@ -60,6 +61,7 @@ func TestRestartIsInvisible(t *testing.T) {
 }
 
 func TestSecondAgentAndBadSettings(t *testing.T) {
+	t.Parallel()
 	n := Node(t, Cluster(t), "node")
 	file := filepath.Join(TempDir(t), "settings.yaml")
 	OK(t, os.WriteFile(file, []byte("\ufeffwindow: 8\r\nreq-retries: 16\r\n"), 0o600))
@@ -77,6 +79,7 @@ func TestSecondAgentAndBadSettings(t *testing.T) {
 }
 
 func TestFullDisk(t *testing.T) {
+	t.Parallel()
 	p, state := pairOnTmpfs(t)
 	first, _ := p.connect(t)
 	Is(t, os.WriteFile(state+"/ballast", make([]byte, 1<<20), 0o600), unix.ENOSPC)
@@ -95,6 +98,7 @@ func TestFullDisk(t *testing.T) {
 }
 
 func TestDeadPeer(t *testing.T) {
+	t.Parallel()
 	p := newPair(t, "--peer-timeout", "2s")
 	near, _ := p.connect(t)
 	p.connect(t)
@@ -183,7 +187,7 @@ func TestChaos(t *testing.T) {
 	Lose(t, p.b.NS, 0)
 	library.Finish(t)
 	OK(t, errors.Join(near.Close(), far.Close()))
-	emptied(t, nodes...)
+	Emptied(t, nodes...)
 	for i, n := range nodes {
 		Eventually(t, fmt.Sprintf("%s is back at %+v", n.Name, baseline[i]), func() bool {
 			f := footprintOf(t, n)
@@ -194,6 +198,7 @@ func TestChaos(t *testing.T) {
 
 // The journal is rewritten while connections come and go, and still has them all.
 func TestJournalIsBounded(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	near, _ := p.connect(t)
 	Serve(t, p.cb, ":1")
@@ -212,6 +217,7 @@ func TestJournalIsBounded(t *testing.T) {
 }
 
 func TestNewClientsWaitForARestart(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	Serve(t, p.cb, ":1")
 	p.a.Node.Stop(syscall.SIGKILL)
@@ -224,6 +230,7 @@ func TestNewClientsWaitForARestart(t *testing.T) {
 }
 
 func TestFrozenAgentIsGivenUp(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	n, late := p.a.Node, Must(p.a.Node.NewPod("late"))(t)
 	OK(t, syscall.Kill(n.PID(), syscall.SIGSTOP))
@@ -246,6 +253,7 @@ func TestFrozenAgentIsGivenUp(t *testing.T) {
 }
 
 func TestHeldSocketName(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	p.a.Node.Stop(syscall.SIGKILL)
 	OK(t, p.ca.Close())

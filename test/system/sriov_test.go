@@ -14,6 +14,7 @@ import (
 
 // These are configs that sriov-cni takes, with our type and a software VF. libcni runs them.
 func TestConfigsOfSRIOVCNI(t *testing.T) {
+	t.Parallel()
 	Need(t, "/usr/lib/cni/static", "/usr/lib/cni/macvlan")
 	n, dir := Node(t, Cluster(t), "node"), TempDir(t)
 	OK(t, os.Symlink(Bin("rdma-cm-plugin-cni"), dir+"/rdma-cm-plugin"))

@@ -21,6 +21,7 @@ import (
 )
 
 func TestPodsSeeOnlyThemselves(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t), Context(t)
 	near, _ := p.connect(t)
 	nosy := Must(p.a.Node.AddPod("nosy", `"pkey": "0x8002"`, "192.0.2.3/24"))(t)
@@ -46,6 +47,7 @@ func TestPodsSeeOnlyThemselves(t *testing.T) {
 }
 
 func TestMembership(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	limited := func(name, ip string) *client.Client {
 		return Client(t, Must(p.a.Node.AddPod(name, `"pkey": "0X1", "membership": "limited"`, ip+"/24"))(t))
@@ -90,6 +92,7 @@ func (s *stranger) req(id mad.CommID, claimed string) *mad.REQ {
 }
 
 func TestForgedMessagesHaveNoEffect(t *testing.T) {
+	t.Parallel()
 	p := newPair(t, counted...)
 	near, far := p.connect(t)
 	s, i := newStranger(t, p), near.Info()
@@ -116,6 +119,7 @@ func TestForgedMessagesHaveNoEffect(t *testing.T) {
 }
 
 func TestRequestInPartitionZeroLeavesWhyReadable(t *testing.T) {
+	t.Parallel()
 	p := newPair(t)
 	s := newStranger(t, p)
 	req := s.req(1, "192.0.2.66")
@@ -125,6 +129,7 @@ func TestRequestInPartitionZeroLeavesWhyReadable(t *testing.T) {
 }
 
 func TestFloodOfREQsIsBounded(t *testing.T) {
+	t.Parallel()
 	p := newPair(t, "--max-backlog", "8")
 	OK(t, Must(p.cb.NewQueue().Create(Context(t), cm.Options{}))(t).Listen(Context(t), cm.Listening{ServiceID: 9}))
 	s := newStranger(t, p)
@@ -138,6 +143,7 @@ func TestFloodOfREQsIsBounded(t *testing.T) {
 }
 
 func TestQuotas(t *testing.T) {
+	t.Parallel()
 	p, ctx := newPair(t, "--pod-endpoints", "4", "--pod-listeners", "1", "--pod-clients", "3", "--pod-events", "64"), Context(t)
 	neighbour := Client(t, Must(p.a.Node.AddPod("neighbour", tenant, "192.0.2.3/24"))(t))
 
@@ -180,6 +186,7 @@ func TestQuotas(t *testing.T) {
 }
 
 func TestPodOverItsRateWaits(t *testing.T) {
+	t.Parallel()
 	const told = `over its request rate, and waits (settings pod-rate and shared-pod-rate)","pod":"default/a","rate":100}`
 	p := newPair(t, "--shared-pod-rate", "100")
 	flood := func() {
