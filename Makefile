@@ -1,12 +1,18 @@
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || cat VERSION 2>/dev/null || echo devel)
+RELEASE := $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' deploy/helm/Chart.yaml)
+COMMIT = $(shell git describe --always --dirty --exclude '*' 2>/dev/null || echo devel)
+# A source archive has its version in a file.
+VERSION ?= $(shell cat VERSION 2>/dev/null || echo $(RELEASE)+$(COMMIT))
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -tags nri_no_wasm,grpcnotrace -ldflags '-s -w -X main.version=$(VERSION)'
 NODE_PROGRAMS = ./cmd/rdma-cm-plugin ./cmd/rdma-cm-plugin-cni ./cmd/rdma-cm-plugin-controller
 PRELOAD = librdma-cm-preload.so
 GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 10m
 ARCHES ?= amd64 arm64
+# The kubectl plugin's.
+SYSTEMS ?= linux darwin
+HELM ?= helm
 
-.PHONY: help build kubectl-rdma demo test lint soak fuzz lab hardware-test e2e bench image dist clean
+.PHONY: help build kubectl-rdma demo test lint soak fuzz lab hardware-test e2e bench image need-helm dist keep-release clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -24,15 +30,13 @@ demo: ## Connect pods across two nodes made of namespaces; needs only Go
 	$(GO_BUILD) -o bin/ ./cmd/rdma-cm-plugin
 	@bin/rdma-cm-plugin demo
 
-test: ## Run the tests with the race detector; needs Go and a C compiler
-	go test -race -timeout 20m $$(go list ./... | grep -v controller)
-	@# These tests start no goroutine, and client-go takes minutes to compile for the race detector.
-	go test ./internal/controller/...
+test: ## Run the tests, and list those that were skipped; needs Go and a C compiler
+	go tool gotestsum --format-hide-empty-pkg --raw-command -- test/run.sh $(ARGS)
 
 lint: ## Run golangci-lint, go vet and shellcheck; needs what test/lab/install.sh installs
 	$(GOLANGCI_LINT) run
 	go vet -tags verbs,lab,kubernetes,bench,hardware ./...
-	shellcheck -x .ci/run preload/*.sh test/*/*.sh test/lab/init
+	shellcheck -x .ci/run deploy/*.sh preload/*.sh test/*.sh test/*/*.sh test/lab/init
 
 soak: ## Run both simulations for long, and the long chaos test
 	go test -timeout 0 ./cep -run Simulation -histories 1000000
@@ -71,11 +75,20 @@ image: ## Build the amd64 and arm64 image as an OCI archive, without Docker
 	for arch in $(ARCHES); do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ $(NODE_PROGRAMS) || exit; done
 	CC=x86_64-linux-gnu-gcc preload/build.sh dist/amd64/$(PRELOAD)
 	CC=aarch64-linux-gnu-gcc preload/build.sh dist/arm64/$(PRELOAD)
-	go run ./deploy/image -o dist/rdma-cm-plugin-image.tar $(addprefix dist/,$(ARCHES))
+	go run ./deploy/image -tag $(RELEASE) -o dist/rdma-cm-plugin-image.tar $(addprefix dist/,$(ARCHES))
 
-dist: ## Make a source archive of HEAD in dist/
-	mkdir -p dist
-	git archive --prefix rdma-cm-plugin/ --add-virtual-file rdma-cm-plugin/VERSION:$(VERSION) -o dist/rdma-cm-plugin-$(VERSION).tar.gz HEAD
+need-helm:
+	@command -v $(HELM) >/dev/null || { echo 'make dist needs Helm to pack the chart: install it, or give its path as HELM=' >&2; exit 1; }
+
+dist: need-helm image ## Make all that a release ships in dist/release; needs Helm too
+	for system in $(SYSTEMS); do for arch in $(ARCHES); do \
+		GOOS=$$system GOARCH=$$arch $(GO_BUILD) -o dist/kubectl/$$system-$$arch/ ./cmd/kubectl-rdma || exit; done; done
+	RELEASE=$(RELEASE) VERSION=$(VERSION) ARCHES='$(ARCHES)' SYSTEMS='$(SYSTEMS)' HELM=$(HELM) deploy/dist.sh
+
+keep-release: ## Have the tests hold later code to a released commit: make keep-release RELEASED=97261c0
+	@test -n '$(RELEASED)' || { echo 'name the released commit: make keep-release RELEASED=COMMIT' >&2; exit 1; }
+	commit=$$(git rev-parse --verify --short=7 '$(RELEASED)^{commit}') && \
+		git archive -9 -o test/release/testdata/$$commit.tar.gz $$commit -- . ':!test' ':!*_test.go' ':!*/testdata/*'
 
 clean: ## Remove bin/ and dist/
 	rm -rf bin dist

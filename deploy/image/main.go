@@ -12,7 +12,7 @@ import (
 
 func main() {
 	output := flag.String("o", "image.tar", "the archive to write")
-	name := flag.String("tag", "0.1.0", "the image's tag; the chart's appVersion")
+	name := flag.String("tag", "devel", "the image's tag, which the chart expects to be its appVersion")
 	flag.Parse()
 	var images []oci.Image
 	for _, dir := range flag.Args() {

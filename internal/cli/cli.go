@@ -46,6 +46,7 @@ func Main(version string) int {
 			root.AddCommand(c)
 		}
 	}
+	root.AddCommand(versionCommand(version))
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
 	err := root.ExecuteContext(ctx)
@@ -54,6 +55,11 @@ func Main(version string) int {
 	}
 	view.PrintError(os.Stderr, "rdma-cm-plugin", err)
 	return 1
+}
+
+func versionCommand(version string) *cobra.Command {
+	return &cobra.Command{Use: "version", Short: "Print this program's version; doctor has the running agent's", Args: cobra.NoArgs,
+		Run: func(cmd *cobra.Command, _ []string) { view.Version(cmd.OutOrStdout(), "rdma-cm-plugin", version) }}
 }
 
 func demoCommand() *cobra.Command {

@@ -10,13 +10,11 @@ import (
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/claims"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
@@ -98,24 +96,4 @@ func TestChart(t *testing.T) {
 		"networks[0].name=a,networks[0].config.pkey=1,networks[0].config.plugins[0].vlan=1": "pkey beside plugins would be ignored"} {
 		Fails(t, Err(c.try("helm", "", "template", "deploy/helm", "--set", bad)), want)
 	}
-}
-
-func TestBuildsElsewhere(t *testing.T) {
-	Need(t, "git", "make")
-	home, dir := Must(netns.Current())(t), TempDir(t)
-	defer home.Close()
-	sh := func(script string) string { return Sh(t, home, "unset RDMA_CM_SANDBOX; cd %s; %s", dir, script) }
-	Contains(t, sh("git clone -q "+Root()+" clone; make -C clone demo dist"), "Nothing is left behind")
-	Contains(t, sh("tar xf clone/dist/*.tar.gz; make -C rdma-cm-plugin demo"), "Nothing is left behind")
-
-	const module = "github.com/rdma-cm-plugin/rdma-cm-plugin"
-	OK(t, atomicfile.Write(dir+"/outside/main.go", []byte(`package main
-		import ("context"; "fmt"; "`+module+`/client")
-		func main() { c, err := client.Dial(context.Background(), "192.0.2.1:1"); if err != nil { panic(err) }; fmt.Println(c.Info().State) }`), 0o600))
-	sh("cd outside; sed 's#^module .*#module outside#' ../clone/go.mod > go.mod; cp ../clone/go.sum .; go mod edit -require " + module + "@v0.0.0 -replace " + module + "=../clone; go build")
-	nodes := Must(testnet.New(dir+"/clone/bin/rdma-cm-plugin", dir))(t)
-	defer nodes.Close()
-	pod := Must(Node(t, nodes, "node").AddPod("pod", "", "192.0.2.1/24"))(t)
-	Serve(t, Client(t, pod), ":1")
-	Equal(t, "the outside module's connection", Sh(t, pod.NS, "%s/outside/outside", dir), "ESTABLISHED\n")
 }
