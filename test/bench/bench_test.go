@@ -50,6 +50,20 @@ func newPair(t *testing.T, flags ...string) *pair {
 	return p
 }
 
+// share gives each node another pod, whose program listens. The README's figures are for such nodes.
+func share(t *testing.T, nodes ...*testnet.Node) {
+	for i, n := range nodes {
+		neighbour := Must(n.AddPod("neighbour", "", fmt.Sprintf("198.18.255.%d/16", i+1)))(t)
+		Serve(t, Client(t, neighbour), ":1")
+	}
+}
+
+func newSharedPair(t *testing.T) *pair {
+	p := newPair(t)
+	share(t, p.a.Node, p.b.Node)
+	return p
+}
+
 func (p *pair) run(t *testing.T, count, parallel int, hold bool) load.Result {
 	return Must((&load.Job{Client: p.client, Addresses: []string{ipB + ":1"}, Count: count, Parallel: parallel, Hold: hold}).Run(t.Context()))(t)
 }
@@ -58,7 +72,7 @@ func micros(d time.Duration) float64 { return d.Seconds() * 1e6 }
 
 func TestPipelined(t *testing.T) {
 	const count = 50_000
-	p := newPair(t)
+	p := newSharedPair(t)
 	Compare(t, "connect and disconnect, pipelined", "/s", 5,
 		Side{Name: "floor", Run: func() float64 { time.Sleep(2 * time.Second); return floorRate(t, p, count) }},
 		Side{Name: "ours", Run: func() float64 { return p.run(t, count, 512, false).Rate() }})
@@ -66,7 +80,7 @@ func TestPipelined(t *testing.T) {
 
 func TestOneAtATime(t *testing.T) {
 	const count = 1000
-	p := newPair(t)
+	p := newSharedPair(t)
 	floor := floorLatency(t, p)
 	for _, percentile := range []int{50, 99} {
 		Compare(t, fmt.Sprint("one connect at a time, p", percentile), "µs", 15,
@@ -114,7 +128,7 @@ func TestRestart(t *testing.T) {
 	var p *pair
 	Compare(t, "100,000 endpoints", "s", 5,
 		Side{Name: "set up", Run: func() float64 {
-			p = newPair(t)
+			p = newSharedPair(t)
 			return p.run(t, count, 512, true).Elapsed.Seconds()
 		}},
 		Side{Name: "restart", Run: func() float64 {
@@ -123,7 +137,7 @@ func TestRestart(t *testing.T) {
 			began := time.Now()
 			OK(t, p.a.Node.Start())
 			took := time.Since(began).Seconds()
-			Equal(t, "the endpoints restored", Must(p.a.Node.Status())(t).Endpoints, count)
+			Equal(t, "the endpoints restored, with the neighbour's listener", Must(p.a.Node.Status())(t).Endpoints, count+1)
 			return took
 		}})
 }

@@ -65,6 +65,7 @@ func TestLibrdmacmMemory(t *testing.T) {
 	c := Cluster(t)
 	a := Must(Node(t, c, "dialler").AddPod("a", "", ipA+"/16"))(t)
 	b := Must(Node(t, c, "server").AddPod("b", "", ipB+"/16"))(t)
+	share(t, a.Node, b.Node)
 	idle := map[*testnet.Node]float64{a.Node: procField(t, a.Node, "VmRSS"), b.Node: procField(t, b.Node, "VmRSS")}
 	StartChurn(t, Preload(), a, b, ipB, count)
 	for _, n := range []*testnet.Node{a.Node, b.Node} {
