@@ -7,23 +7,41 @@ type Kind uint8
 
 // The kinds of message.
 const (
+	// KindClassPortInfo asks what a port's CM can do.
 	KindClassPortInfo Kind = iota
+	// KindClassPortInfoResponse answers that.
 	KindClassPortInfoResponse
+	// KindREQ asks for a connection.
 	KindREQ
+	// KindREP accepts a REQ.
 	KindREP
+	// KindRTU accepts a REP.
 	KindRTU
+	// KindMRAOfREQ asks for more time to answer a REQ.
 	KindMRAOfREQ
+	// KindMRAOfREP does so for a REP.
 	KindMRAOfREP
+	// KindMRAOfLAP does so for a LAP.
 	KindMRAOfLAP
+	// KindLAP offers an alternate path.
 	KindLAP
+	// KindAPRAccepted takes the offer.
 	KindAPRAccepted
+	// KindAPRRejected declines it.
 	KindAPRRejected
+	// KindREJOfREQ refuses a REQ.
 	KindREJOfREQ
+	// KindREJOfREP refuses a REP.
 	KindREJOfREP
+	// KindREJOther gives an attempt up, in answer to nothing.
 	KindREJOther
+	// KindDREQ disconnects, or probes a peer.
 	KindDREQ
+	// KindDREP answers a DREQ.
 	KindDREP
+	// KindSIDRReq asks for a datagram service's QP.
 	KindSIDRReq
+	// KindSIDRRep answers that.
 	KindSIDRRep
 	// KindFailed counts MADs that could not be sent, or made no sense.
 	KindFailed
@@ -65,20 +83,35 @@ type DropReason uint8
 
 // The reasons.
 const (
+	// DropMalformed is a packet that is damaged, or no valid message.
 	DropMalformed DropReason = iota
+	// DropUnsupported asks for a class, a transport, an MTU or a path that the port does not have.
 	DropUnsupported
+	// DropNotQP1 was not sent between the two ports' management QPs.
 	DropNotQP1
+	// DropNoScope came to a shared port, and was for none of its pods.
 	DropNoScope
+	// DropUnknownID names no connection that exists.
 	DropUnknownID
+	// DropWrongSource names a connection, and did not come from its peer to its port.
 	DropWrongSource
+	// DropWrongQP names a connection, and another QP than that one's.
 	DropWrongQP
+	// DropWrongPartition is a request from a partition that may not talk to the port's.
 	DropWrongPartition
+	// DropForgedAddress claims addresses that are not those of its packet.
 	DropForgedAddress
+	// DropUnexpected means nothing in its connection's state.
 	DropUnexpected
+	// DropNoListener is a request for a service that nothing listens on.
 	DropNoListener
+	// DropBacklog is a request whose listener's backlog is full.
 	DropBacklog
+	// DropQuota found a quota or the pod's queue of MADs full.
 	DropQuota
+	// DropPolicy is a request that the policy denies.
 	DropPolicy
+	// DropStale is a request from a QP that has a connection here already.
 	DropStale
 
 	// NumDropReasons is how many reasons there are.
@@ -92,8 +125,12 @@ func (r DropReason) String() string {
 
 // Counters count one scope's traffic.
 type Counters struct {
-	Sent, Received      [NumKinds]uint64
-	Drops               [NumDropReasons]uint64
+	// Sent and Received are indexed by [Kind].
+	Sent, Received [NumKinds]uint64
+	// Drops is indexed by [DropReason].
+	Drops [NumDropReasons]uint64
+	// Retries counts messages that were sent again for want of an answer, and Duplicates those that were
+	// received again.
 	Retries, Duplicates uint64
 }
 

@@ -15,7 +15,9 @@ const Delegated mad.Version = 0xfe
 
 // Agreed is what the other CM has chosen for a delegated endpoint.
 type Agreed struct {
-	Route      cm.Route
+	// Route is the path, with that CM's table indexes and timeout.
+	Route cm.Route
+	// ReceivePSN is the starting sequence number that it has announced to the peer.
 	ReceivePSN mad.PSN
 }
 

@@ -1,8 +1,21 @@
 // Package cep is the connection endpoint state machine of one network
 // namespace, with its tables. It is a pure value: MADs, calls and the time go
 // in; MADs to send, events to deliver and records to store come out of Ready.
-// It has no socket, goroutine, lock or clock. table.go shows what each state
-// does with each input.
+// It has no socket, goroutine, lock or clock.
+//
+// It is a part of the agent. The API for programs is
+// [github.com/rdma-cm-plugin/rdma-cm-plugin/client]; use this package only to build
+// or to simulate a connection manager. Package [cm] explains the messages, which travel
+// as management datagrams (MADs), and docs/states.md has the states' diagram.
+//
+// A caller makes a [Manager] with [New], gives it ports with [Manager.SetPort], and then repeats:
+//
+//  1. Call [Manager.SetTime].
+//  2. Give it inputs: [Manager.Receive] for a MAD, a verb such as [Manager.Connect] for a
+//     consumer's call, and [Manager.Expire] once [Manager.Deadline] has come.
+//  3. Store the [Manager.Record] of each slot in [Manager.Changed].
+//  4. Send the datagrams and deliver the events of [Ready].
+//  5. Call [Manager.Advance].
 package cep
 
 import (
@@ -32,18 +45,23 @@ type Owner uint32
 type Config struct {
 	// ResponseTimeout is how long we give a peer, and promise it, to answer.
 	ResponseTimeout mad.Timeout
-	// REQRetries counts for REQ, DREQ and LAP. The wire has four bits for it.
+	// REQRetries is how often a REQ, DREQ or LAP is sent again, and REPRetries a REP. The most is 15.
 	REQRetries, REPRetries uint8
 	// RetryFloor is the earliest that a message is sent again.
 	// Zero retries only at the spec's interval.
 	RetryFloor time.Duration
-	// Window bounds the unanswered REQs and DREQs towards one peer; zero is no bound.
-	// See wholeWindows.
-	Window      int
+	// Window bounds the unanswered REQs and DREQs towards one peer; zero is no bound. When more than four
+	// peers have any, they share four windows.
+	Window int
+	// SIDRTimeout is how long a query waits for its answer, retries included.
 	SIDRTimeout time.Duration
 
+	// TurnaroundInitial is the first guess at how long consumers take to answer, which sets the time that
+	// an MRA asks for. It follows what they do take, between TurnaroundMin and TurnaroundMax.
 	TurnaroundInitial, TurnaroundMin, TurnaroundMax time.Duration
 
+	// MaxEndpoints and MaxListeners are the manager's quotas. MaxBacklog bounds one listener's unanswered
+	// requests.
 	MaxEndpoints, MaxListeners, MaxBacklog int
 	// ReuseQP lets a QP connect while it is in a connection or in time-wait.
 	ReuseQP bool
@@ -71,8 +89,8 @@ func DefaultConfig() Config {
 
 // Node is what the managers of one node share.
 type Node struct {
-	// Used counts their endpoints. Each may have Share of them whatever the
-	// others hold, so that no crowd of pods can shut one out.
+	// Used counts their endpoints, and Max is the limit. Each may have Share of them whatever the others
+	// hold, so that no crowd of pods can shut one out.
 	Used, Max, Share int
 
 	load load
@@ -80,15 +98,19 @@ type Node struct {
 
 // Admission is a request as policy sees it.
 type Admission struct {
-	Inbound   bool
-	Port      PortID
+	// Inbound is a peer's request, and not a consumer's.
+	Inbound bool
+	// Port is where it arrives or leaves.
+	Port PortID
+	// ServiceID is what it asks for.
 	ServiceID mad.ServiceID
-	PeerGID   mad.GID
+	// PeerGID is the other end's address.
+	PeerGID mad.GID
 	// PeerIP is valid if the request has an IP addressing header.
 	PeerIP netip.Addr
-	// PKey is the partition that the request is made in. Foreign means that an
-	// outbound request wants one that is not its port's.
-	PKey    mad.PKey
+	// PKey is the partition that the request is made in.
+	PKey mad.PKey
+	// Foreign means that an outbound request wants a partition that is not its port's.
 	Foreign bool
 	// Owner is the consumer that makes an outbound request, and else zero.
 	Owner Owner
@@ -99,14 +121,18 @@ type Rand interface{ Uint64() uint64 }
 
 // Delivery is an event and who gets it.
 type Delivery struct {
+	// Owner is the consumer that has the endpoint. It is never zero.
 	Owner Owner
+	// Event is what it is to hear.
 	cm.Event
 }
 
 // Ready is the work that the inputs so far have left for the caller, who must
 // store what Changed lists before any datagram or event leaves.
 type Ready struct {
-	Send   []Datagram
+	// Send has the MADs for the wire, in order.
+	Send []Datagram
+	// Events has what consumers are to hear, in order.
 	Events []Delivery
 	// Ended lists connections and attempts that are over, refused ones too.
 	Ended []Snapshot
@@ -225,7 +251,20 @@ func emptied[T any](s []T) []T {
 }
 
 // Usage counts what a manager holds. All of it is zero when nothing is open.
-type Usage struct{ Endpoints, Listeners, Timers, Datagrams, Peers, IndexEntries int }
+type Usage struct {
+	// Endpoints counts those in every state, listeners and time-waits included.
+	Endpoints int
+	// Listeners counts listeners and SIDR registrations.
+	Listeners int
+	// Timers counts the endpoints that wait for a time.
+	Timers int
+	// Datagrams counts the MADs that are kept, to be sent or offered again.
+	Datagrams int
+	// Peers counts the remote ports that endpoints refer to.
+	Peers int
+	// IndexEntries sums the look-up tables, so that a test can see a leak.
+	IndexEntries int
+}
 
 // Usage reports the current counts.
 func (m *Manager) Usage() Usage {

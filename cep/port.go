@@ -18,25 +18,38 @@ const MaxPorts = 64
 
 // Address is one of a port's GIDs, and the IP address that stands for it, if any.
 type Address struct {
-	GID   mad.GID
+	// GID is the address on the fabric.
+	GID mad.GID
+	// Index is its place in the port's table of GIDs.
 	Index uint8
-	IP    netip.Addr
+	// IP is the zero value if there is none.
+	IP netip.Addr
 }
 
 // Port is one scope: an adapter's port in one partition.
 type Port struct {
-	ID        PortID
-	Adapter   mad.GUID
-	Num       uint8
-	PKey      mad.PKey
+	// ID must not be zero.
+	ID PortID
+	// Adapter is the RDMA device's GUID.
+	Adapter mad.GUID
+	// Num is the port's number on it, counted from 1.
+	Num uint8
+	// PKey is the partition, with the port's membership.
+	PKey mad.PKey
+	// PKeyIndex is its place in the port's table.
 	PKeyIndex uint16
-	// LID is zero on RoCE.
-	LID       mad.LID
-	Ethernet  bool
+	// LID is the port's address in an InfiniBand subnet. It is zero on RoCE.
+	LID mad.LID
+	// Ethernet is set on RoCE.
+	Ethernet bool
+	// Addresses are those that connections may use.
 	Addresses []Address
-	MTU       mad.MTU
-	AckDelay  mad.Timeout
+	// MTU is the largest that a path may have.
+	MTU mad.MTU
+	// AckDelay is the longest that the adapter takes to acknowledge a packet.
+	AckDelay mad.Timeout
 
+	// MaxResponderResources and MaxInitiatorDepth are the adapter's limits for those of a [cm.Offer].
 	MaxResponderResources, MaxInitiatorDepth uint8
 	// Version is the class version that requests go out under by default.
 	Version mad.Version

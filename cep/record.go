@@ -117,7 +117,9 @@ func (l *ladder) walk(c *codec.Coder) {
 
 // Saved is one slot's record.
 type Saved struct {
-	Slot   Slot
+	// Slot is the one that [Manager.Record] was called for.
+	Slot Slot
+	// Record is what that returned.
 	Record []byte
 }
 

@@ -9,11 +9,13 @@ import (
 
 // Datagram is a MAD and its way, in either direction.
 type Datagram struct {
+	// Port is where it arrived, or is to leave.
 	Port PortID
 	// Path needs, on arrival, LocalGID and the sender's RemoteGID or RemoteLID. On
 	// InfiniBand a HopLimit above zero says that it came with a global route header.
 	Path cm.Path
-	MAD  mad.MAD
+	// MAD is the message.
+	MAD mad.MAD
 }
 
 func (m *Manager) datagram(port PortID, path *cm.Path) *Datagram {

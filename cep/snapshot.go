@@ -54,60 +54,83 @@ func (l *ladder) add(now Time, attr mad.Attr, sent bool) {
 // Rung is one step of a connection's message ladder.
 type Rung struct {
 	// After is the time of the first of Count like messages, from the start.
-	After   time.Duration
+	After time.Duration
+	// Message is their kind.
 	Message mad.Attr
-	Sent    bool
-	Count   int
+	// Sent is false for messages that were received.
+	Sent bool
+	// Count is how many came in a row, up to 255.
+	Count int
 }
 
 // Outcome is how a connection or an attempt ended.
 type Outcome uint8
 
-// The outcomes. Open is none yet.
+// The outcomes.
 const (
+	// Open has not ended.
 	Open Outcome = iota
+	// Closed is an orderly disconnect, or a query that was answered.
 	Closed
 	// Abandoned attempts were cancelled or destroyed by their consumer.
 	Abandoned
-	// Rejected is the peer's refusal, Refused our consumer's, and TurnedAway the
-	// agent's, before any consumer heard of the request.
+	// Rejected is the peer's refusal.
 	Rejected
+	// Refused is this side's, once the attempt had an endpoint.
 	Refused
+	// TurnedAway is the agent's refusal, before any consumer heard of the request.
 	TurnedAway
+	// Unanswered ran out of retries.
 	Unanswered
+	// PortLost lost its port or its address.
 	PortLost
+	// Stale was ended because the peer's QP turned up in a new connection.
 	Stale
+	// PeerDead answered no probe of [Manager.Watch].
 	PeerDead
+	// ByOperator was ended by the command disconnect.
 	ByOperator
+	// ByPolicy was ended by a change of policy.
 	ByPolicy
 	// KernelLost is a delegated connection that the kernel's CM no longer has.
 	KernelLost
 )
 
-// Snapshot is an endpoint as inspection sees it.
+// Snapshot is an endpoint as inspection sees it. The fields from Outcome on are set only in [Ready.Ended].
 type Snapshot struct {
+	// Handle is the endpoint's name for its consumer.
 	Handle cm.Handle
 	// Owner is the last one, if the endpoint has been destroyed.
-	Owner   Owner
-	Port    PortID
-	Info    cm.Info
+	Owner Owner
+	// Port is zero until it has a peer.
+	Port PortID
+	// Info is its state and its connection.
+	Info cm.Info
+	// Version is the class version of its messages, or [Delegated].
 	Version mad.Version
-	Born    Time
+	// Born is when its first message was sent or received.
+	Born Time
 
-	// The rest of the story, in Ready.Ended.
+	// Outcome is how it ended.
 	Outcome Outcome
-	At      Time
-	// Waited is how long Tries sends of the last message went unanswered.
-	Tries  int
+	// At is when.
+	At Time
+	// Tries is how often its last message was sent.
+	Tries int
+	// Waited is how long that message went unanswered.
 	Waited time.Duration
+	// Reason is that of the REJ that ended it, if one did.
 	Reason mad.RejectReason
+	// Status is that of the SIDR_REP that refused it, if one did.
 	Status mad.SIDRStatus
 	// Denied means that the peer's REJ blamed its policy.
 	Denied bool
 	// MaxMTU is the largest that the rejecting side takes, if the REJ was about the MTU and said so.
 	MaxMTU mad.MTU
-	Drop   DropReason
-	Err    error
+	// Drop is why it was [TurnedAway].
+	Drop DropReason
+	// Err is the error of [Config.Admit], or of a quota, that turned it away.
+	Err error
 
 	ladder ladder
 }
@@ -175,10 +198,14 @@ func (m *Manager) Lookup(id mad.CommID) (Snapshot, bool) { return m.Inspect(m.by
 
 // Listener is a listener as inspection sees it.
 type Listener struct {
+	// Listening is what its consumer asked for.
 	cm.Listening
-	Owner   Owner
+	// Owner is that consumer.
+	Owner Owner
+	// Pending counts the requests in its backlog.
 	Pending int
-	Slot    Slot
+	// Slot is where its endpoint is stored.
+	Slot Slot
 }
 
 // Listeners lists the listeners and registrations.

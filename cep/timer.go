@@ -4,7 +4,7 @@ import "github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 
 // Limits on the times that a peer can make us wait or remember.
 const (
-	maxPeerTimeout    mad.Timeout = 22 // 17 s
+	maxPeerTimeout                = MaxPacketLife
 	maxServiceTimeout mad.Timeout = 28 // 18 min
 )
 
@@ -80,5 +80,5 @@ func (m *Manager) Expire(limit int) {
 	}
 }
 
-// MaxPacketLife is the longest packet lifetime that a path may have.
-const MaxPacketLife = maxPeerTimeout
+// MaxPacketLife is the longest packet lifetime that a path may have, about 17 s.
+const MaxPacketLife mad.Timeout = 22
