@@ -38,7 +38,8 @@ func (s socket) ask(t *testing.T, method, path string) (status int, body string)
 	}))
 	defer c.Close()
 	fmt.Fprintf(c, "%s %s HTTP/1.0\r\n\r\n", method, path)
-	response := Must(http.ReadResponse(bufio.NewReader(c), nil))(t)
+	response, err := http.ReadResponse(bufio.NewReader(c), nil)
+	OK(t, err)
 	defer response.Body.Close()
 	if path == endless {
 		return response.StatusCode, ""
