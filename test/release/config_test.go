@@ -63,7 +63,9 @@ func readsKey(t *testing.T, binary string, path ...string) bool {
 			keys = fmt.Sprintf(`%q: {%s}`, parent, keys)
 		}
 	}
-	cmd.Stdin = strings.NewReader(`{"cniVersion": "1.0.0", "name": "n", "type": "rdma-cm-plugin", ` + keys + `}`)
+	// The paths keep it from this machine's own agent. A key that comes twice has its last value.
+	cmd.Stdin = strings.NewReader(fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "n", "type": "rdma-cm-plugin",
+		"stateDir": "%s/state", "agentSocket": "%[1]s/agent.sock", %s}`, t.TempDir(), keys))
 	out, err := cmd.Output()
 	Fails(t, err)
 	return regexp.MustCompile(`[" .]` + regexp.QuoteMeta(path[len(path)-1]) + `: `).Match(out)
