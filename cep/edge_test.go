@@ -153,7 +153,7 @@ func FuzzRestore(f *testing.F) {
 		for _, owner := range n.m.Owners() {
 			n.m.DestroyAll(owner)
 		}
-		if u := n.m.Usage(); u.Timers+u.Listeners+u.Peers > 0 {
+		if u := n.m.Usage(); u.Timers+u.Listeners+u.Peers+u.Datagrams > 0 {
 			t.Errorf("left over: %+v", u)
 		}
 	})

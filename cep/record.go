@@ -38,6 +38,8 @@ type stored struct {
 	peer       peerAddress
 	listener   *listener
 	pathChange *pathChange
+	// hasConnection means that the record goes on with a port, a peer, a timer and messages.
+	hasConnection bool
 }
 
 // walk is the stored format. A change to it needs a new journal version.
@@ -53,7 +55,8 @@ func (m *Manager) walk(c *codec.Coder, e *endpoint, x *stored) {
 		}
 		c.Listening(&x.listener.Listening)
 	}
-	if !c.Optional(e.port != 0) {
+	x.hasConnection = c.Optional(e.port != 0)
+	if !x.hasConnection {
 		return
 	}
 	c.Connection(&e.Connection)
@@ -225,7 +228,7 @@ func (m *Manager) consistent(e *endpoint, x *stored) bool {
 		return false
 	}
 	if e.state == cm.Idle || e.state.Listening() {
-		return e.port == 0 && e.flags&^(timeWaitEvent|noFailover) == 0 &&
+		return !x.hasConnection && e.flags&^(timeWaitEvent|noFailover) == 0 &&
 			(x.listener == nil || int(x.listener.Offset)+len(x.listener.Discriminator) <= keySize-atPrivate)
 	}
 	needsRequest := table[e.state][timerRetry] != nil || table[e.state][callHandOff] != nil
