@@ -39,7 +39,7 @@ func openSpecDir(dir string) (*cdi.Cache, error) {
 }
 
 func (s *Services) writeSpec(kind, id string, edits specs.ContainerEdits) error {
-	// containerd 1.7.2 reads no later version.
+	// The version is an early one, so that older runtimes read it too.
 	spec := &specs.Spec{Version: "0.5.0", Kind: kind, Devices: []specs.Device{{Name: cdiName(id), ContainerEdits: edits}}}
 	return s.specDir.WriteSpec(spec, specFile(id))
 }
