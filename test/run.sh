@@ -3,7 +3,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-# The race detector would make cep's simulation ten times slower, and client-go minutes slower
+# The race detector would make cep's simulation six times slower, and client-go minutes slower
 # to compile. Neither's tests share anything between goroutines.
 without_race='/cep$|controller'
 mapfile -t plain < <(go list ./... | grep -E "$without_race")

@@ -92,6 +92,11 @@ func Totals(t testing.TB, n *testnet.Node) nodeapi.Stats {
 	return all[len(all)-1]
 }
 
+// EstablishedConns lists a node's established connections.
+func EstablishedConns(t testing.TB, n *testnet.Node) []nodeapi.Conn {
+	return Get[[]nodeapi.Conn](t, n, "conns", "state=ESTABLISHED")
+}
+
 // AwaitTraffic waits until a node has made a hundred more connections.
 func AwaitTraffic(t testing.TB, n *testnet.Node) {
 	handshakes := func() uint64 {

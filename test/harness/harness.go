@@ -23,6 +23,9 @@ import (
 
 const binEnv = "RDMA_CM_TEST_BIN"
 
+// BuildTags are the Makefile's.
+const BuildTags = "nri_no_wasm,grpcnotrace"
+
 var unavailable error
 
 // Root is the checkout.
@@ -48,7 +51,7 @@ func Build(dir string) error {
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		flag, env = "-race", nil
 	}
-	goBuild := exec.Command("go", "build", flag, "-tags", "nri_no_wasm,grpcnotrace", "-o", dir, "./cmd/rdma-cm-plugin", "./cmd/rdma-cm-plugin-cni")
+	goBuild := exec.Command("go", "build", flag, "-tags", BuildTags, "-o", dir, "./cmd/rdma-cm-plugin", "./cmd/rdma-cm-plugin-cni")
 	goBuild.Env = env
 	for _, cmd := range []*exec.Cmd{goBuild, exec.Command("./preload/build.sh", filepath.Join(dir, "librdma-cm-preload.so"))} {
 		cmd.Dir = Root()

@@ -76,7 +76,7 @@ func BuildReleases() error {
 			cp -R "$PROGRAM_SOURCE" cmd/program
 			preload/build.sh "$PRELOAD"
 			export CGO_ENABLED=0
-			go build -trimpath -buildvcs=false -tags nri_no_wasm,grpcnotrace -o "$BINARY" ./cmd/rdma-cm-plugin
+			go build -trimpath -buildvcs=false -tags `+BuildTags+` -o "$BINARY" ./cmd/rdma-cm-plugin
 			go build -trimpath -buildvcs=false -o "$PROGRAM" ./cmd/program`)
 		_ = os.RemoveAll(dir)
 		if err != nil {

@@ -19,7 +19,7 @@ const module = "github.com/rdma-cm-plugin/rdma-cm-plugin"
 // build is a way to compile. withoutCgo is the Makefile's, so that it shares the build cache.
 type build struct{ cgo, tags string }
 
-var withoutCgo, withVerbs = build{"0", "nri_no_wasm,grpcnotrace"}, build{"1", "verbs"}
+var withoutCgo, withVerbs = build{"0", BuildTags}, build{"1", "verbs"}
 
 func (b build) load(t *testing.T, dir string, mode packages.LoadMode, patterns ...string) []*packages.Package {
 	cfg := &packages.Config{Dir: dir, Mode: packages.NeedName | mode, Env: append(os.Environ(), "CGO_ENABLED="+b.cgo),

@@ -79,7 +79,7 @@ func startWorkload(t *testing.T, r Release, binary string) workload {
 	listen(t, r.Binary(), w.b)
 	hold(t, r, w.a, ipB)
 	Fails(t, Err(run(w.a, r.Binary(), "ping", ipB, "--port", "1")), "rejected")
-	Eventually(t, "both ends are established", func() bool { return len(established(t, n)) == 2 })
+	Eventually(t, "both ends are established", func() bool { return len(EstablishedConns(t, n)) == 2 })
 	w.connID = Get[[]nodeapi.Conn](t, n, "conns", "pod=a&state=established")[0].ID
 	w.added = Must(Must(n.NewPod("c"))(t).CNI("ADD", "net1", bridged))(t)
 	return w

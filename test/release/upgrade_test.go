@@ -60,10 +60,6 @@ func (h *holder) finish(t *testing.T) {
 	h.Wait(t)
 }
 
-func established(t *testing.T, n *testnet.Node) []nodeapi.Conn {
-	return Get[[]nodeapi.Conn](t, n, "conns", "state=ESTABLISHED")
-}
-
 // addNode makes a node whose agent and plugin are one binary, with one pod.
 func addNode(t *testing.T, c *testnet.Cluster, binary, name, address string, flags ...string) *testnet.Pod {
 	c.Binary = binary
@@ -80,7 +76,7 @@ func replace(n *testnet.Node, signal syscall.Signal, binary string) error {
 // holdings are the values that an agent gives for its pods, listeners and connections.
 func holdings(t *testing.T, n *testnet.Node) facts {
 	f, routes := facts{}, []string{"/v1/pods", "/v1/listeners"}
-	for _, conn := range established(t, n) {
+	for _, conn := range EstablishedConns(t, n) {
 		routes = append(routes, "/v1/conns/"+conn.ID)
 	}
 	for _, route := range routes {
@@ -106,7 +102,7 @@ func TestStoredStateOpensWhole(t *testing.T) {
 			server := listen(t, r.Binary(), b)
 			byClient, churn := hold(t, r, a, ipB), StartChurn(t, r.Preload(), a, b, ipB, byLibrary)
 			for _, n := range []*testnet.Node{a.Node, b.Node} {
-				Eventually(t, "every connection is established", func() bool { return len(established(t, n)) == 1+byLibrary })
+				Eventually(t, "every connection is established", func() bool { return len(EstablishedConns(t, n)) == 1+byLibrary })
 				before := holdings(t, n)
 				OK(t, replace(n, signal, Binary()))
 				kept(t, before, holdings(t, n), "/v1/pods has [].scopes[].pkey = 0x8001")
@@ -153,7 +149,7 @@ func TestUpgradeUnderLoad(t *testing.T) {
 				AwaitTraffic(t, n)
 			}
 		})
-		Equal(t, "the connections held", len(established(t, a.Node)), held)
+		Equal(t, "the connections held", len(EstablishedConns(t, a.Node)), held)
 		churn.Finish(t)
 		Emptied(t, a.Node, b.Node)
 	})

@@ -145,7 +145,7 @@ func TestEightRailsWithIPAM(t *testing.T) {
 		}
 	}
 	Must(pods[0].CNI("DEL", "net3", keys(3)))(t)
-	Equal(t, "the other rails' connections", len(established(t, pods[0].Node)), 14)
+	Equal(t, "the other rails' connections", len(EstablishedConns(t, pods[0].Node)), 14)
 	Equal(t, "the leases left", len(Must(filepath.Glob(leases+"/3/rdma/198.*"))(t)), 1)
 }
 

@@ -157,7 +157,7 @@ func TestSharedJournalIsTakenOver(t *testing.T) {
 	asReleased(t, p.a)
 	for range 2 {
 		OK(t, n.Start())
-		Equal(t, "the connections", len(established(t, n)), 1)
+		Equal(t, "the connections", len(EstablishedConns(t, n)), 1)
 		Equal(t, "the size of the shared journal", Must(os.Stat(filepath.Join(n.StateDir(), "journal")))(t).Size(), 56)
 		n.Stop(syscall.SIGKILL)
 	}

@@ -112,7 +112,7 @@ func TestDATReservedServicePointAndOverflow(t *testing.T) {
 	a.next(dat.Established)
 	b.next(dat.Established)
 	<-point.Freed()
-	cli(t, p.b.Node, "disconnect", established(t, p.b.Node)[0].ID)
+	cli(t, p.b.Node, "disconnect", EstablishedConns(t, p.b.Node)[0].ID)
 	b.next(dat.Broken)
 	a.next(dat.Disconnected)
 

@@ -136,7 +136,7 @@ func TestAuditLog(t *testing.T) {
 	Fails(t, Err(dial(t, dialler, ipB+":2")), "denied")
 	Fails(t, Err(dial(t, dialler, ipB+":4")), "nothing listens")
 	conn := Must(dial(t, dialler, ipB+":3"))(t)
-	Eventually(t, "both ends are open", func() bool { return len(established(t, n)) == 2 })
+	Eventually(t, "both ends are open", func() bool { return len(EstablishedConns(t, n)) == 2 })
 	cli(t, n, "disconnect", idOf(conn))
 	ended(t, conn, client.ErrBroken)
 	Eventually(t, "only the listener is left", func() bool { return Must(n.Status())(t).Endpoints == 1 })

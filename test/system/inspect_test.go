@@ -38,7 +38,7 @@ func TestCommandLine(t *testing.T) {
 	Equal(t, "after --clear", Totals(t, n).Received["req"], 0)
 
 	conn := Must(dial(t, p.ca, ipB+":4420"))(t)
-	Eventually(t, "the RTU arrives", func() bool { return len(established(t, n)) == 1 })
+	Eventually(t, "the RTU arrives", func() bool { return len(EstablishedConns(t, n)) == 1 })
 	for filter, want := range map[string]int{"--pod b": 1, "--pod default/b": 1, "--pod a": 0, "-n default": 1, "-n other": 0,
 		"--pkey 0x1": 1, "--pkey 0x8002": 0, "--peer 192.0.2.0/24": 1, "--peer 192.0.2.9": 0} {
 		var conns []nodeapi.Conn

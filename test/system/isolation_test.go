@@ -165,13 +165,13 @@ func TestDELTellsEveryPeer(t *testing.T) {
 	p := newPair(t)
 	Serve(t, p.cb, ":1")
 	Must((&load.Job{Client: p.ca, Addresses: []string{ipB + ":1"}, Count: count, Parallel: 128, Hold: true}).Run(Context(t)))(t)
-	Eventually(t, "the peer has them all", func() bool { return len(established(t, p.b.Node)) == count })
+	Eventually(t, "the peer has them all", func() bool { return len(EstablishedConns(t, p.b.Node)) == count })
 	p.b.Node.Stop(syscall.SIGTERM)
 	p.b.Node.Flags = []string{"--pod-rate", "600"}
 	OK(t, p.b.Node.Start())
 	OK(t, p.ca.Close())
 	Must(p.a.CNI("DEL", "net1", bridged))(t)
-	Eventually(t, "none is left at the peer", func() bool { return len(established(t, p.b.Node)) == 0 })
+	Eventually(t, "none is left at the peer", func() bool { return len(EstablishedConns(t, p.b.Node)) == 0 })
 }
 
 func TestConnectionsOutliveAChangedLink(t *testing.T) {
@@ -205,7 +205,7 @@ func TestConnectionsOutliveAChangedLink(t *testing.T) {
 	n.Stop(syscall.SIGKILL)
 	Sh(t, p.a.NS, "ip link set renamed down")
 	OK(t, n.Start())
-	Equal(t, "the connections after a restart with the link down", len(established(t, n)), 2)
+	Equal(t, "the connections after a restart with the link down", len(EstablishedConns(t, n)), 2)
 	Sh(t, p.a.NS, "ip addr add 2001:db8::1/64 dev renamed nodad; ip link set renamed up")
 	Eventually(t, "the link is up", serves("2001:db8::1"))
 	OK(t, errors.Join(near.Err(), far.Err(), six.Err(), six.Disconnect(Context(t)), near.Disconnect(Context(t))))

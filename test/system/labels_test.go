@@ -59,7 +59,7 @@ func TestPolicyByLabel(t *testing.T) {
 	write("{disconnect: true, default: allow}")
 	Eventually(t, "the agent has judged its connections again", func() bool { return strings.Contains(p.a.Node.Log(), "policy reloaded") })
 	Fails(t, Err(dial(t, p.ca, ipB+":1")), "default/no-way-out: no egress rule")
-	Equal(t, "the connections", len(established(t, p.a.Node)), 1)
+	Equal(t, "the connections", len(EstablishedConns(t, p.a.Node)), 1)
 	OK(t, conn.Err())
 
 	// A table that cannot be read opens nothing.

@@ -14,7 +14,6 @@ import (
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -80,10 +79,6 @@ func rejection(t *testing.T, err error) *client.RejectError {
 		t.Fatalf("got %v, want a reject", err)
 	}
 	return r
-}
-
-func established(t *testing.T, n *testnet.Node) []nodeapi.Conn {
-	return Get[[]nodeapi.Conn](t, n, "conns", "state=ESTABLISHED")
 }
 
 // cli runs an inspection command against a node's socket.

@@ -105,7 +105,7 @@ func TestMemoryRewrittenAtRandom(t *testing.T) {
 		churn.Server.Kill()
 		for _, n := range []*testnet.Node{p.a.Node, p.b.Node} {
 			Eventually(t, "the programs have left nothing behind", func() bool {
-				return len(established(t, n)) == 1 && !strings.Contains(cli(t, n, "listeners"), "churn")
+				return len(EstablishedConns(t, n)) == 1 && !strings.Contains(cli(t, n, "listeners"), "churn")
 			})
 		}
 	}

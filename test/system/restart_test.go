@@ -54,7 +54,7 @@ func TestRestartIsInvisible(t *testing.T) {
 		after := Get[nodeapi.Description](t, p.a.Node, "conns/"+idOf(near), "")
 		after.Started = before.Started
 		Equal(t, "the connection", after, before)
-		Eventually(t, "the dead client's connection is closed", func() bool { return len(established(t, p.b.Node)) == 3 })
+		Eventually(t, "the dead client's connection is closed", func() bool { return len(EstablishedConns(t, p.b.Node)) == 3 })
 		OK(t, far.Disconnect(ctx))
 		ended(t, near, client.ErrDisconnected)
 	}
@@ -93,7 +93,7 @@ func TestFullDisk(t *testing.T) {
 	Eventually(t, "the journal recovers", func() bool { return Must(p.a.Node.Status())(t).JournalError == "" })
 	p.a.Node.Stop(syscall.SIGKILL)
 	OK(t, p.a.Node.Start())
-	Equal(t, "the connections", len(established(t, p.a.Node)), count+1)
+	Equal(t, "the connections", len(EstablishedConns(t, p.a.Node)), count+1)
 	OK(t, first.Disconnect(Context(t)))
 }
 
@@ -138,8 +138,8 @@ func TestChaos(t *testing.T) {
 	Lose(t, p.b.NS, 10)
 	Must((&load.Job{Client: near, Addresses: []string{ipB + ":9"}, Count: held, Parallel: 256, Hold: true}).Run(ctx))(t)
 	library := StartChurn(t, Preload(), p.a, p.b, ipB, held/4)
-	Eventually(t, "both sides have them all", func() bool { return len(established(t, nodes[1])) == held+held/4 })
-	before := established(t, nodes[0])
+	Eventually(t, "both sides have them all", func() bool { return len(EstablishedConns(t, nodes[1])) == held+held/4 })
+	before := EstablishedConns(t, nodes[0])
 
 	var stop atomic.Bool
 	var churned atomic.Int64
@@ -170,7 +170,7 @@ func TestChaos(t *testing.T) {
 	stop.Store(true)
 	OK(t, churn.Wait())
 	t.Logf("%d held, %d churned by the Go client and %d by the library, %d kills", len(before), churned.Load(), byLibrary, kills)
-	Eventually(t, "the last DREQs have arrived", func() bool { return len(established(t, nodes[1])) <= len(before) })
+	Eventually(t, "the last DREQs have arrived", func() bool { return len(EstablishedConns(t, nodes[1])) <= len(before) })
 
 	table := func(conns []nodeapi.Conn, mirrored bool) (rows []string) {
 		for _, c := range conns {
@@ -181,8 +181,8 @@ func TestChaos(t *testing.T) {
 		}
 		return slices.Sorted(slices.Values(rows))
 	}
-	Equal(t, "no connection is lost", slices.Equal(table(established(t, nodes[0]), false), table(before, false)), true)
-	Equal(t, "the tables agree", slices.Equal(table(established(t, nodes[1]), true), table(before, false)), true)
+	Equal(t, "no connection is lost", slices.Equal(table(EstablishedConns(t, nodes[0]), false), table(before, false)), true)
+	Equal(t, "the tables agree", slices.Equal(table(EstablishedConns(t, nodes[1]), true), table(before, false)), true)
 	Lose(t, p.a.NS, 0)
 	Lose(t, p.b.NS, 0)
 	library.Finish(t)
