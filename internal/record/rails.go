@@ -4,8 +4,8 @@ import (
 	"encoding/json"
 	"path/filepath"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rails"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
 // RailsVersion is the version of a rails record.
@@ -44,11 +44,11 @@ func readRails(path string) (rails.Changes, error) {
 // WriteRails replaces the record, or with no changes removes it.
 func (s Store) WriteRails(containerID string, changes rails.Changes) error {
 	if len(changes) == 0 {
-		return atomicfile.Remove(s.railsPath(containerID))
+		return stored.Remove(s.railsPath(containerID), RailsVersion)
 	}
 	b, err := json.Marshal(railsRecord{RailsVersion, changes})
 	if err != nil {
 		return err
 	}
-	return s.explain(atomicfile.Write(s.railsPath(containerID), b, 0o600))
+	return s.explain(stored.Write(s.railsPath(containerID), RailsVersion, b))
 }

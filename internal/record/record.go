@@ -89,7 +89,8 @@ type Record struct {
 	IPAM        bool   `json:"ipam,omitempty"`
 	// DeviceInfo is the file written for Multus.
 	DeviceInfo string `json:"deviceInfo,omitempty"`
-	// Served means that the interface is complete, and the agent is to serve it.
+	// Served means that the interface is complete, and the agent is to serve it. A DEL
+	// clears it only when the peers have been told.
 	Served bool `json:"served,omitempty"`
 }
 

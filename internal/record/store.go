@@ -14,17 +14,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
 // Store is a state directory.
 type Store string
 
-// Errors of a record that is there, and cannot be used.
-var (
-	ErrNewer   = errors.New("written by a newer release")
-	ErrDamaged = errors.New("cannot be used")
-)
+// ErrDamaged marks a record that is there, and cannot be used. A later release's is stored.ErrNewer instead.
+var ErrDamaged = errors.New("cannot be used")
 
 func (s Store) dir() string { return filepath.Join(string(s), "attachments") }
 
@@ -48,11 +45,11 @@ func (s Store) Write(r *Record) error {
 	if err != nil {
 		return err
 	}
-	return s.explain(atomicfile.Write(s.path(r.Key), b, 0o600))
+	return s.explain(stored.Write(s.path(r.Key), Version, b))
 }
 
 // Remove deletes a record, and what a killed writer left of one.
-func (s Store) Remove(k Key) error { return s.explain(atomicfile.Remove(s.path(k))) }
+func (s Store) Remove(k Key) error { return s.explain(stored.Remove(s.path(k), Version)) }
 
 // Read returns nil if there is no record.
 func (s Store) Read(k Key) (*Record, error) { return read(s.path(k)) }
@@ -83,7 +80,7 @@ func readFile(path, kind string, into versioned, newest int) (found bool, err er
 	}
 	err = json.Unmarshal(b, into)
 	if version := into.storedVersion(); version > newest {
-		err = fmt.Errorf("version %d was %w: upgrade this node again", version, ErrNewer)
+		return false, fmt.Errorf("%s %w", kind, stored.NewerError(path, stored.Version(version)))
 	}
 	if err != nil {
 		return false, fmt.Errorf("%s %s %w: %w", kind, path, ErrDamaged, err)
@@ -218,3 +215,6 @@ func (s Store) Lock(k Key, wait bool) (unlock func(), err error) {
 	}
 	return func() { _ = f.Close() }, nil
 }
+
+// ErrAgentRuns means that an agent has the state directory, though it may not answer.
+var ErrAgentRuns = errors.New("an agent is running")

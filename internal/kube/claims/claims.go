@@ -21,7 +21,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	storedfile "github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
 // Config is all that a Manager is given.
@@ -84,7 +84,7 @@ func (m *Manager) Damaged() []error {
 func (m *Manager) checkNotNewer(uid nodeapi.UID) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if errors.Is(m.damaged[uid], record.ErrNewer) {
+	if errors.Is(m.damaged[uid], storedfile.ErrNewer) {
 		return m.damaged[uid]
 	}
 	return nil

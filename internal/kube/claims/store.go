@@ -2,6 +2,7 @@ package claims
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,7 +11,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	storedfile "github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -25,12 +26,13 @@ type Sandbox struct {
 	Netns string `json:"netns"`
 }
 
+// exists is false only on proof: a namespace that cannot be opened just now may still have its VFs.
 func (s *Sandbox) exists() bool {
 	ns, err := netns.Open(s.Netns)
 	if err == nil {
 		ns.Close()
 	}
-	return err == nil
+	return !errors.Is(err, netns.ErrGone)
 }
 
 // stored is a prepared claim. Nobody changes one that others can see.
@@ -84,7 +86,7 @@ func parseStored(b []byte) (*stored, error) {
 	err := json.Unmarshal(b, &s)
 	switch {
 	case s.Version > version:
-		return nil, fmt.Errorf("version %d was %w: upgrade this node again", s.Version, record.ErrNewer)
+		return nil, fmt.Errorf("version %d was %w: upgrade this node again", s.Version, storedfile.ErrNewer)
 	case err != nil:
 		return nil, err
 	case len(s.Devices) == 0 || len(s.Configs) != len(s.Devices) || s.Sandbox != nil && len(s.IfNames) != len(s.Devices):
