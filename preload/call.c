@@ -33,7 +33,8 @@ static bool receive_frame(struct queue *q, struct span *frame)
 	size_t have = 0;
 	while (have < 2 || have < 2 + u16_at(q->input)) {
 		/* A wait in recv is also woken, for nothing, when the agent reads the call. */
-		poll(&(struct pollfd){.fd = q->conn.fd, .events = POLLIN}, 1, -1);
+		while (poll(&(struct pollfd){.fd = q->conn.fd, .events = POLLIN}, 1, SIGNAL_CHECK_MS) == 0)
+			guard_take_default_signals(q->guard);
 		ssize_t n = recv(q->conn.fd, q->input + have, sizeof q->input - have, 0);
 		if (n == 0 || (n < 0 && errno != EINTR))
 			return false;
@@ -46,9 +47,10 @@ static bool receive_frame(struct queue *q, struct span *frame)
 
 static void send_hello(const struct queue *q)
 {
-	uint8_t hello[25] = {sizeof hello - 2, 0, PROTOCOL_VERSION, DIALECT_QUEUED, q->known};
+	uint8_t hello[26] = {sizeof hello - 2, 0, PROTOCOL_VERSION, DIALECT_QUEUED, q->known};
 	memcpy(hello + 5, &q->token, 8);
 	memcpy(hello + 17, &q->keeper_token, 8);
+	hello[25] = q->out_of_reach;
 
 	int files[2] = {q->sender.fd, q->memfd.fd};
 	_Alignas(struct cmsghdr) uint8_t control[CMSG_SPACE(sizeof files)] = {0};
@@ -56,9 +58,18 @@ static void send_hello(const struct queue *q)
 	*rights = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof files), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
 	memcpy(CMSG_DATA(rights), files, sizeof files);
 	struct msghdr message = {.msg_iov = &(struct iovec){hello, sizeof hello}, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+	/* If the program has closed them, the agent must already have them. */
+	if (!descriptor_is_ours(&q->sender) || !descriptor_is_ours(&q->memfd))
+		message.msg_controllen = 0;
 	/* The agent then closes its end too, unless it has left a refusal to read. */
 	if (sendmsg(q->conn.fd, &message, MSG_NOSIGNAL) < 0)
 		shutdown(q->conn.fd, SHUT_WR);
+}
+
+static int make_stream(uint64_t unused)
+{
+	(void)unused;
+	return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 }
 
 /* ECONNREFUSED means that no agent answered, and ENODEV that one refused us. why may be NULL. */
@@ -67,8 +78,7 @@ static int connect_to_agent(struct queue *q, struct reason *why)
 	static const char name[] = "\0rdma-cm";
 	struct sockaddr_un agent = {.sun_family = AF_UNIX};
 	memcpy(agent.sun_path, name, sizeof name - 1);
-	q->conn = describe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-	if (q->conn.fd < 0)
+	if (!descriptor_open(&q->conn, make_stream, 0))
 		return errno;
 
 	struct span answer = {0};
@@ -84,7 +94,7 @@ static int connect_to_agent(struct queue *q, struct reason *why)
 		q->known = true;
 		return 0;
 	}
-	close_if_ours(&q->conn);
+	descriptor_close(&q->conn);
 	if (answer.size < 3)
 		return ECONNREFUSED;
 	q->refused = q->known;
@@ -100,16 +110,33 @@ static bool pod_has_agent(const struct queue *q)
 	return syscall(SYS_ioctl, q->sender.fd, SIOCGIFINDEX, &request) == 0;
 }
 
-/* A new queue waits only in a pod that has an agent. */
-static int await_agent(struct queue *q, struct reason *why)
+static void sleep_before_retry(struct queue *q, bool may_yield)
 {
-	for (int waited = 0; q->conn.fd < 0; waited += RETRY_MS) {
+	const struct timespec pause = {.tv_nsec = RETRY_MS * 1000000L};
+	const struct guard *g = q->guard;
+	if (!may_yield) {
+		nanosleep(&pause, NULL);
+		guard_take_default_signals(g);
+	} else if (!q->ready) {
+		guard_sleep(g, pause);
+	} else {
+		queue_unlock(q);
+		guard_sleep(g, pause);
+		queue_lock(q, g);
+	}
+}
+
+/* A new queue waits only in a pod that has an agent. */
+int await_agent(struct queue *q, bool may_yield, struct reason *why)
+{
+	for (int waited = 0; !descriptor_is_ours(&q->conn); waited += RETRY_MS) {
+		q->conn.fd = -1;
 		int error = connect_to_agent(q, why);
 		if (error != ECONNREFUSED || (!q->known && !pod_has_agent(q)))
 			return error;
 		if (waited >= REATTACH_MS)
 			return ETIMEDOUT;
-		nanosleep(&(struct timespec){.tv_nsec = RETRY_MS * 1000000L}, NULL);
+		sleep_before_retry(q, may_yield);
 	}
 	return 0;
 }
@@ -118,9 +145,9 @@ static int await_agent(struct queue *q, struct reason *why)
 int wake(struct queue *q)
 {
 	static const uint8_t empty_frame[2];
-	if (q->conn.fd >= 0 && send_all(q->conn.fd, empty_frame, sizeof empty_frame))
+	if (descriptor_is_ours(&q->conn) && send_all(q->conn.fd, empty_frame, sizeof empty_frame))
 		return 0;
-	close_if_ours(&q->conn);
+	descriptor_close(&q->conn);
 	return connect_to_agent(q, NULL) == ENODEV ? ENODEV : 0;
 }
 
@@ -168,19 +195,25 @@ static bool parse_reply(struct span frame, struct reply *r)
 	return true;
 }
 
-/* A call keeps its number when it is sent again, so the agent runs it once. */
+/* Once an agent may have a call, it keeps its number and the lock until it is answered, so that it runs once. */
 int call_and_wait(struct channel *c, const struct call *call, struct reply *r, struct reason *why)
 {
 	struct queue *q = c->queue;
 	uint8_t frame[2 + MAX_FRAME];
-	write_frame(frame, c, call);
-	for (;;) {
-		struct span answer;
-		int error = await_agent(q, why);
+	for (bool was_sent = false;;) {
+		int error = await_agent(q, call->may_yield && !was_sent, why);
 		if (error != 0)
 			return error;
-		if (send_all(q->conn.fd, frame, frame_size(call)) && receive_frame(q, &answer) && parse_reply(answer, r))
-			return 0;
-		close_if_ours(&q->conn);
+		if (!was_sent)
+			write_frame(frame, c, call);
+		struct span answer;
+		if (send_all(q->conn.fd, frame, frame_size(call))) {
+			was_sent = true;
+			if (receive_frame(q, &answer) && parse_reply(answer, r))
+				return 0;
+		} else if (!was_sent) {
+			q->memory->seq--;
+		}
+		descriptor_close(&q->conn);
 	}
 }

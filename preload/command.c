@@ -98,7 +98,9 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 static int ask_agent(struct channel *c, int fd, const struct command *cmd, uint64_t argument)
 {
 	struct reply r;
-	int error = call_and_wait(c, &(struct call){CALL_RUN, argument, {cmd->bytes, cmd->size}}, &r, NULL);
+	/* A migration may hold a second queue's lock. */
+	struct call call = {CALL_RUN, argument, {cmd->bytes, cmd->size}, .may_yield = cmd->number != MIGRATE_ID};
+	int error = call_and_wait(c, &call, &r, NULL);
 	if (error != 0)
 		return error;
 	if (r.error == 0 && cmd->response)
@@ -126,7 +128,7 @@ static int finish_destroy(struct channel *c, int fd, uint32_t id)
 /* It returns false if the agent must be asked. */
 static bool enqueue(struct channel *c, int fd, const struct command *cmd, int *error)
 {
-	struct call call = {CALL_RUN, 0, {cmd->bytes, cmd->size}};
+	struct call call = {.kind = CALL_RUN, .command = {cmd->bytes, cmd->size}};
 	/* CREATE_ID answers with the ID, and DESTROY_ID with the count of its events. */
 	uint32_t response = 0;
 	if (!call_has_room(c->queue, &call))
@@ -185,32 +187,32 @@ static int run(struct channel *c, int fd, const struct command *cmd)
 }
 
 /* An ID takes its events along, so the program must take none from its old channel meanwhile. */
-static int migrate(struct channel *c, int fd, const struct command *cmd)
+static int migrate(struct channel *c, int fd, const struct command *cmd, const struct guard *g)
 {
 	int old_fd = (int)u32_at(cmd->bytes + AT_ARGUMENT);
-	struct channel *old = channel_get(old_fd);
+	struct channel *old = channel_get(old_fd, g);
 	if (!old)
 		return EINVAL;
 	struct queue *first = c->queue->token < old->queue->token ? c->queue : old->queue;
 	struct queue *second = first == c->queue ? old->queue : c->queue;
-	queue_lock(first);
+	queue_lock(first, g);
 	if (second != first)
-		queue_lock(second);
+		queue_lock(second, g);
 	grant_forget(old, id_of(cmd));
 	int error = ask_agent(c, fd, cmd, old->token);
 	event_discard_withdrawn(old, old_fd);
 	if (second != first)
 		queue_unlock(second);
 	queue_unlock(first);
-	channel_put(old);
+	channel_put(old, g);
 	return error;
 }
 
-static int run_locked(struct channel *c, int fd, const struct command *cmd)
+static int run_locked(struct channel *c, int fd, const struct command *cmd, const struct guard *g)
 {
 	if (cmd->number == MIGRATE_ID)
-		return migrate(c, fd, cmd);
-	queue_lock(c->queue);
+		return migrate(c, fd, cmd, g);
+	queue_lock(c->queue, g);
 	if (cmd->number == DESTROY_ID)
 		event_leave_to_reader(c, id_of(cmd));
 	int error = run(c, fd, cmd);
@@ -223,17 +225,18 @@ enum { NOT_A_CHANNEL = -1 };
 /* It does not wait for an event, and has no cancellation point. */
 static int try_write(int fd, const void *buf, size_t size)
 {
-	int cancellation = defer_cancellation();
-	struct channel *c = channel_get(fd);
+	struct guard g;
+	guard_enter(&g);
+	struct channel *c = channel_get(fd, &g);
 	int error = NOT_A_CHANNEL;
 	if (c) {
 		struct command cmd;
 		error = parse(&cmd, buf, size);
 		if (error == 0)
-			error = run_locked(c, fd, &cmd);
-		channel_put(c);
+			error = run_locked(c, fd, &cmd, &g);
+		channel_put(c, &g);
 	}
-	allow_cancellation(cancellation);
+	guard_leave(&g);
 	return error;
 }
 

@@ -94,9 +94,10 @@ void event_leave_to_reader(struct channel *c, uint32_t id)
 			c->reader = 0;
 			return;
 		}
+		const struct guard *g = c->queue->guard;
 		queue_unlock(c->queue);
 		nanosleep(&(struct timespec){.tv_nsec = PAUSE_NS}, NULL);
-		queue_lock(c->queue);
+		queue_lock(c->queue, g);
 	}
 }
 
@@ -118,24 +119,33 @@ uint32_t event_drop(struct channel *c, int event_socket, uint32_t id)
 	return count;
 }
 
-/* An event wakes one sleeper. If that one has been cancelled, it must wake another. */
-static void pass_on_wake_up(void *event_socket)
+static void wake_next_reader(struct channel *c, int event_socket)
 {
-	int fd = *(int *)event_socket;
-	struct channel *c = channel_get(fd);
-	if (!c)
-		return;
-	queue_lock(c->queue);
-	discard_invalid(c, fd);
+	discard_invalid(c, event_socket);
 	uint8_t byte;
-	if (recv(fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) >= 0) {
+	bool has_event = recv(event_socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) >= 0;
+	if (has_event && descriptor_is_ours(&c->queue->sender)) {
 		struct sockaddr_un name;
 		socklen_t size = event_socket_name(c->token, &name);
 		sendto(c->queue->sender.fd, "", 0, MSG_DONTWAIT, (struct sockaddr *)&name, size);
 		c->slot->repeated = c->slot->announced;
 	}
-	queue_unlock(c->queue);
-	channel_put(c);
+}
+
+/* An event wakes one sleeper. If that one has been cancelled, it must wake another. */
+static void pass_on_wake_up(void *event_socket)
+{
+	int fd = *(int *)event_socket;
+	struct guard g;
+	guard_enter(&g);
+	struct channel *c = channel_get(fd, &g);
+	if (c) {
+		queue_lock(c->queue, &g);
+		wake_next_reader(c, fd);
+		queue_unlock(c->queue);
+		channel_put(c, &g);
+	}
+	guard_leave(&g);
 }
 
 /* pthread_cleanup_push is a macro that differs between glibc and musl. Both export these. */

@@ -2,57 +2,108 @@
  * how queries are answered. Without a grant, or without memory for it, the agent is asked. */
 #include "channel.h"
 
-#include <search.h>
-#include <stdlib.h>
-
 struct grant {
+	/* The next in its bucket. */
+	struct grant *next;
+	/* The rules, and then the answers. It is NULL if there are neither. */
+	uint8_t *bytes;
+	size_t answers_size;
 	/* Its seq is that of the last call on the ID, if that is the later. */
 	struct grant_header header;
 	/* A queued command has moved the ID on, so only lasting rules hold. */
 	bool used;
-	/* The rules, and then the answers. */
-	uint8_t *bytes;
-	size_t answers_size;
 };
 
-/* A key is an ID, which is also a grant's first field. */
-static int by_id(const void *a, const void *b) { return (u32_at(a) > u32_at(b)) - (u32_at(a) < u32_at(b)); }
+/* IDs are numbered in order, so their low bits spread them. */
+static struct grant **bucket_of(const struct grants *table, uint32_t id) { return &table->buckets[id & (table->bucket_count - 1)]; }
 
-/* Once two processes use a queue, neither knows what the other has done with an ID. */
+/* It returns what points at the ID's grant, or NULL. Once two processes use a queue,
+ * neither knows what the other has done with an ID. */
+static struct grant **place_of(struct channel *c, uint32_t id)
+{
+	if (c->queue->memory->used_by_child || c->grants.count == 0)
+		return NULL;
+	struct grant **place = bucket_of(&c->grants, id);
+	while (*place && (*place)->header.id != id)
+		place = &(*place)->next;
+	return *place ? place : NULL;
+}
+
 static struct grant *find(struct channel *c, uint32_t id)
 {
-	struct grant **node = c->queue->memory->used_by_child ? NULL : tfind(&id, &c->grants, by_id);
-	return node ? *node : NULL;
+	struct grant **place = place_of(c, id);
+	return place ? *place : NULL;
 }
 
-static void free_grant(void *grant)
+static struct grant *unlink_at(struct grant **place)
 {
-	free(((struct grant *)grant)->bytes);
-	free(grant);
+	struct grant *g = *place;
+	*place = g->next;
+	return g;
 }
+
+static void link_into(struct grants *table, struct grant *g)
+{
+	struct grant **bucket = bucket_of(table, g->header.id);
+	g->next = *bucket;
+	*bucket = g;
+}
+
+static void free_grant(struct grant *g)
+{
+	pool_give(g->bytes, g->header.rules_size + g->answers_size);
+	pool_give(g, sizeof *g);
+}
+
+static void free_buckets(struct grants *table) { pool_give(table->buckets, table->bucket_count * sizeof *table->buckets); }
 
 void grant_forget(struct channel *c, uint32_t id)
 {
-	struct grant *g = find(c, id);
-	if (g) {
-		tdelete(g, &c->grants, by_id);
-		free_grant(g);
+	struct grant **place = place_of(c, id);
+	if (place) {
+		free_grant(unlink_at(place));
+		c->grants.count--;
 	}
 }
 
-void grant_forget_all(struct channel *c) { tdestroy(c->grants, free_grant); }
+void grant_forget_all(struct channel *c)
+{
+	for (uint32_t i = 0; i < c->grants.bucket_count; i++)
+		while (c->grants.buckets[i])
+			free_grant(unlink_at(&c->grants.buckets[i]));
+	free_buckets(&c->grants);
+}
 
+/* Without memory for more buckets, the old ones get longer. */
+static void grow(struct grants *table)
+{
+	struct grants larger = {.bucket_count = table->bucket_count ? 2 * table->bucket_count : 4, .count = table->count};
+	larger.buckets = pool_take(larger.bucket_count * sizeof *larger.buckets);
+	if (!larger.buckets)
+		return;
+	for (uint32_t i = 0; i < table->bucket_count; i++)
+		while (table->buckets[i])
+			link_into(&larger, unlink_at(&table->buckets[i]));
+	free_buckets(table);
+	*table = larger;
+}
+
+/* The new grant has no rules yet. */
 static struct grant *add(struct channel *c, struct grant_header header)
 {
+	if (c->queue->memory->used_by_child)
+		return NULL;
 	grant_forget(c, header.id);
-	struct grant *g = c->queue->memory->used_by_child ? NULL : calloc(1, sizeof *g);
+	if (c->grants.count >= c->grants.bucket_count)
+		grow(&c->grants);
+	struct grant *g = c->grants.buckets ? pool_take(sizeof *g) : NULL;
 	if (!g)
 		return NULL;
 	g->header = header;
-	if (tsearch(g, &c->grants, by_id))
-		return g;
-	free(g);
-	return NULL;
+	g->header.rules_size = 0;
+	link_into(&c->grants, g);
+	c->grants.count++;
+	return g;
 }
 
 void grant_store(struct channel *c, struct span grant)
@@ -71,13 +122,12 @@ void grant_store(struct channel *c, struct span grant)
 		return;
 	}
 	g = add(c, header);
-	if (!g)
+	if (!g || size == 0)
 		return;
-	g->bytes = malloc(size);
-	if (!g->bytes) {
-		g->header.rules_size = 0;
+	g->bytes = pool_take(size);
+	if (!g->bytes)
 		return;
-	}
+	g->header.rules_size = header.rules_size;
 	memcpy(g->bytes, grant.at + sizeof header, size);
 	g->answers_size = size - header.rules_size;
 }
@@ -164,12 +214,19 @@ uint32_t grant_new_id(struct channel *c, const struct command *cmd)
 	return id;
 }
 
+/* They are most of a grant, and of no use once the ID has moved on. Without memory for the rules alone, those go too. */
 static void drop_answers(struct grant *g)
 {
-	uint8_t *smaller = g->answers_size > 0 ? realloc(g->bytes, g->header.rules_size + 1u) : NULL;
-	if (smaller)
-		g->bytes = smaller;
+	if (g->answers_size == 0)
+		return;
+	uint8_t *rules = pool_take(g->header.rules_size);
+	if (rules)
+		memcpy(rules, g->bytes, g->header.rules_size);
+	pool_give(g->bytes, g->header.rules_size + g->answers_size);
+	g->bytes = rules;
 	g->answers_size = 0;
+	if (!rules)
+		g->header.rules_size = 0;
 }
 
 /* If it returns true, the command must be the next call that is queued. */

@@ -1,37 +1,28 @@
 /* The libc functions that librdmacm reaches its device through. For anything
  * else each one goes straight on to the next definition. */
-#include "channel.h"
+#include "hook.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/sysmacros.h>
-#include <unistd.h>
 
-/* Before glibc 2.34 dlsym is in libdl, which a program need not have loaded.
- * Each hook then makes the system call itself. */
-#pragma weak dlsym
-
-static void *next(void *_Atomic *cache, const char *name)
+/* AddressSanitizer's runtime refuses to start unless it is the first library, lest another take its
+ * functions from it. Ours pass every call on. A program that defines this function itself must add the option. */
+HOOK(const char *, __asan_default_options, void)
 {
-	if (!*cache && dlsym)
-		*cache = dlsym(RTLD_NEXT, name);
-	return *cache;
+	enum { LONGEST = 1024 };
+	static char options[LONGEST] = "verify_asan_link_order=0:";
+	/* libc's functions are the sanitizer's by now, and it is not yet ready for them. */
+	volatile char *end = options + sizeof "verify_asan_link_order=0:" - 1;
+	const char *others = NEXT(__asan_default_options) ? NEXT(__asan_default_options)() : "";
+	while (*others && end < options + LONGEST - 1)
+		*end++ = *others++;
+	return options;
 }
-
-/* HOOK defines a function under libc's name, whatever the headers call it. */
-#define HOOK(type, name, ...)                                                                 \
-	static void *_Atomic next_##name;                                                     \
-	__attribute__((visibility("default"))) type hook_##name(__VA_ARGS__) __asm__(#name); \
-	type hook_##name(__VA_ARGS__)
-#define NEXT(name) ((__typeof__(&hook_##name))next(&next_##name, #name))
 
 static bool is_device(const char *path) { return path && strcmp(path, "/dev/infiniband/rdma_cm") == 0; }
 
@@ -39,7 +30,10 @@ static int open_device(int flags)
 {
 	static atomic_flag told = ATOMIC_FLAG_INIT;
 	struct reason why = {"no agent serves this pod; attach it to an rdma-cm-plugin network, and check that the node's agent runs"};
-	int fd = channel_open(flags, &why);
+	struct guard g;
+	guard_enter(&g);
+	int fd = channel_open(flags, &g, &why);
+	guard_leave(&g);
 	if (fd >= 0 || (errno != ECONNREFUSED && errno != ENODEV))
 		return fd;
 	const char *fallback = getenv("RDMA_CM_FALLBACK");
@@ -110,7 +104,11 @@ static bool is_device_number(const char *path)
 /* librdmacm insists on a character device, with the kernel's number if there is one. */
 static int report_as_device(int rc, int fd, struct stat *st)
 {
-	struct channel *c = rc == 0 ? channel_get(fd) : NULL;
+	if (rc != 0 || !channel_maybe(fd))
+		return rc;
+	struct guard g;
+	guard_enter(&g);
+	struct channel *c = channel_get(fd, &g);
 	if (c) {
 		char number[32];
 		unsigned part[2] = {0, 0}, i = 0;
@@ -123,8 +121,9 @@ static int report_as_device(int rc, int fd, struct stat *st)
 		}
 		st->st_mode = S_IFCHR | 0666;
 		st->st_rdev = makedev(part[0], part[1]);
-		channel_put(c);
+		channel_put(c, &g);
 	}
+	guard_leave(&g);
 	return rc;
 }
 
@@ -143,39 +142,28 @@ HOOK(ssize_t, write, int fd, const void *buf, size_t size)
 	return NEXT(write) ? NEXT(write)(fd, buf, size) : syscall(SYS_write, fd, buf, size);
 }
 
-/* The event socket goes first: the agent looks for it when it hears of the close. */
-HOOK(int, close, int fd)
+/* Before Linux 6.9, nobody can take descriptors from a process whose main thread has ended. */
+static void before_thread_exit(void)
 {
-	struct channel *c = channel_get(fd);
-	/* libc's close is a cancellation point, where the reference would be lost. */
-	int cancellation = c ? defer_cancellation() : 0;
-	channel_forget(fd);
-	int rc = NEXT(close) ? NEXT(close)(fd) : (int)syscall(SYS_close, fd);
-	if (c) {
-		channel_put(c);
-		allow_cancellation(cancellation);
-	}
-	return rc;
+	enum { OF_THREAD = O_EXCL };
+	if (table_highest() < 0 || syscall(SYS_gettid) != getpid())
+		return;
+	struct guard g;
+	guard_enter(&g);
+	long thread = syscall(SYS_pidfd_open, getpid(), OF_THREAD);
+	if (thread >= 0)
+		syscall(SYS_close, thread);
+	else
+		table_leave_reach(&g);
+	guard_leave(&g);
 }
 
-static int aliased(int old_fd, long new_fd)
+HOOK(void, pthread_exit, void *result)
 {
-	channel_alias(old_fd, (int)new_fd);
-	return (int)new_fd;
+	before_thread_exit();
+	if (NEXT(pthread_exit))
+		NEXT(pthread_exit)(result);
+	syscall(SYS_exit, 0);
 }
 
-HOOK(int, dup, int fd) { return aliased(fd, NEXT(dup) ? NEXT(dup)(fd) : syscall(SYS_dup, fd)); }
-
-HOOK(int, dup3, int fd, int to, int flags)
-{
-	return aliased(fd, NEXT(dup3) ? NEXT(dup3)(fd, to, flags) : syscall(SYS_dup3, fd, to, flags));
-}
-
-HOOK(int, dup2, int fd, int to)
-{
-	if (NEXT(dup2))
-		return aliased(fd, NEXT(dup2)(fd, to));
-	if (fd == to)
-		return syscall(SYS_fcntl, fd, F_GETFD) < 0 ? -1 : fd;
-	return hook_dup3(fd, to, 0);
-}
+HOOK(void, thrd_exit, int result) { hook_pthread_exit((void *)(intptr_t)result); }

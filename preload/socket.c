@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -50,12 +51,55 @@ ino_t inode_of(int fd)
 	return fd >= 0 && syscall(SYS_fstat, fd, &st) == 0 ? st.st_ino : 0;
 }
 
-struct descriptor describe(int fd) { return (struct descriptor){fd, inode_of(fd)}; }
-
-/* The program may have closed it behind our back, and reused the number. */
-void close_if_ours(struct descriptor *d)
+/* The kernel's device takes one descriptor, so ours must not fail for the soft limit where that would not. */
+static int make_beyond_limit(int (*make)(uint64_t), uint64_t token)
 {
-	if (d->fd >= 0 && inode_of(d->fd) == d->inode)
-		syscall(SYS_close, d->fd);
-	d->fd = -1;
+	enum { SPARE = 16 };
+	struct rlimit before;
+	if (getrlimit(RLIMIT_NOFILE, &before) < 0)
+		return -1;
+	struct rlimit raised = before;
+	raised.rlim_cur = before.rlim_max - before.rlim_cur > SPARE ? before.rlim_cur + SPARE : before.rlim_max;
+	setrlimit(RLIMIT_NOFILE, &raised);
+	int fd = make(token);
+	int error = errno;
+	setrlimit(RLIMIT_NOFILE, &before);
+	errno = error;
+	return fd;
+}
+
+/* make returns a descriptor that exec closes, or -1 and errno. */
+bool descriptor_open(struct descriptor *d, int (*make)(uint64_t), uint64_t token)
+{
+	int fd = make(token);
+	if (fd < 0 && errno == EMFILE)
+		fd = make_beyond_limit(make, token);
+	if (fd < 0)
+		return false;
+	d->inode = inode_of(fd);
+	d->fd = fd;
+	table_note_own(fd);
+	return true;
+}
+
+/* The program may have closed it with a system call of its own, and reused the number. */
+bool descriptor_is_ours(const struct descriptor *d) { return d->fd >= 0 && inode_of(d->fd) == d->inode; }
+
+static int duplicate(uint64_t fd) { return (int)syscall(SYS_fcntl, (int)fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1); }
+
+/* It gives the number up. If there is no other, the descriptor is lost. */
+void descriptor_move(struct descriptor *d)
+{
+	int old = d->fd;
+	if (!descriptor_open(d, duplicate, (uint64_t)old))
+		d->fd = -1;
+	syscall(SYS_close, old);
+}
+
+void descriptor_close(struct descriptor *d)
+{
+	bool is_ours = descriptor_is_ours(d);
+	int fd = atomic_exchange(&d->fd, -1);
+	if (is_ours)
+		syscall(SYS_close, fd);
 }

@@ -92,6 +92,9 @@ type Hello struct {
 	// Keeper names, as EventSocket does, a socket that the process never reads. It is
 	// optional, and not for Verbs: a Verbs client's event socket is such a socket.
 	Keeper Token
+	// OutOfReach is optional, and for Queued. It says that no agent can take the process's descriptors
+	// any more, and that its event sockets, which now hear any sender, have been emptied.
+	OutOfReach bool
 }
 
 // Walk reads or writes the message.
@@ -102,6 +105,9 @@ func (h *Hello) Walk(c *codec.Coder) {
 	codec.Int(c, &h.Token)
 	codec.Int(c, &h.Position)
 	codec.Trailing(c, &h.Keeper)
+	if h.OutOfReach || (c.Reading() && len(c.Buf) > 0) {
+		c.Bool(&h.OutOfReach)
+	}
 }
 
 // Failure is an error on the wire. Its zero value is success, and it is the
