@@ -52,6 +52,9 @@ func (m *Manager) newRequest(in *arguments, kind input) {
 		m.turnAway(in, no)
 		return
 	}
+	if m.turnAwayRepeat(in) {
+		return
+	}
 	if slot := m.crossing[crossKey{in.peer, a.req.ServiceID}]; slot != 0 && !a.sidr &&
 		m.slots.at(slot).Primary.LocalGID == a.path.LocalGID && in.datagram.MAD.Version() != Delegated {
 		m.force(m.slots.at(slot), msgCrossedREQ)

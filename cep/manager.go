@@ -75,6 +75,8 @@ type Config struct {
 	Room func() error
 	// Admit, if set, judges every request in either direction.
 	Admit func(Admission) error
+	// KernelHears, if set, reports whether requests for a service also reach a port's consumers through the kernel's CM.
+	KernelHears func(PortID, mad.ServiceID) bool
 }
 
 // DefaultConfig has the agent's defaults.
@@ -173,6 +175,9 @@ type Manager struct {
 	byLocalQP  map[localQP]Slot
 	crossing   map[crossKey]Slot
 	adapters   []mad.GUID
+
+	// watched is when Watch last ran.
+	watched Time
 
 	turnaround time.Duration
 	in         arguments

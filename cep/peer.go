@@ -23,6 +23,8 @@ type peer struct {
 	endpoints   int
 	connections int
 	heard       Time
+	// asked is for how long it has been probed since then, without the times when we did not run.
+	asked time.Duration
 	// route reaches the peer, under version.
 	route   cm.Path
 	version mad.Version
@@ -34,7 +36,8 @@ type peer struct {
 func (p *peer) countConnection(e *endpoint, up bool, now Time) {
 	if up {
 		p.connections++
-		p.heard, p.route, p.version = now, e.Primary.Path, e.version
+		p.heard, p.asked = now, 0
+		p.route, p.version = e.Primary.Path, e.version
 	} else {
 		p.connections--
 	}
@@ -98,16 +101,20 @@ func (m *Manager) watchPrimary(e *endpoint) {
 
 // Watch looks after idle connections. Each peer that has one and has been
 // silent for probeAfter gets one probe: a DREQ that names no connection, which
-// every CM answers. After deadAfter its connections are broken.
+// every CM answers. After deadAfter its connections are broken, if it has been
+// asked for half that time: a pause between two calls is not the peer's silence.
 func (m *Manager) Watch(probeAfter, deadAfter time.Duration) {
 	dead := map[peerID]bool{}
+	pause := min(time.Duration(m.now-m.watched), probeAfter)
+	m.watched = m.now
 	for id := peerID(1); id <= m.peers.size(); id++ {
 		p := m.peers.at(id)
 		switch silence := time.Duration(m.now - p.heard); {
 		case p.connections == 0 || silence < probeAfter:
-		case silence >= deadAfter:
+		case silence >= deadAfter && p.asked >= deadAfter/2:
 			dead[id] = true
 		default:
+			p.asked += pause
 			m.Probe(p.address.port, p.route, p.version)
 		}
 	}

@@ -24,7 +24,8 @@ func (m *Manager) Receive(d *Datagram) {
 	}
 	p.counters.Received[KindOf(&d.MAD)]++
 	if in.peer != 0 {
-		m.peers.at(in.peer).heard = m.now
+		sender := m.peers.at(in.peer)
+		sender.heard, sender.asked = m.now, 0
 	}
 
 	e, why := m.addressee(in, kind)
@@ -180,6 +181,7 @@ func (m *Manager) Reissue(d *Datagram, v mad.Version) {
 		e.giveUp = m.now.add(e.responseTimeout * time.Duration(e.retries+1))
 	}
 	e.tries = 0
+	setMark(m.messages.at(e.request), refusedByKernel, mayBeConsumers(&d.MAD))
 	m.restamp(e, v)
 	m.transmit(e)
 }

@@ -158,6 +158,11 @@ func (m *Manager) Restore(records []Saved) error {
 		if d := m.pathChanges[slot]; d != nil && d.formerPort != 0 {
 			m.watchPrimary(e)
 		}
+		// Copies of the request were lost while no manager ran.
+		if e.isAnsweringStandIn() {
+			m.expireAfter(e, e.standInLife())
+			m.markChanged(e)
+		}
 		// The window's count is not stored; whoever was in it or waiting starts anew.
 		waiting := e.has(queued)
 		e.set(queued|inWindow, false)

@@ -193,6 +193,14 @@ func (m *Manager) IDAt(slot Slot) mad.CommID {
 	return m.slots.at(slot).LocalID
 }
 
+// OwnerAt is zero for a slot that is free, or whose endpoint has been destroyed.
+func (m *Manager) OwnerAt(slot Slot) Owner {
+	if slot == 0 || slot > m.slots.size() {
+		return 0
+	}
+	return m.slots.at(slot).owner
+}
+
 // Lookup finds the endpoint that has a communication ID.
 func (m *Manager) Lookup(id mad.CommID) (Snapshot, bool) { return m.Inspect(m.byID[id]) }
 

@@ -93,7 +93,11 @@ func provoke(s *scenario, name string, on input) (bool, error) {
 		if e.timer == 0 || on == timerRetry && n.m.timers[e.timer-1].at == e.giveUp {
 			return false, nil
 		}
-		n.m.SetTime(map[input]Time{timerRetry: n.m.timers[e.timer-1].at, timerExpired: e.giveUp}[on])
+		// The retries before a deadline are skipped, which must not look like a stall.
+		if on == timerExpired {
+			n.m.arm(e, e.giveUp)
+		}
+		n.m.SetTime(n.m.timers[e.timer-1].at)
 		n.m.Expire(1)
 	case on == callPortClosing || on == callPortGone:
 		for _, p := range n.ports {

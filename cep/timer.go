@@ -1,6 +1,10 @@
 package cep
 
-import "github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+import (
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
 
 // Limits on the times that a peer can make us wait or remember.
 const (
@@ -71,7 +75,11 @@ func (m *Manager) Deadline() Time {
 func (m *Manager) Expire(limit int) {
 	for ; limit > 0 && m.Deadline() <= m.now; limit-- {
 		e := m.slots.at(m.timers[0].slot)
+		stall := time.Duration(m.now - m.timers[0].at)
 		m.disarm(e)
+		if stall > ownStall && m.excuse(e, stall) {
+			continue
+		}
 		if m.now < e.giveUp {
 			m.force(e, timerRetry)
 		} else {

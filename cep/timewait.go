@@ -33,7 +33,11 @@ func timeWaitOver(m *Manager, e *endpoint, _ *arguments) error {
 			ev.Info.State = cm.Idle
 		}
 	}
-	m.reset(e)
+	if m.mayStillBeAsked(e) && !m.port(e.port).closed {
+		m.forget(e)
+	} else {
+		m.reset(e)
+	}
 	return nil
 }
 
