@@ -56,6 +56,17 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker
           deny: &rest-of-the-agent
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice, desc: docs/architecture.md has no such edge}
+        standin:
+          files: ["**/cmservice/standin/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker
+          deny: *rest-of-the-agent
         api:
           files: ["**/cmservice/internal/api/*.go", "!$test"]
           list-mode: lax

@@ -32,7 +32,7 @@ func (r *Route) Request(space mad.PortSpace, port uint16, private []byte) (cm.Re
 	if room := attr.PrivateDataSize() - mad.IPHeaderSize; len(private) > room {
 		return cm.Request{}, cm.ErrPrivateData.With("%d bytes given, and a %v to an IP address holds %d", len(private), attr, room)
 	}
-	// The source port only tells connections apart to people.
+	// The agent gives the request another source port, if this one is taken.
 	header := mad.IPHeader{Source: netip.AddrPortFrom(r.Source, 49152+rand.N[uint16](16384)), Destination: r.Destination}
 	request := r.Defaults
 	request.ServiceID = space.Service(port)

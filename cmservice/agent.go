@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
@@ -40,8 +41,8 @@ type agent struct {
 	policy policyFile
 	labels labelPolicy
 
-	// sharedJournalDamage says what could not be read of an earlier release's journal.
-	sharedJournalDamage error
+	restoration restoration
+	unserved    unserved
 	// creating is held while a worker is made, and while a policy is handed out.
 	creating sync.Mutex
 	stopping atomic.Bool
@@ -71,20 +72,22 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 		}
 		defer a.shared.AuditLog.Close()
 	}
-	server := api.NewServer(api.Config{Node: a, Evidence: a.shared.Evidence, Socket: cfg.socket, TCP: cfg.httpAddress, Pprof: cfg.pprof, Devices: cfg.Devices,
+	server := api.NewServer(api.Config{Node: a, Evidence: a.shared.Evidence, Socket: cfg.socket, TCP: cfg.httpAddress,
+		MetricsToken: cfg.metricsToken, Pprof: cfg.pprof, Devices: cfg.Devices,
 		MoreRoutes: a.routes, MaxEndpoints: cfg.maxEndpoints, MaxMemory: cfg.memoryLimit(), Log: log})
 	a.shared.ServeAPI = func(w *worker.Worker, conn net.Conn, short bool) { server.ServePod(w, conn, short) }
 
 	a.loadPolicy()
 	a.loadLabelPolicy()
-	a.restore()
-	defer a.stop()
-	defer server.Close()
-	if err := server.Start(); err != nil {
+	// A DEL that finds no socket counts on the records being read only afterwards.
+	if err := server.Listen(); err != nil {
 		return err
 	}
-	log.Info("serving", zap.String("socket", cfg.socket), zap.String("version", cfg.Version),
-		zap.Int("pods", a.pods.count()), zap.Int("endpoints", a.shared.Budget.Usage().Endpoints))
+	a.followRecords()
+	defer a.stop()
+	defer server.Close()
+	server.Start()
+	log.Info("serving", zap.String("socket", cfg.socket), zap.String("version", cfg.Version), zap.Int("pods", a.pods.count()))
 	if cfg.OnServing != nil {
 		cfg.OnServing()
 	}
@@ -111,6 +114,7 @@ func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, erro
 		return nil, err
 	}
 	a := &agent{cfg: cfg, log: log, pool: gsi.NewPool(cfg.pool)}
+	a.restoration.room = semaphore.NewWeighted(restoreAtOnce)
 	a.shared = worker.Node{
 		Settings: pod.Settings{CM: cfg.cm, Discovery: discovery.Config{FirstWait: cfg.agentProbe, RefusalWait: cfg.modeProbe},
 			MaxClients: cfg.podClients, MaxUnread: cfg.podEvents, PeerTimeout: cfg.peerTimeout, Slice: slice, Audit: cfg.auditLog != ""},
@@ -156,6 +160,7 @@ func (a *agent) stop() {
 	a.creating.Lock()
 	a.stopping.Store(true)
 	a.creating.Unlock()
+	a.restoration.running.Wait()
 	workers := a.pods.all()
 	for _, w := range workers {
 		w.Stop()

@@ -5,12 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -47,6 +49,9 @@ func (a *agent) Attach(ctx context.Context, at *record.Attachment) (view nodeapi
 			return view, err
 		}
 	}
+	if err := a.checkNoneUnserved(ns.ID(), at); err != nil {
+		return view, err
+	}
 	if old := a.pods.workerOf(at.Key); old != nil && old.NS().ID() != ns.ID() {
 		if err := a.Detach(at.Key); err != nil {
 			return view, err
@@ -57,6 +62,19 @@ func (a *agent) Attach(ctx context.Context, at *record.Attachment) (view nodeapi
 		a.waitForLabelPolicy(ctx, at)
 	}
 	return view, err
+}
+
+// checkNoneUnserved keeps a new attachment from taking the journal that holds its pod's others.
+func (a *agent) checkNoneUnserved(id netns.ID, at *record.Attachment) error {
+	isOfPod := func(other *record.Attachment) bool { return other.NetnsID == id && other.ContainerID == at.ContainerID }
+	if a.unserved.find(isOfPod) == nil {
+		return nil
+	}
+	a.followRecords()
+	if why := a.unserved.find(isOfPod); why != nil {
+		return nodeapi.Errorf(http.StatusServiceUnavailable, "try again later: the agent cannot serve the pod: %v", why)
+	}
+	return nil
 }
 
 // awaitLink looks until the link is complete, or has had its time.
@@ -119,7 +137,11 @@ func (a *agent) workerFor(ns *netns.NS, at *record.Attachment) (*worker.Worker, 
 
 // newWorker takes over the namespace.
 func (a *agent) newWorker(ns *netns.NS, at *record.Attachment) (*worker.Worker, error) {
-	if err := a.checkRoom(); err != nil {
+	err := a.checkRoom()
+	if err == nil {
+		err = a.shared.Journals.CheckVersion(journal.Name(ns.ID()))
+	}
+	if err != nil {
 		ns.Close()
 		return nil, err
 	}
@@ -135,31 +157,48 @@ func (a *agent) checkRoom() error {
 
 // Detach disconnects an attachment's connections, and lets go of its device.
 func (a *agent) Detach(k record.Key) error {
+	// The sweep may have read the record, and be about to serve it.
+	a.creating.Lock()
 	w := a.pods.workerOf(k)
-	if w == nil {
-		return nil
+	a.creating.Unlock()
+	if w != nil {
+		w.Detach(k, &a.detaching)
+		a.pods.removeAttachment(k, w)
 	}
-	w.Detach(k, &a.detaching)
-	a.pods.removeAttachment(k, w)
 	if a.stopping.Load() {
 		return api.ErrStopping
+	}
+	if why := a.unserved.find(func(at *record.Attachment) bool { return at.Key == k }); why != nil {
+		return nodeapi.Errorf(http.StatusConflict, "the agent does not serve the attachment, and so cannot tell its peers: %v", why)
 	}
 	return nil
 }
 
-// sweep finds what nothing announces: a namespace deleted without DEL, which our own
-// sockets keep alive, and pods that must give back memory.
+// sweep finds what nothing announces: a namespace deleted without DEL, which our own sockets
+// keep alive, pods that can be served at last, that have missed a wake-up, or that must give back memory.
 func (a *agent) sweep() {
 	for k, s := range a.pods.allAttachments() {
-		if !s.worker.NS().IsAt(s.attachment.Netns) {
+		if !s.worker.NS().IsAt(s.attachment.Netns) && a.pods.markLeaving(k, s.worker) {
 			a.log.Warn("the network namespace is gone without a DEL", zap.Stringer("pod", s.worker.Identity()), zap.String("interface", k.IfName))
-			a.pods.removeAttachment(k, s.worker)
-			go s.worker.Detach(k, &a.detaching) // it ends with the worker at the latest
+			// It stays listed until its peers have been told, so that a late DEL waits for that.
+			go func() {
+				s.worker.Detach(k, &a.detaching) // it ends with the worker at the latest
+				a.pods.removeAttachment(k, s.worker)
+			}()
 		}
 	}
-	if a.shared.Budget.Overdrawn() {
-		for _, w := range a.pods.all() {
+	if len(a.unserved.problems()) > 0 {
+		a.followRecords()
+	}
+	a.retireSharedJournal()
+	overdrawn := a.shared.Budget.Overdrawn()
+	for _, w := range a.pods.all() {
+		if overdrawn {
 			w.Post(pod.Tick{})
+		}
+		if stuck := w.StuckFor(); stuck > sweepInterval {
+			a.log.Warn("the pod's work is overdue", zap.Stringer("pod", w.Identity()), zap.Duration("by", stuck))
+			w.Wake()
 		}
 	}
 }

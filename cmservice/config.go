@@ -42,7 +42,7 @@ type Config struct {
 	Routes func(*http.ServeMux)
 
 	socket, stateDir, policyFile, httpAddress, wireMode string
-	auditLog                                            string
+	auditLog, metricsToken                              string
 	pprof, kernelCM, udpTunnels, networkPolicy          bool
 
 	cm                                      cep.Config
@@ -108,6 +108,7 @@ func NewConfig() *Config {
 	f.StringVar(&c.policyFile, "policy", "", "a policy file, reloaded when it changes")
 	f.BoolVar(&c.networkPolicy, "network-policy", false, "enforce the MultiNetworkPolicies that rdma-cm-plugin-controller sends; a pod is closed until it has")
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
+	f.StringVar(&c.metricsToken, "metrics-token-file", "", "a file with the bearer token that /metrics on that address needs for the series of single pods")
 	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
 	f.StringVar(&c.auditLog, "audit-log", "", "a file, or - for standard output, with a JSON line for each connection opened, closed or denied")
 	duration(&c.evidenceRetention, "evidence-retention", time.Minute, 30*24*time.Hour, true, "how long why and describe outlive a pod or an agent; 0 stores nothing")
@@ -172,6 +173,10 @@ func (c *Config) LoadFile(path string) error {
 		flag, value := c.flags.Lookup(name), string(values[name])
 		if flag == nil {
 			return fmt.Errorf("%s: there is no setting %q; see rdma-cm-plugin agent --help", path, name)
+		}
+		// A key without a value is as good as none.
+		if value == "null" {
+			continue
 		}
 		var number float64
 		if json.Unmarshal(values[name], &value) != nil && json.Unmarshal(values[name], &number) == nil {

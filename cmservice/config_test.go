@@ -24,7 +24,7 @@ func TestSettingsAreDocumented(t *testing.T) {
 	schema := string(harness.Must(os.ReadFile("../deploy/helm/values.schema.json"))(t))
 	table := "| setting | default | meaning and range |\n|---|---|---|\n"
 	NewConfig().Flags().VisitAll(func(f *pflag.Flag) {
-		if slices.Contains([]string{"socket", "state-dir", "policy", "network-policy", "http"}, f.Name) {
+		if slices.Contains([]string{"socket", "state-dir", "policy", "network-policy", "http", "metrics-token-file"}, f.Name) {
 			return
 		}
 		table += fmt.Sprintf("| `%s` | %s | %s |\n", f.Name, f.DefValue, f.Usage)
@@ -44,9 +44,10 @@ func TestSettingsAreDocumented(t *testing.T) {
 
 func TestFlagWinsOverFile(t *testing.T) {
 	file, c := filepath.Join(t.TempDir(), "settings"), NewConfig()
-	harness.OK(t, os.WriteFile(file, []byte("window: 8\npod-rate: 2e+06\nreuse-qp: yes\npeer-timeout: 1m\nretry-floor: 0\n"), 0o600))
+	harness.OK(t, os.WriteFile(file, []byte("window: 8\npod-rate: 2e+06\nreuse-qp: yes\npeer-timeout: 1m\nretry-floor: 0\naudit-log:\n"), 0o600))
 	harness.OK(t, errors.Join(c.Flags().Parse([]string{"--window", "9"}), c.LoadFile(file), c.Validate()))
 	harness.Equal(t, "the settings", fmt.Sprint(c.cm.Window, c.podRate, c.cm.ReuseQP, c.peerTimeout, c.cm.RetryFloor), "9 2000000 true 1m0s 0s")
+	harness.Equal(t, "the setting that was left blank", c.auditLog, "")
 }
 
 func FuzzSettings(f *testing.F) {

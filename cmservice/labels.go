@@ -16,16 +16,18 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
 // labelPolicy is what the controller has last said of MultiNetworkPolicy.
 type labelPolicy struct {
 	// judge is nil exactly if the setting network-policy is off. It changes only under agent.creating.
 	judge atomic.Pointer[labelpolicy.Judge]
+	// hasTable means that judge has a controller's table, and not the empty one that denies everything.
+	hasTable atomic.Bool
 	// replaced follows judge, and replacing lets one table at a time be stored.
 	replaced  nodeapi.Changes
 	replacing sync.Mutex
@@ -37,7 +39,7 @@ func (a *agent) labelPolicyPath() string { return filepath.Join(a.cfg.stateDir, 
 func (a *agent) loadLabelPolicy() {
 	if !a.cfg.networkPolicy {
 		// It would be out of date by the time that the setting is on again.
-		_ = atomicfile.Remove(a.labelPolicyPath())
+		_ = stored.Remove(a.labelPolicyPath(), labelpolicy.Version)
 		return
 	}
 	var table *labelpolicy.Table
@@ -48,6 +50,7 @@ func (a *agent) loadLabelPolicy() {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		a.log.Error("the stored policy by label cannot be used, so new connections are denied until the controller has sent it again", zap.Error(err))
 	}
+	a.labels.hasTable.Store(table != nil)
 	a.labels.judge.Store(labelpolicy.NewJudge(cmp.Or(table, &labelpolicy.Table{})))
 }
 
@@ -65,9 +68,9 @@ func (a *agent) putLabelPolicy(r *http.Request) (none struct{}, err error) {
 	}
 	a.labels.replacing.Lock()
 	defer a.labels.replacing.Unlock()
-	if err := atomicfile.Write(a.labelPolicyPath(), body, 0o600); err != nil {
+	if err := stored.Write(a.labelPolicyPath(), labelpolicy.Version, body); err != nil {
 		// An older table may allow what this one denies.
-		_ = os.Remove(a.labelPolicyPath())
+		_ = stored.Remove(a.labelPolicyPath(), labelpolicy.Version)
 		a.log.Error("the policy by label is in force, but would not outlive a restart", zap.Error(err))
 	}
 	a.useLabelPolicy(labelpolicy.NewJudge(table))
@@ -78,6 +81,7 @@ func (a *agent) useLabelPolicy(judge *labelpolicy.Judge) {
 	a.creating.Lock()
 	defer a.creating.Unlock()
 	a.labels.judge.Store(judge)
+	a.labels.hasTable.Store(true)
 	for _, w := range a.pods.all() {
 		w.Post(pod.NewLabelPolicy{Judge: judge})
 	}

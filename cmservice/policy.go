@@ -11,8 +11,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
 // policyFile is the agent's own policy.
@@ -21,7 +21,7 @@ type policyFile struct {
 	inForce *policy.Policy
 	judge   *policy.Judge
 	// isFallback means that there has never been a good file, so that inForce denies everything.
-	isFallback bool
+	isFallback atomic.Bool
 	// saved means that the state directory has inForce, or need not.
 	saved bool
 	// problem is nil while the file can be read.
@@ -43,12 +43,12 @@ func (a *agent) lastGoodPath() string { return filepath.Join(a.cfg.stateDir, "la
 
 // readLastGood is nil if there is none that can be trusted.
 func (a *agent) readLastGood() *policy.Policy {
-	var stored lastGood
+	var last lastGood
 	b, err := os.ReadFile(a.lastGoodPath())
-	if err != nil || json.Unmarshal(b, &stored) != nil || stored.Version != lastGoodVersion || stored.Path != a.cfg.policyFile {
+	if err != nil || json.Unmarshal(b, &last) != nil || last.Version != lastGoodVersion || last.Path != a.cfg.policyFile {
 		return nil
 	}
-	p, _ := policy.Parse(stored.Policy)
+	p, _ := policy.Parse(last.Policy)
 	return p
 }
 
@@ -58,11 +58,11 @@ func (a *agent) saveLastGood(p *policy.Policy) error {
 		encoded, err = json.Marshal(lastGood{lastGoodVersion, a.cfg.policyFile, encoded})
 	}
 	if err == nil {
-		err = atomicfile.Write(a.lastGoodPath(), encoded, 0o600)
+		err = stored.Write(a.lastGoodPath(), lastGoodVersion, encoded)
 	}
 	if err != nil {
 		// An older policy may allow what this one denies.
-		_ = os.Remove(a.lastGoodPath())
+		_ = stored.Remove(a.lastGoodPath(), lastGoodVersion)
 	}
 	return err
 }
@@ -79,7 +79,7 @@ func (a *agent) loadPolicy() {
 	}
 	if p == nil {
 		p = &policy.Policy{Default: policy.Deny}
-		a.policy.isFallback = true
+		a.policy.isFallback.Store(true)
 	}
 	a.usePolicy(p)
 	a.notePolicyProblem(err)
@@ -88,9 +88,10 @@ func (a *agent) loadPolicy() {
 // reloadPolicy polls, which also follows the symlinks that a ConfigMap swaps.
 func (a *agent) reloadPolicy() {
 	p, err := policy.ReadFile(a.cfg.policyFile)
-	if err == nil && (a.policy.isFallback || !reflect.DeepEqual(p, a.policy.inForce)) {
-		a.policy.saved, a.policy.isFallback = false, false
+	if err == nil && (a.policy.isFallback.Load() || !reflect.DeepEqual(p, a.policy.inForce)) {
+		a.policy.saved = false
 		a.usePolicy(p)
+		a.policy.isFallback.Store(false)
 		a.log.Info("policy reloaded", zap.Int("rules", len(p.Rules)))
 	}
 	a.notePolicyProblem(err)
@@ -121,7 +122,7 @@ func (a *agent) notePolicyProblem(err error) {
 		return
 	}
 	meanwhile := "the last good policy stays in force"
-	if a.policy.isFallback {
+	if a.policy.isFallback.Load() {
 		meanwhile = "every new connection is denied"
 	}
 	problem := fmt.Sprintf("%v; %s", err, meanwhile)

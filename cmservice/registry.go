@@ -32,6 +32,8 @@ type registry struct {
 type served struct {
 	worker     *worker.Worker
 	attachment *record.Attachment
+	// leaving means that the sweep has begun to detach it.
+	leaving bool
 }
 
 func (r *registry) all() []*worker.Worker {
@@ -69,6 +71,7 @@ func (r *registry) remove(w *worker.Worker, counters *cep.Counters) {
 	defer r.mu.Unlock()
 	r.workers = slices.DeleteFunc(r.workers, func(other *worker.Worker) bool { return other == w })
 	maps.DeleteFunc(r.attachments, func(_ record.Key, s served) bool { return s.worker == w })
+	r.changes.Note()
 	r.retired.Add(counters)
 }
 
@@ -101,8 +104,21 @@ func (r *registry) addAttachment(at *record.Attachment, w *worker.Worker) {
 	if r.attachments == nil {
 		r.attachments = map[record.Key]served{}
 	}
-	r.attachments[at.Key] = served{w, at}
+	r.attachments[at.Key] = served{worker: w, attachment: at}
 	r.changes.Note()
+}
+
+// markLeaving reports whether the caller is the first to do so.
+func (r *registry) markLeaving(k record.Key, w *worker.Worker) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s := r.attachments[k]
+	if s.worker != w || s.leaving {
+		return false
+	}
+	s.leaving = true
+	r.attachments[k] = s
+	return true
 }
 
 // removeAttachment leaves alone one that has gone to another worker meanwhile.

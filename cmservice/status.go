@@ -2,6 +2,7 @@ package cmservice
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime"
 	"runtime/metrics"
@@ -49,6 +50,8 @@ func (a *agent) Status() nodeapi.Status {
 	s := nodeapi.Status{Version: a.cfg.Version, Pods: len(workers), Endpoints: usage.Endpoints, MemoryBytes: int64(usage.Memory),
 		Goroutines: runtime.NumGoroutine(), HeapBytes: heap[0].Value.Uint64(), AgentsOnly: a.shared.Fabric.WhyAgentsOnly()}
 	_, s.Datagrams = a.pool.Usage()
+	s.Restoring = int(a.restoration.pending.Load())
+	s.Unserved = a.unserved.problems()
 	s.AwaitingPolicy = a.countAwaitingPolicy()
 	s.Tunnelled = a.shared.Fabric.Tunnelled.Load()
 	for _, w := range workers {
@@ -84,8 +87,8 @@ func (a *agent) Storage() (s nodeapi.Storage) {
 		s.Records = append(s.Records, err.Error())
 	}
 	s.Evidence = a.shared.Evidence.Damaged()
-	if a.sharedJournalDamage != nil {
-		s.Journals = append(s.Journals, a.sharedJournalDamage.Error())
+	if problem := a.restoration.sharedProblem.Load(); problem != nil {
+		s.Journals = append(s.Journals, (*problem).Error())
 	}
 	for _, w := range a.pods.all() {
 		if _, _, damage := w.Journal(); damage != nil {
@@ -98,15 +101,36 @@ func (a *agent) Storage() (s nodeapi.Storage) {
 // CheckAlive fails if a pod's goroutine is stuck. A restart mends that, and no pod notices one.
 func (a *agent) CheckAlive() error {
 	for _, w := range a.pods.all() {
-		if busy := w.BusyFor(); busy > stuckAfter {
-			return fmt.Errorf("pod %q has been in one step for %v", w.Identity(), busy.Round(time.Second))
+		if stuck := w.StuckFor(); stuck > stuckAfter {
+			return fmt.Errorf("the work of pod %q has not moved for %v", w.Identity(), stuck.Round(time.Second))
 		}
 	}
 	return nil
 }
 
-// CheckReady fails while a journal is behind, so that a rolling update stops before it loses connections.
+// CheckReady fails while this agent serves pods worse than the last may have, so that a rolling update stops here.
 func (a *agent) CheckReady() error {
+	if err := a.checkPodsSafe(); err != nil {
+		return err
+	}
+	if a.cfg.networkPolicy && !a.labels.hasTable.Load() {
+		return errors.New("every new connection is denied, since the controller has sent no policy by label; " +
+			"check that it runs, and reaches the API server")
+	}
+	if a.policy.isFallback.Load() {
+		return errors.New("every new connection is denied, since the policy file cannot be read; rdma-cm-plugin doctor says why")
+	}
+	return nil
+}
+
+// checkPodsSafe fails unless every pod is served, and has all its state in its own journal.
+func (a *agent) checkPodsSafe() error {
+	if pending := a.restoration.pending.Load(); pending > 0 {
+		return fmt.Errorf("%d pods are still being restored", pending)
+	}
+	if problems := a.unserved.problems(); len(problems) > 0 {
+		return fmt.Errorf("not every pod is served, for %d reasons; the first is: %s", len(problems), problems[0])
+	}
 	for _, w := range a.pods.all() {
 		if _, failure, _ := w.Journal(); failure != nil {
 			return fmt.Errorf("the journal cannot be written: %w", failure)

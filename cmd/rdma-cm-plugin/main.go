@@ -5,6 +5,7 @@ package main
 import (
 	"os"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/standin"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin/cni"
 )
@@ -14,7 +15,7 @@ var version = "devel"
 
 func main() {
 	if os.Getenv("CNI_COMMAND") != "" {
-		os.Exit(cni.Main("rdma-cm-plugin " + version))
+		os.Exit(cni.Main("rdma-cm-plugin "+version, standin.Disconnect))
 	}
 	os.Exit(cli.Main(version))
 }

@@ -3,10 +3,12 @@ package cli
 import (
 	"context"
 	"os"
+	"os/signal"
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -52,7 +54,8 @@ func agentCommand(version string) *cobra.Command {
 func newLogger(level zapcore.Level) *zap.Logger {
 	encoding := zap.NewProductionEncoderConfig()
 	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
-	core := zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.Lock(zapcore.AddSync(text.JSONWriter{To: os.Stderr})), level)
+	output := text.JSONWriter{To: &impatientWriter{to: os.Stderr}}
+	core := zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.Lock(zapcore.AddSync(output)), level)
 	if level > zapcore.DebugLevel {
 		core = zapcore.NewSamplerWithOptions(core, time.Second, 20, 0)
 	}
@@ -86,6 +89,8 @@ func tuneRuntime() {
 
 func runAgent(ctx context.Context, cfg *cmservice.Config, node *kube.Config, log *zap.Logger) error {
 	tuneRuntime()
+	// Go would exit when the reader of either log has gone. Ignoring the signal would pass on to the plugins that we run.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	stateDir, _ := cfg.Flags().GetString("state-dir")
 	socket, _ := cfg.Flags().GetString("socket")
 	services, err := kube.New(node, record.Store(stateDir), nodeapi.Client(socket), log)

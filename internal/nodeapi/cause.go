@@ -34,6 +34,9 @@ const (
 	CauseOperator Cause = "operator"
 )
 
+// CauseAgent stands for a pod's own entries, where the agent could not get them in time.
+const CauseAgent Cause = "agent"
+
 // The causes that are found on the device.
 const (
 	CauseTransportErrors Cause = "transport_errors"

@@ -274,6 +274,10 @@ type Status struct {
 	AuditError string `json:"auditError,omitempty"`
 	// AwaitingPolicy counts the attachments that are closed until the controller has sent their policy by label.
 	AwaitingPolicy int `json:"awaitingPolicy,omitempty"`
+	// Restoring counts the pods that are yet to be back after a restart.
+	Restoring int `json:"restoring,omitempty"`
+	// Unserved names each attachment that has a record and is not served, and says why. Its state is kept.
+	Unserved []string `json:"unserved,omitempty"`
 }
 
 // Storage is the condition of the state directory.

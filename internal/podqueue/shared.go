@@ -8,6 +8,8 @@ type Shared struct {
 	Memory *Memory
 	// Recoverable means that the next agent could take both from the process, without its help.
 	Recoverable bool
+	// EventsLost means that the event sockets have been emptied, so that what was sent and not taken must be sent again.
+	EventsLost bool
 }
 
 // Delivery is events for one channel, each a datagram: its number of 32 bits, what
@@ -22,3 +24,10 @@ type Delivery struct {
 
 // Deliver returns how many of the events it has sent, and whether the event socket is gone.
 type Deliver func(*Delivery) (sent int, gone bool)
+
+// Missing is a queue whose memory a restarted agent has yet to take back.
+type Missing struct {
+	// PID is a process that once had it.
+	PID      int32
+	Channels []podproto.Token
+}

@@ -3,6 +3,7 @@ package rdmadev
 import (
 	"fmt"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -77,6 +78,16 @@ func dump(index Index, command int, table uint16, visit func(attributes)) error 
 func QPs(index Index) (all []QP, err error) {
 	err = dump(index, getQPs, attrQPs, func(entry attributes) { all = append(all, parseQP(entry)) })
 	return all, err
+}
+
+// IsQP1Failed reports whether a port's QP 1 is in the error state, where it sends and receives nothing.
+// The kernel does not bring it back.
+func IsQP1Failed(index Index, port uint8) (bool, error) {
+	const stateError, portShift = 6, 24
+	// Each port has a QP 1, so the kernel's table has the port in the number.
+	number := nl.NewRtAttr(attrLocalQPN, nl.Uint32Attr(uint32(port)<<portShift|uint32(mad.GSIQPN)))
+	replies, err := newRequest(getQPs, 0, indexAttr(index), portAttr(port), number).Execute(unix.NETLINK_RDMA, 0)
+	return len(replies) > 0 && parseAttributes(replies[0]).number(attrState) == stateError, err
 }
 
 // DomainMakers has the thread that made each protection domain, where that is known.

@@ -151,8 +151,13 @@ func Start(ns *netns.NS, cmd *exec.Cmd) error {
 	return ns.Do(cmd.Start)
 }
 
-// Start starts the agent, and waits until it answers.
+// Start starts the agent, and waits until it has restored its pods.
 func (n *Node) Start() error {
+	return n.StartUntil(func(s nodeapi.Status) bool { return s.Restoring == 0 })
+}
+
+// StartUntil starts the agent, and waits until it answers with such a status.
+func (n *Node) StartUntil(isReady func(nodeapi.Status) bool) error {
 	log, err := os.OpenFile(n.StateDir()+".log", os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return err
@@ -170,7 +175,8 @@ func (n *Node) Start() error {
 		close(exited)
 	}()
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
-		if _, err := n.Status(); err == nil {
+		status, err := n.Status()
+		if err == nil && isReady(status) {
 			return nil
 		}
 		select {

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -34,7 +35,7 @@ type Node interface {
 
 	Status() nodeapi.Status
 	Storage() nodeapi.Storage
-	// CheckAlive says why the agent should be restarted, and CheckReady why it should not.
+	// CheckAlive says why the agent should be restarted, and CheckReady why a rollout should stop.
 	CheckAlive() error
 	CheckReady() error
 	// Counters has those of pods that are gone, and of MADs that were nobody's.
@@ -60,6 +61,8 @@ type Pod interface {
 	EvidenceOwner() evidence.Owner
 	RailProblems() map[string][]string
 	SocketProblem() string
+	// StuckFor is how long the pod's work has not moved. It does not wait.
+	StuckFor() time.Duration
 	// Done is closed when the pod is gone.
 	Done() <-chan struct{}
 }
@@ -70,7 +73,9 @@ type Config struct {
 	Evidence *evidence.Store
 	// Socket is the node socket's path. TCP, if set, is an address for the metrics and probes.
 	Socket, TCP string
-	Pprof       bool
+	// MetricsToken, if set, is a file with the bearer token that opens the pods' series on TCP.
+	MetricsToken string
+	Pprof        bool
 	// Devices, if set, lists the device IDs that the kubelet gave a pod.
 	Devices func(ctx context.Context, namespace, pod, resource string) ([]string, error)
 	// MoreRoutes adds those of the node socket that are not about pods' connections.

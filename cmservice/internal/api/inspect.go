@@ -14,16 +14,16 @@ import (
 const qpsRoute = "GET /v1/qps"
 
 func (s *Server) inspectionRoutes(mux *http.ServeMux) {
-	mux.Handle("GET /v1/pods", filtered(s.listPods))
-	mux.Handle("GET /v1/listeners", filtered(s.listListeners))
-	mux.Handle(qpsRoute, filtered(s.listQPs))
-	mux.Handle("GET /v1/env", filtered(s.listEnv))
+	mux.Handle("GET /v1/pods", listing(s, s.listPods))
+	mux.Handle("GET /v1/listeners", listing(s, s.listListeners))
+	mux.Handle(qpsRoute, listing(s, s.listQPs))
+	mux.Handle("GET /v1/env", listing(s, s.listEnv))
 	mux.HandleFunc("GET /v1/why", s.serveWhy)
 	mux.HandleFunc("GET /v1/top", s.serveTop)
-	mux.Handle("GET /v1/stats", filtered(s.listStats))
-	mux.Handle("DELETE /v1/stats", filtered(s.listStats))
-	mux.Handle("GET /v1/conns/{id}", filtered(s.describe))
-	mux.Handle("DELETE /v1/conns/{id}", filtered(s.disconnect))
+	mux.Handle("GET /v1/stats", listing(s, s.listStats))
+	mux.Handle("DELETE /v1/stats", listing(s, s.listStats))
+	mux.Handle("GET /v1/conns/{id}", listing(s, s.describe))
+	mux.Handle("DELETE /v1/conns/{id}", listing(s, s.disconnect))
 	mux.HandleFunc("GET /v1/conns", s.streamConns)
 	mux.HandleFunc("GET /v1/capture", s.streamCapture)
 	mux.Handle("/", answer(func(r *http.Request) (struct{}, error) {

@@ -11,16 +11,29 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
-func (s *Server) monitoringRoutes(mux *http.ServeMux) {
+// detail says which series a scrape gets.
+type detail uint8
+
+const (
+	// nodeOnly names no pod, and has no traffic of a device that pods share.
+	nodeOnly detail = iota
+	withPods
+)
+
+func (s *Server) metricsHandler(d detail) http.Handler {
 	const maxScrapes = 8
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{&s.cfg}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
+	registry.MustRegister(collector{&s.cfg, d}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes})
+}
+
+func (s *Server) probeRoutes(mux *http.ServeMux) {
 	mux.Handle("GET /healthz", probe(s.cfg.Node.CheckAlive))
 	mux.Handle("GET /readyz", probe(s.cfg.Node.CheckReady))
 }
@@ -35,22 +48,38 @@ func probe(check func() error) http.Handler {
 }
 
 // collector's labels are bounded: a pod's name, and fixed lists.
-type collector struct{ cfg *Config }
+type collector struct {
+	cfg    *Config
+	detail detail
+}
 
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
 // podName is a namespace and a name. A pod that is being replaced shares it with its successor for a while.
 type podName [2]string
 
+// podReport is what a pod adds to a scrape.
+type podReport struct {
+	metrics  pod.Metrics
+	readings []datapath.Reading
+}
+
+func (c collector) ask(ctx context.Context, p Pod) (report podReport) {
+	// This goes first, since it can add to the pod's failures.
+	if c.detail == withPods {
+		report.readings = p.Traffic(ctx)
+	}
+	_ = p.Inspect(ctx, func(core *pod.Pod) { report.metrics = core.Metrics() }) // a pod that has gone has no scope
+	return report
+}
+
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	var all pod.Metrics
 	byName := map[podName]*pod.Metrics{}
 	traffic := newTrafficSeries()
-	for _, p := range c.cfg.Node.Pods() {
-		// This goes first, since it can add to the pod's failures.
-		readings := p.Traffic(context.Background())
-		var m pod.Metrics
-		_ = p.Inspect(context.Background(), func(core *pod.Pod) { m = core.Metrics() }) // a pod that has gone has no scope
+	answers, late := gather(context.Background(), c.cfg.Node.Pods(), c.ask)
+	for _, answer := range answers {
+		p, m := answer.pod, answer.value.metrics
 		if m.Scopes == 0 {
 			continue
 		}
@@ -60,10 +89,13 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		}
 		byName[name].Add(&m)
 		all.Add(&m)
-		traffic.add(name, readings)
+		traffic.add(name, answer.value.readings)
+	}
+	c.collectNode(out, &all, len(late))
+	if c.detail == nodeOnly {
+		return
 	}
 	traffic.collect(out)
-	c.collectNode(out, &all)
 	series := newPodSeries()
 	for name, m := range byName {
 		series.collect(out, name, m)
@@ -74,12 +106,14 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 	return prometheus.NewDesc("rdma_cm_"+name, help, labels, nil)
 }
 
-func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics) {
+func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics, late int) {
 	status := c.cfg.Node.Status()
 	gauge := func(name, help string, v int) {
 		out <- prometheus.MustNewConstMetric(describe(name, help), prometheus.GaugeValue, float64(v))
 	}
 	gauge("pods", "Pods served.", status.Pods)
+	gauge("pods_late", "Pods that this scrape lacks, since they are stuck or still being restored.", late)
+	gauge("scopes_unserved", "Attachments that have a record and are not served.", len(status.Unserved))
 	gauge("scopes_down", "Attachments whose link is down or gone.", all.Down)
 	gauge("scopes_agents_only", "Attachments that can use neither the standard CM class nor the kernel's CM.", all.AgentsOnly)
 	gauge("scopes_without_rdma", "Attachments of a PCI function that has no RDMA device.", all.WithoutRDMA)

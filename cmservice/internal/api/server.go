@@ -24,41 +24,56 @@ type Server struct {
 	cfg     Config
 	inPods  *connQueue
 	callers callers
-	servers []*http.Server
-	running sync.WaitGroup
+	// publicListener is nil without Config.TCP.
+	nodeListener, publicListener net.Listener
+	servers                      []*http.Server
+	running                      sync.WaitGroup
 }
 
 // NewServer makes a server that already queues what ServePod is given.
 func NewServer(cfg Config) *Server { return &Server{cfg: cfg, inPods: newConnQueue()} }
 
-// Start listens, and serves until Close.
-func (s *Server) Start() error {
+// Listen opens the sockets. Callers wait there until Start.
+func (s *Server) Listen() (err error) {
+	if s.cfg.MetricsToken != "" {
+		_, err = readToken(s.cfg.MetricsToken)
+		if err != nil {
+			return fmt.Errorf("setting metrics-token-file: %w", err)
+		}
+	}
+	s.nodeListener, err = listenNode(s.cfg.Socket)
+	if err != nil || s.cfg.TCP == "" {
+		return err
+	}
+	s.publicListener, err = net.Listen("tcp", s.cfg.TCP)
+	if err != nil {
+		_ = s.nodeListener.Close()
+		return fmt.Errorf("setting http: %w", err)
+	}
+	return nil
+}
+
+// Start serves until Close.
+func (s *Server) Start() {
 	node, inPod, public := http.NewServeMux(), http.NewServeMux(), http.NewServeMux()
 	s.inspectionRoutes(node)
 	s.inspectionRoutes(inPod)
 	s.nodeRoutes(node)
-	s.monitoringRoutes(node)
-	s.monitoringRoutes(public)
+	s.probeRoutes(node)
+	s.probeRoutes(public)
+	everything := s.metricsHandler(withPods)
+	node.Handle("GET /metrics", everything)
+	public.Handle("GET /metrics", s.byToken(everything, s.metricsHandler(nodeOnly)))
 	if s.cfg.Pprof {
 		node.HandleFunc("/debug/pprof/", pprof.Index)
 		node.HandleFunc("/debug/pprof/profile", pprof.Profile)
 		node.HandleFunc("/debug/pprof/trace", pprof.Trace)
 	}
-	l, err := listenNode(s.cfg.Socket)
-	if err != nil {
-		return err
-	}
-	s.serve(l, node, 0)
+	s.serve(s.nodeListener, node, 0)
 	s.serve(s.inPods, untrusted(inPod), 0)
-	if s.cfg.TCP == "" {
-		return nil
+	if s.publicListener != nil {
+		s.serve(newFairListener(s.publicListener), untrusted(public), publicWriteTimeout)
 	}
-	l, err = net.Listen("tcp", s.cfg.TCP)
-	if err != nil {
-		return fmt.Errorf("setting http: %w", err)
-	}
-	s.serve(newFairListener(l), untrusted(public), publicWriteTimeout)
-	return nil
 }
 
 // publicWriteTimeout is longer than Prometheus waits by default.

@@ -95,6 +95,9 @@ func (s *Server) streamConns(w http.ResponseWriter, r *http.Request) {
 	if err == nil && watching {
 		err = checkNoBody(r)
 	}
+	if err == nil {
+		err = s.checkAllMoving(f)
+	}
 	if err != nil {
 		writeError(w, err)
 		return
@@ -189,6 +192,9 @@ func (s *Server) startCapture(r *http.Request, packets chan<- *nodeapi.Packet) (
 	}
 	f, err := parseFilter(r)
 	if err != nil {
+		return nil, err
+	}
+	if err := s.checkAllMoving(f); err != nil {
 		return nil, err
 	}
 	var pods []Pod

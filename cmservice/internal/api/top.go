@@ -124,6 +124,9 @@ func (s *Server) serveTop(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	f, err := parseFilter(r)
+	if err == nil {
+		err = s.checkAllMoving(f)
+	}
 	if err != nil {
 		writeError(w, err)
 		return

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"context"
 	"maps"
 	"net/http"
 	"slices"
@@ -39,22 +40,28 @@ func keyOfFailure(f *nodeapi.Failure) failureKey {
 	return failureKey{f.Time.UnixNano(), f.Identity, f.ID, f.Peer, f.Reason}
 }
 
+// failuresOf looks at the pod's devices first, which can add to them.
+func (f *filter) failuresOf(ctx context.Context, p Pod) []nodeapi.Failure {
+	p.FindFaults(ctx)
+	var past *pod.Past
+	var inPartition bool
+	err := p.Inspect(ctx, func(core *pod.Pod) { past, inPartition = core.Past(), core.HasScope(f.hasPKey) })
+	if err != nil {
+		return nil // what it knew is stored
+	}
+	return slices.DeleteFunc(past.Failures(), func(v nodeapi.Failure) bool { return !inPartition && !f.hasPKey(v.PKey) })
+}
+
 // listFailures is oldest first. It looks at the pods' devices, and at what was stored after storedSince.
 func (s *Server) listFailures(r *http.Request, f *filter, since, storedSince time.Time) []nodeapi.Failure {
 	all := []nodeapi.Failure{}
-	for _, p := range s.podsIn(f) {
-		p.FindFaults(r.Context())
-		var past *pod.Past
-		var inPartition bool
-		err := p.Inspect(r.Context(), func(core *pod.Pod) { past, inPartition = core.Past(), core.HasScope(f.hasPKey) })
-		if err != nil {
-			continue // what it knew is stored
-		}
-		for _, v := range past.Failures() {
-			if inPartition || f.hasPKey(v.PKey) {
-				all = append(all, v)
-			}
-		}
+	answers, late := gather(r.Context(), s.podsIn(f), f.failuresOf)
+	for _, answer := range answers {
+		all = append(all, answer.value...)
+	}
+	for _, p := range late {
+		all = append(all, nodeapi.Failure{Time: time.Now(), Identity: p.Identity(), Cause: nodeapi.CauseAgent, Count: 1,
+			Reason: "the agent's work for this pod has not answered in time, so its entries are missing; it is stuck, or still being restored"})
 	}
 	live := map[failureKey]bool{}
 	for i := range all {

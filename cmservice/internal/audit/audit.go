@@ -5,6 +5,7 @@ package audit
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -13,8 +14,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"gopkg.in/natefinch/lumberjack.v2"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
@@ -22,19 +21,24 @@ import (
 const (
 	// One pod may have podQueue lines waiting, so that a flood costs only its own. All have nodeQueue.
 	podQueue, nodeQueue = 8192, 65536
-	// The file is renamed when it has fileMiB, and oldFiles of those are kept.
-	fileMiB, oldFiles = 100, 4
+	// A write that takes patience counts as a failure, and Close waits no longer.
+	patience = 2 * time.Second
 	// pause lets lines gather between two writes.
 	pause = 20 * time.Millisecond
 )
 
 // Log is safe for concurrent use.
 type Log struct {
-	out io.WriteCloser
+	// out takes whole lines. After an error, the next line it takes starts on a line of its own.
+	out io.Writer
 	// wake has a value while there may be work. stop asks the writer to end, and done says that it has.
 	wake, stop, done chan struct{}
 	lost             atomic.Uint64
 	failure          atomic.Pointer[error]
+	// writeBegan is nil between writes.
+	writeBegan atomic.Pointer[time.Time]
+	// unwritten counts the lines whose write has failed, until a line has said so. It is the writer's.
+	unwritten uint64
 
 	mu    sync.Mutex
 	queue []nodeapi.AuditEntry
@@ -44,29 +48,19 @@ type Log struct {
 
 type share struct{ queued, lost uint64 }
 
-// stdout stays open when the log is closed.
-type stdout struct{ io.Writer }
-
-func (stdout) Close() error { return nil }
-
 // Open appends to a file, or with "-" writes to standard output.
 func Open(path string) (*Log, error) {
 	if path == "-" {
-		return start(stdout{os.Stdout}), nil
+		return start(&stream{to: os.Stdout}), nil
 	}
-	file := &lumberjack.Logger{Filename: path, MaxSize: fileMiB, MaxBackups: oldFiles}
-	// It would take any other kind of file for one that it cannot append to, and rename it.
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("setting audit-log: %s is not a regular file; name one, or write - for standard output", path)
+	out, err := openFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("setting audit-log: %w", err)
 	}
-	// The first write opens the file.
-	if _, err := file.Write(nil); err != nil {
-		return nil, fmt.Errorf("setting audit-log: %w; name a file in a folder that the agent can write", err)
-	}
-	return start(file), nil
+	return start(out), nil
 }
 
-func start(out io.WriteCloser) *Log {
+func start(out io.Writer) *Log {
 	l := &Log{out: out, wake: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}), shares: map[nodeapi.Identity]share{}}
 	go l.run()
 	return l
@@ -93,14 +87,19 @@ func (l *Log) Health() (lost uint64, failure error) {
 	if err := l.failure.Load(); err != nil {
 		failure = *err
 	}
+	if began := l.writeBegan.Load(); began != nil && time.Since(*began) > patience {
+		failure = errors.New("its output takes no more lines; see that something reads it")
+	}
 	return l.lost.Load(), failure
 }
 
-// Close writes what is queued.
+// Close writes what is queued, unless the output hangs: the next agent waits for this one to end.
 func (l *Log) Close() {
 	close(l.stop)
-	<-l.done
-	_ = l.out.Close() // every write has had its own result
+	select {
+	case <-l.done:
+	case <-time.After(patience):
+	}
 }
 
 func (l *Log) run() {
@@ -134,19 +133,45 @@ func (l *Log) take() []nodeapi.AuditEntry {
 // write gives the file whole lines, so that none is split when it is renamed.
 func (l *Log) write(entries []nodeapi.AuditEntry) {
 	const linesAtOnce = 256
-	var lines bytes.Buffer
-	encoder := json.NewEncoder(text.JSONWriter{To: &lines})
 	for batch := range slices.Chunk(entries, linesAtOnce) {
-		lines.Reset()
-		for i := range batch {
-			batch[i].Version = nodeapi.AuditVersion
-			_ = encoder.Encode(&batch[i]) // the type always encodes
+		lines := encode(batch)
+		if l.unwritten > 0 {
+			gap := nodeapi.AuditEntry{Time: time.Now(), Event: nodeapi.AuditLost, Count: l.unwritten}
+			lines = append(encode([]nodeapi.AuditEntry{gap}), lines...)
 		}
-		if _, err := l.out.Write(lines.Bytes()); err != nil {
-			l.lost.Add(uint64(len(batch)))
-			l.failure.Store(&err)
-		} else {
-			l.failure.Store(nil)
+		l.writeBegan.Store(new(time.Now()))
+		n, err := l.out.Write(lines)
+		l.writeBegan.Store(nil)
+		l.account(batch, bytes.Count(lines[:n], []byte("\n")), err)
+	}
+}
+
+// account notes the outcome of a write, of which so many lines were whole.
+func (l *Log) account(batch []nodeapi.AuditEntry, whole int, err error) {
+	if l.unwritten > 0 && whole > 0 {
+		l.unwritten = 0
+		whole--
+	}
+	for _, e := range batch[whole:] {
+		l.unwritten += max(e.Count, 1)
+		// What such a line tells of has been counted.
+		if e.Event != nodeapi.AuditLost {
+			l.lost.Add(1)
 		}
 	}
+	if err != nil {
+		l.failure.Store(&err)
+	} else {
+		l.failure.Store(nil)
+	}
+}
+
+func encode(entries []nodeapi.AuditEntry) []byte {
+	var lines bytes.Buffer
+	encoder := json.NewEncoder(text.JSONWriter{To: &lines})
+	for i := range entries {
+		entries[i].Version = nodeapi.AuditVersion
+		_ = encoder.Encode(&entries[i]) // the type always encodes
+	}
+	return lines.Bytes()
 }

@@ -27,13 +27,13 @@ var Possible = sync.OnceValue(func() bool {
 
 // PossibleFrom reports whether the agent can see a process, and may take its descriptors.
 func PossibleFrom(pid int32) bool {
-	process, err := unix.PidfdOpen(int(pid), 0)
-	if err != nil {
+	t, ok := openThread(int(pid))
+	if !ok {
 		return false
 	}
-	defer unix.Close(process)
+	defer t.close()
 	// The kernel checks the permission first.
-	_, err = unix.PidfdGetfd(process, -1, 0)
+	_, err := unix.PidfdGetfd(t.pidfd, -1, 0)
 	return errors.Is(err, unix.EBADF)
 }
 
@@ -47,8 +47,23 @@ type Wanted struct {
 // Found is our copy of the socket.
 type Found struct {
 	Socket int
-	// Memory is the same process's memfd of the same name, or -1.
-	Memory int
+	// pid is the process that has it, and descriptors are that one's.
+	pid         int
+	descriptors map[string]int
+}
+
+// Memory opens the same process's memfd that is named after a token, or returns -1.
+func (f Found) Memory(token podproto.Token) int {
+	t, ok := openThread(f.pid)
+	if !ok {
+		return -1
+	}
+	defer t.close()
+	name := "/memfd:" + token.EventSocket()[1:] + " (deleted)"
+	if number, has := f.descriptors[name]; has {
+		return t.take(number)
+	}
+	return t.openMapped(name)
 }
 
 // search finds sockets among the descriptors of a pod's processes.
@@ -86,8 +101,8 @@ func Sockets(wanted []Wanted) map[podproto.Token]Found {
 	}
 	processes, _ := filepath.Glob("/proc/[0-9]*")
 	for _, dir := range processes {
-		if namespaceAt(dir+"/ns/net") == s.pod {
-			pid, _ := strconv.Atoi(filepath.Base(dir))
+		pid, _ := strconv.Atoi(filepath.Base(dir))
+		if namespaceAt(fmt.Sprintf("/proc/%d/ns/net", liveThread(pid))) == s.pod {
 			searchOnce(pid)
 		}
 	}
@@ -115,25 +130,18 @@ func namespaceAt(path string) netns.ID {
 }
 
 func (s *search) searchProcess(pid int) {
-	process, err := unix.PidfdOpen(pid, 0)
-	if err != nil {
+	t, ok := openThread(pid)
+	if !ok {
 		return
 	}
-	defer unix.Close(process)
-	descriptors := descriptorsOf(pid)
-	take := func(link string) int {
+	defer t.close()
+	descriptors := t.descriptors()
+	for link, token := range s.wanted {
 		number, has := descriptors[link]
 		if !has {
-			return -1
+			continue
 		}
-		fd, err := unix.PidfdGetfd(process, number, 0)
-		if err != nil {
-			return -1
-		}
-		return fd
-	}
-	for link, token := range s.wanted {
-		fd := take(link)
+		fd := t.take(number)
 		if fd < 0 {
 			continue
 		}
@@ -141,21 +149,9 @@ func (s *search) searchProcess(pid int) {
 			_ = unix.Close(fd)
 			continue
 		}
-		s.found[token] = Found{Socket: fd, Memory: take("/memfd:" + token.EventSocket()[1:] + " (deleted)")}
+		s.found[token] = Found{Socket: fd, pid: pid, descriptors: descriptors}
 		delete(s.wanted, link)
 	}
-}
-
-// descriptorsOf has a process's descriptors, by what their link under /proc says.
-func descriptorsOf(pid int) map[string]int {
-	descriptors := map[string]int{}
-	dir := fmt.Sprintf("/proc/%d/fd/", pid)
-	entries, _ := os.ReadDir(dir)
-	for _, entry := range entries {
-		link, _ := os.Readlink(dir + entry.Name())
-		descriptors[link], _ = strconv.Atoi(entry.Name())
-	}
-	return descriptors
 }
 
 // isSocketOf asks the socket itself, so that a pod cannot point us at another's.

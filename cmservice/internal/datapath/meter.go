@@ -12,10 +12,10 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -54,8 +54,8 @@ func (m *Meter) path() string { return filepath.Join(m.node.dir, tallyName(&m.at
 
 func (m *Meter) load() {
 	if m.tally == nil {
-		stored, _ := os.ReadFile(m.path()) // without one, counting starts now
-		m.tally = new(parseTally(stored))
+		content, _ := os.ReadFile(m.path()) // without one, counting starts now
+		m.tally = new(parseTally(content))
 	}
 }
 
@@ -152,7 +152,7 @@ func (m *Meter) Finish(link *gsi.Link) (loss string) {
 	}
 	loss, _ = m.update(link, 0) // a device that has gone has nothing more to tell
 	m.finished = true
-	_ = atomicfile.Remove(m.path()) // the next start tries again
+	_ = stored.Remove(m.path(), tallyVersion) // the next start tries again
 	return loss
 }
 

@@ -12,10 +12,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
 // tallyVersion is the stored format's.
@@ -94,10 +94,10 @@ func (t *tally) save(path string) error {
 	if err != nil {
 		return err
 	}
-	return atomicfile.Write(path, b, 0o600)
+	return stored.Write(path, tallyVersion, b)
 }
 
-// KeepOnly removes the tallies of attachments that went while no agent ran.
+// KeepOnly removes the tallies of attachments that are gone. It must be given every one that may not be.
 func (n *Node) KeepOnly(attachments []*record.Attachment) {
 	var names []string
 	for _, at := range attachments {
@@ -106,7 +106,7 @@ func (n *Node) KeepOnly(attachments []*record.Attachment) {
 	entries, _ := os.ReadDir(n.dir) // there may be none yet
 	for _, entry := range entries {
 		if !slices.Contains(names, entry.Name()) {
-			_ = os.Remove(filepath.Join(n.dir, entry.Name())) // the next start tries again
+			_ = stored.Remove(filepath.Join(n.dir, entry.Name()), tallyVersion) // a later release's stays; for the rest, the next start tries again
 		}
 	}
 }

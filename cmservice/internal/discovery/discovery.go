@@ -4,8 +4,8 @@
 //
 // Only an agent answers a probe in the private class version, and a kernel ignores
 // one. So an answer proves an agent, and silence only suggests that there is none.
-// A wrong guess is put right in both directions: a request that an agent leaves
-// unanswered goes the other way, and a kernel's refusal waits for one more search.
+// So a request is sent to an agent only just after that has spoken, since it can then take no other
+// way: silence would not prove that it has not arrived. A kernel's refusal waits for one more search.
 package discovery
 
 import (
@@ -25,9 +25,11 @@ import (
 const (
 	// agentKnownFor is how long after its last word an agent is expected to be there.
 	agentKnownFor = cep.Time(10 * time.Minute)
-	// A known agent is probed once a request has gone unanswered for doubtAfter,
-	// and passed over once it has for silenceLimit.
-	doubtAfter, silenceLimit = cep.Time(100 * time.Millisecond), cep.Time(time.Second)
+	// A request goes to an agent at once if that has spoken within certainFor. Otherwise it
+	// waits for a probe's answer, and a known agent is passed over after silenceLimit.
+	certainFor, silenceLimit = cep.Time(time.Second), cep.Time(time.Second)
+	// ownStall is how late Expire must be to show that we were not running.
+	ownStall = cep.Time(20 * time.Millisecond)
 	// restartWait is how long a kernel's refusal waits for an agent that was there lately.
 	restartWait = cep.Time(30 * time.Second)
 	// refusalsStandFor is how long refusals need no search, after one has found nothing.
@@ -84,8 +86,6 @@ type Kind uint8
 const (
 	// Unsent is a request that has not left.
 	Unsent Kind = iota
-	// Unanswered is a request that has left, in the private class version.
-	Unanswered
 	// Refusal is a kernel's answer to a request.
 	Refusal
 )
@@ -105,8 +105,8 @@ type Ready struct {
 
 // knowledge is what is remembered of one peer. A zero time is never.
 type knowledge struct {
-	// heard is when its agent last spoke, and asked when we first asked since.
-	heard, asked cep.Time
+	// heard is when its agent last spoke.
+	heard cep.Time
 	// absent means that a search has found no agent since it was last heard.
 	absent bool
 	// kernel means that a kernel has answered since then.
@@ -134,6 +134,7 @@ type search struct {
 	ids  map[mad.CommID]bool
 	// nextProbe comes pause after the last, and the pause doubles.
 	nextProbe, pause cep.Time
+	excused          bool
 }
 
 // Table is one port's knowledge of its peers.
@@ -186,6 +187,12 @@ func (t *Table) HasAgent(now cep.Time, peer Peer) bool {
 	return ok && k.hasAgent(now)
 }
 
+// IsCertain reports a peer whose agent has spoken just now, so that Route will say ToAgent.
+func (t *Table) IsCertain(now cep.Time, peer Peer) bool {
+	k, ok := t.peers.Get(peer)
+	return ok && k.hasAgent(now) && now-k.heard < certainFor
+}
+
 // KernelOnly reports a peer whose kernel has answered, and no agent.
 func (t *Table) KernelOnly(now cep.Time, peer Peer) bool {
 	k, ok := t.peers.Peek(peer)
@@ -203,22 +210,20 @@ func (t *Table) AgentSpoke(now cep.Time, peer Peer) {
 // KernelSpoke takes an answer that the kernel's CM has had.
 func (t *Table) KernelSpoke(peer Peer) { t.know(peer).kernel = true }
 
-// Route judges a REQ or SIDR_REQ that is about to be sent in the private class
-// version, for the first time or again. Without mayHold, there is no other way for it.
-func (t *Table) Route(now cep.Time, peer Peer, request *cep.Datagram, mayHold bool) Verdict {
-	k := t.know(peer)
+// Route judges a REQ or SIDR_REQ that has not been on the wire yet, and that has another way than to an agent.
+func (t *Table) Route(now cep.Time, peer Peer, request *cep.Datagram) Verdict {
+	k, wait := t.know(peer), cep.Time(t.cfg.FirstWait)
 	switch {
 	case k.absent:
 		t.Recheck(now, peer, request.Path)
 		return NoAgent
-	case mayHold && !k.hasAgent(now):
-		if t.hold(now, peer, held{*request, Unsent, now + cep.Time(t.cfg.FirstWait)}) {
-			return Held
-		}
-	case k.asked == 0:
-		k.asked = now
-	case now-k.asked >= doubtAfter:
-		t.hold(now, peer, held{*request, Unanswered, max(k.asked+silenceLimit, now+cep.Time(t.cfg.FirstWait))})
+	case t.IsCertain(now, peer):
+		return ToAgent
+	case k.hasAgent(now):
+		wait = max(wait, silenceLimit)
+	}
+	if t.hold(now, peer, held{*request, Unsent, now + wait}) {
+		return Held
 	}
 	return ToAgent
 }
@@ -299,9 +304,13 @@ func (t *Table) release(s *search, hasAgent bool, which func(*held) bool) {
 
 // Expire sends the probes that are due, and gives up on the agents that have had their time.
 func (t *Table) Expire(now cep.Time) {
+	stall := now - t.due
 	t.due = cep.Never
 	for _, peer := range slices.SortedFunc(maps.Keys(t.searches), Peer.compare) {
 		s := t.searches[peer]
+		if stall > ownStall {
+			t.excuse(now, s)
+		}
 		t.giveUp(now, s)
 		if len(s.held) == 0 {
 			continue
@@ -313,6 +322,18 @@ func (t *Table) Expire(now cep.Time) {
 		for i := range s.held {
 			t.due = min(t.due, s.held[i].until)
 		}
+	}
+}
+
+// excuse gives a search one more round after a stall of ours, in which no answer could be read.
+// Only one, since on an overloaded node every call is late.
+func (t *Table) excuse(now cep.Time, s *search) {
+	if s.excused {
+		return
+	}
+	s.excused, s.nextProbe = true, now
+	for i := range s.held {
+		s.held[i].until = max(s.held[i].until, now+cep.Time(t.cfg.FirstWait))
 	}
 }
 
@@ -328,7 +349,7 @@ func (t *Table) giveUp(now cep.Time, s *search) {
 		return
 	}
 	k := t.know(s.peer)
-	k.absent, k.asked = true, 0
+	k.absent = true
 	if refusals {
 		k.heard, k.refusalsStand = 0, now+refusalsStandFor
 	}

@@ -35,7 +35,7 @@ func (s *story) drain() {
 	ready := s.Ready()
 	s.probes += len(ready.Probes)
 	for _, o := range ready.Outcomes {
-		s.note("%d %s, agent %t", requestOf(&o.MAD), [...]string{"unsent", "unanswered", "refusal"}[o.Kind], o.HasAgent)
+		s.note("%d %s, agent %t", requestOf(&o.MAD), [...]string{"unsent", "refusal"}[o.Kind], o.HasAgent)
 	}
 }
 
@@ -49,10 +49,10 @@ func (s *story) wait(d time.Duration) {
 	s.now = until
 }
 
-func (s *story) dial(id mad.CommID, mayHold bool) {
+func (s *story) dial(id mad.CommID) {
 	var d cep.Datagram
 	(&mad.REQ{LocalID: id}).Encode(&d.MAD)
-	s.note("%d %s", id, [...]string{"to the agent", "the other way", "held"}[s.Route(s.now, peer, &d, mayHold)])
+	s.note("%d %s", id, [...]string{"to the agent", "the other way", "held"}[s.Route(s.now, peer, &d)])
 	s.drain()
 }
 
@@ -78,12 +78,12 @@ func (s *story) is(t *testing.T, want ...string) {
 
 func TestOnlyTheFirstDialToAKernelWaits(t *testing.T) {
 	s := newStory()
-	s.dial(1, true)
+	s.dial(1)
 	s.wait(10 * time.Millisecond)
-	s.dial(2, true)
+	s.dial(2)
 	s.wait(time.Hour - 10*time.Millisecond)
-	s.dial(3, true)
-	s.dial(4, true)
+	s.dial(3)
+	s.dial(4)
 	s.is(t, "0s 1 held", "10ms 2 held", "30ms 1 unsent, agent false", "30ms 2 unsent, agent false", "1h0m0s 3 the other way", "1h0m0s 4 the other way")
 	Equal(t, "the probes", s.probes, 3)
 
@@ -94,11 +94,11 @@ func TestOnlyTheFirstDialToAKernelWaits(t *testing.T) {
 
 func TestAnAgentEndsTheWait(t *testing.T) {
 	s := newStory()
-	s.dial(1, true)
-	s.dial(1, true)
+	s.dial(1)
+	s.dial(1)
 	s.wait(time.Millisecond)
 	s.agentSpeaks()
-	s.dial(2, true)
+	s.dial(2)
 	s.is(t, "0s 1 held", "0s 1 held", "1ms 1 unsent, agent true", "1ms 2 to the agent")
 }
 
@@ -106,19 +106,19 @@ func TestASilentAgentIsPassedOverAndAwaited(t *testing.T) {
 	for _, returns := range []bool{true, false} {
 		s := newStory()
 		s.agentSpeaks()
-		s.dial(1, true)
-		s.wait(200 * time.Millisecond)
-		s.dial(1, true)
-		s.wait(800 * time.Millisecond)
+		s.dial(2)
+		s.wait(time.Second)
+		s.dial(1)
+		s.wait(time.Second)
 		s.refuse(1)
 		s.wait(20 * time.Second)
-		end := "31s 1 refusal, agent false"
+		end := "32s 1 refusal, agent false"
 		if returns {
 			s.agentSpeaks()
-			end = "21s 1 refusal, agent true"
+			end = "22s 1 refusal, agent true"
 		}
 		s.wait(time.Minute)
-		s.is(t, "0s 1 to the agent", "200ms 1 to the agent", "1s 1 unanswered, agent false", end)
+		s.is(t, "0s 2 to the agent", "1s 1 held", "2s 1 unsent, agent false", end)
 	}
 }
 
@@ -133,22 +133,29 @@ func TestRefusalsStandAfterASearch(t *testing.T) {
 	s.is(t, "400ms 1 refusal, agent false", "1s 2 refused", "6.4s 3 refusal, agent false")
 }
 
-func TestARequestWithNoOtherWayIsNotHeld(t *testing.T) {
+func TestOnlyAnAnswerShowsAKernel(t *testing.T) {
 	s := newStory()
-	s.dial(1, false)
-	s.wait(200 * time.Millisecond)
-	s.dial(1, false)
+	s.dial(1)
 	s.wait(time.Second)
-	s.is(t, "0s 1 to the agent", "200ms 1 to the agent", "1s 1 unanswered, agent false")
 	Equal(t, "silence alone shows a kernel", s.KernelOnly(s.now, peer), false)
 	s.KernelSpoke(peer)
 	Equal(t, "its answer does", s.KernelOnly(s.now, peer), true)
 }
 
+func TestOurOwnStallIsNoSilence(t *testing.T) {
+	s := newStory()
+	s.refuse(1)
+	s.now += cep.Time(time.Minute)
+	s.Expire(s.now)
+	s.drain()
+	s.agentSpeaks()
+	s.is(t, "1m0s 1 refusal, agent true")
+}
+
 func TestLimits(t *testing.T) {
 	s := newStory()
 	for id := range mad.CommID(maxHeld + 1) {
-		s.dial(id+1, true)
+		s.dial(id + 1)
 	}
 	Contains(t, s.log[maxHeld], "to the agent")
 	for lid := range mad.LID(maxPeers + 10) {

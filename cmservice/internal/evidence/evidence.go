@@ -17,6 +17,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -128,7 +129,7 @@ func (s *Store) Prune() {
 		size += file.Size()
 		expired := time.Since(file.ModTime()) > s.retention && !s.isOpen(file.Name())
 		if expired || count > maxFiles || size > maxBytes {
-			_ = os.Remove(filepath.Join(s.dir, file.Name())) // the next call tries again
+			_ = stored.Remove(filepath.Join(s.dir, file.Name()), version) // a later release's stays; for the rest, the next call tries again
 		}
 	}
 }

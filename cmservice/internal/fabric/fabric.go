@@ -24,8 +24,8 @@ type Config struct {
 // Fabric is one node's ports. It is safe for concurrent use.
 type Fabric struct {
 	cfg Config
-	// started is closed once every pod that the last agent served is back.
-	started chan struct{}
+	// absent counts, by the name of their RDMA device, the attachments that are yet to be back after a restart.
+	absent absentees
 	// Unaddressed counts the MADs that were for no scope, and Unsent those that failed on a shared port.
 	Unaddressed, Unsent atomic.Uint64
 	// Tunnelled counts the MADs that were sent in a tunnel.
@@ -38,8 +38,35 @@ type Fabric struct {
 
 // New makes a fabric without ports.
 func New(cfg Config) *Fabric {
-	return &Fabric{cfg: cfg, started: make(chan struct{}), devices: map[portKey]*port{}}
+	return &Fabric{cfg: cfg, devices: map[portKey]*port{}}
 }
 
-// Start lets shared ports be read. Until all their pods are back, one could be given another's MAD.
-func (f *Fabric) Start() { close(f.started) }
+// Expect says that an attachment of an RDMA device will not have its scope until arrived is called.
+// Meanwhile no other scope on the device answers a MAD that may be that one's.
+func (f *Fabric) Expect(device string) (arrived func()) {
+	f.absent.add(device, 1)
+	return func() { f.absent.add(device, -1) }
+}
+
+type absentees struct {
+	mu       sync.Mutex
+	byDevice map[string]int
+}
+
+func (a *absentees) add(device string, change int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.byDevice == nil {
+		a.byDevice = map[string]int{}
+	}
+	a.byDevice[device] += change
+	if a.byDevice[device] == 0 {
+		delete(a.byDevice, device)
+	}
+}
+
+func (a *absentees) has(device string) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.byDevice[device] > 0
+}

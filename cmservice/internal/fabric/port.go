@@ -82,6 +82,11 @@ func (p *port) addressee(d *gsi.Datagram) *Scope {
 	if !ok {
 		return nil
 	}
+	// Its sender tries again, as it does while no agent runs.
+	link := p.members[to.Member].Link
+	if !link.Ethernet && p.fabric.absent.has(link.Device) && !p.directory.recognises(to, &d.MAD) {
+		return nil
+	}
 	d.LocalGID = to.Address.GID
 	return p.scopes[to.Member]
 }
@@ -121,16 +126,10 @@ func (p *port) share() (err error) {
 }
 
 func (p *port) readForAll() {
-	const startCheckMS = 5
 	files := []unix.PollFd{{Fd: int32(p.stop), Events: unix.POLLIN}, {Fd: int32(p.gsi.Fd()), Events: unix.POLLIN}}
 	for files[0].Revents == 0 && !p.broken.Load() {
-		select {
-		case <-p.fabric.started:
-			p.read(true)
-			_, _ = unix.Poll(files, -1) // an interruption only costs a look
-		default:
-			_, _ = unix.Poll(files[:1], startCheckMS)
-		}
+		p.read(true)
+		_, _ = unix.Poll(files, -1) // an interruption only costs a look
 	}
 }
 

@@ -22,6 +22,8 @@ type Survey struct {
 	Limits gsi.Limits
 	// NoKernel says why the kernel's CM cannot be used, or is nil. With Err, it is about the known link.
 	NoKernel error
+	// QP1Failed means that the port can carry no CM's messages, though its connections still carry data.
+	QP1Failed bool
 	// Err is about the link if it is gsi.ErrGone or gsi.ErrNotReady, and else about the looking.
 	Err error
 }
@@ -58,7 +60,7 @@ func (f *Fabric) Survey(ns *netns.NS, at *record.Attachment, known *gsi.Link) Su
 		}
 		return s
 	}
-	s.NoKernel = f.checkKernel(s.Link)
+	s.NoKernel, s.QP1Failed = f.checkKernel(s.Link), isQP1Failed(ns, s.Link)
 	if !SameDevice(known, s.Link) {
 		s.Limits = gsi.QueryLimits(ns, s.Link)
 	}
@@ -79,6 +81,18 @@ func look(ns *netns.NS, at *record.Attachment, known *gsi.Link) Survey {
 	// The way that the device was found is no part of its state.
 	link.Index, link.HasIndex = 0, false
 	return Survey{Link: link}
+}
+
+func isQP1Failed(ns *netns.NS, link *gsi.Link) (failed bool) {
+	if link.Transport != gsi.Umad || !link.Up {
+		return false
+	}
+	// A kernel that does not tell is no sign of a fault.
+	_ = ns.Do(func() (err error) {
+		failed, err = rdmadev.IsQP1Failed(rdmadev.Index(link.DeviceIndex), link.PortNum)
+		return err
+	})
+	return failed
 }
 
 // checkKernel says why a link cannot use the kernel's CM, or is nil.

@@ -49,7 +49,9 @@ func (f *logFile) copyIn(b []byte) (ok bool) {
 	// A full disk shows as a fault.
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() { _ = recover() }()
-	copy(f.window[at:], b)
+	// The length goes last, in one store. So a kill leaves none, and a batch that has one is whole or damaged.
+	copy(f.window[at+4:], b[4:])
+	le.PutUint32(f.window[at:], le.Uint32(b))
 	return true
 }
 

@@ -21,6 +21,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
 // Version is the stored format's, and covers the records too. Each version has kept
@@ -42,10 +44,11 @@ type Journal struct {
 	closing sync.WaitGroup
 }
 
-func read(path, bootID string) (*content, error) {
+// read fails for a log of a later version, and for one that cannot be read just now.
+func read(path string) (*content, error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return parse(nil, 0, bootID)
+		return parse(nil, 0)
 	} else if err != nil {
 		return nil, err
 	}
@@ -54,34 +57,61 @@ func read(path, bootID string) (*content, error) {
 	if err != nil {
 		return nil, err
 	}
-	return parse(f, info.Size(), bootID)
+	c, err := parse(f, info.Size())
+	if err == nil && c.version > Version {
+		return nil, stored.NewerError(path, stored.Version(c.version))
+	}
+	return c, err
 }
 
-// Load reads the log, and goes on from its end. A log that cannot be read is set
-// aside. The error says what was lost; the records are usable all the same.
-func (j *Journal) Load() (*Records, error) {
-	_ = os.Remove(j.path + newSuffix)
-	c, err := read(j.path, j.bootID)
-	if err == nil && c.version != Version {
-		err = fmt.Errorf("it has version %d, which no pod's own journal has had", c.version)
-	}
+// Saved is what a pod's log held.
+type Saved struct {
+	// Records is never nil. It is empty if the log is a deleted pod's.
+	Records *Records
+	// Damage says what was lost, if anything was.
+	Damage error
+	// valid is where the last whole batch ends, or zero if the log is to start afresh.
+	valid int64
+}
+
+// Read changes nothing. Inodes are used again, so isOurs must say whose the records are.
+// After an error the log must be left alone.
+func (j *Journal) Read(isOurs func(*Records) bool) (Saved, error) {
+	c, err := read(j.path)
 	if err != nil {
-		return new(Records), j.SetAside(err)
+		return Saved{}, fmt.Errorf("journal %w", err)
 	}
-	j.live = c.of(0).size()
-	j.start(c.valid)
-	if c.damage != nil {
-		return c.of(0), fmt.Errorf("journal %s: %w", j.path, c.damage)
+	if c.version != Version {
+		return Saved{Records: new(Records), Damage: errHeader}, nil
 	}
-	return c.of(0), nil
+	ofAnotherBoot := c.bootID != "" && c.bootID != j.bootID
+	switch {
+	case isOurs(c.of(0)) && ofAnotherBoot:
+		return Saved{Records: c.of(0), Damage: errors.Join(errors.New("its boot ID is damaged"), c.damage)}, nil
+	case isOurs(c.of(0)):
+		return Saved{Records: c.of(0), Damage: c.damage, valid: c.valid}, nil
+	case ofAnotherBoot:
+		return Saved{Records: new(Records)}, nil
+	}
+	return Saved{Records: new(Records), Damage: c.damage}, nil
 }
 
-// SetAside keeps the file under another name, for whoever wants to look, and starts
-// afresh. It returns the whole story.
-func (j *Journal) SetAside(why error) error {
-	_ = os.Rename(j.path, j.path+damagedSuffix) // if this fails, so does the writing, which Err shows
-	j.Clear()
-	return fmt.Errorf("journal %s was set aside, and the pod's connections are lost: %w", j.path+damagedSuffix, why)
+// Resume goes on from the end of an undamaged log that Read has returned.
+func (j *Journal) Resume(saved Saved) {
+	_ = os.Remove(j.path + newSuffix)
+	j.live = saved.Records.size()
+	j.start(saved.valid)
+}
+
+// KeepDamaged gives the file a second name, for whoever wants to look, and returns the whole
+// story. Replace must follow. Until that succeeds, the file stays as it is under both names.
+func (j *Journal) KeepDamaged(why error) error {
+	kept := j.path + damagedSuffix
+	_ = os.Remove(kept) // the link says if it is still there
+	if err := os.Link(j.path, kept); err != nil {
+		return fmt.Errorf("journal %s: %w; it could not be kept: %w", j.path, why, err)
+	}
+	return fmt.Errorf("journal %s: %w; it is kept as %s", j.path, why, kept)
 }
 
 // Clear starts with an empty log.

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
@@ -30,8 +31,13 @@ func endpoints(r *Records) map[uint64]string {
 
 func load(t *testing.T, d *Dir) (*Journal, map[uint64]string) {
 	j := d.Journal(1)
-	return j, endpoints(Must(j.Load())(t))
+	saved := Must(j.Read(anyPod))(t)
+	OK(t, saved.Damage)
+	j.Resume(saved)
+	return j, endpoints(saved.Records)
 }
+
+func anyPod(*Records) bool { return true }
 
 // batchOf has the record "-" stand for a deletion.
 func batchOf(changes map[uint64]string) *Batch {
@@ -59,16 +65,15 @@ func TestTornTail(t *testing.T) {
 	j.Close()
 	whole := Must(os.ReadFile(j.path))(t)[:ends[2]]
 	for cut := range 2 * (len(whole) + 1) {
-		// A write that is cut short ends the file, and a copy into the mapping leaves zeros.
-		size, zeros := cut/2, cut%2*len(whole)
-		if size < headerSize {
-			zeros = 0 // the header is written, not copied
-		}
-		OK(t, os.WriteFile(j.path, slices.Concat(whole[:size], make([]byte, zeros)), 0o600))
-		for zeros > 0 && size < len(whole) && whole[size] == 0 {
-			size++
-		}
+		size, isCopy := cut/2, cut%2 == 1
 		batches, _ := slices.BinarySearch(ends, int64(size)+1)
+		// A write that is cut short ends the file. A copy into the mapping leaves zeros, and no length.
+		left := slices.Clone(whole[:size])
+		if isCopy && size >= headerSize {
+			left = append(left, make([]byte, len(whole))...)
+			clear(left[max(ends[batches-1], int64(headerSize)):][:4])
+		}
+		OK(t, os.WriteFile(j.path, left, 0o600))
 		j, held := load(t, d)
 		Equal(t, fmt.Sprint("cut at ", size), held, states[batches-1])
 		j.Commit(batchOf(map[uint64]string{3: "three"}))
@@ -79,40 +84,83 @@ func TestTornTail(t *testing.T) {
 	}
 }
 
-func TestDamageIsNamed(t *testing.T) {
-	for at, want := range map[int]string{0: "header is damaged", len(magic): "version 4", headerSize + batchHeader: "damaged at byte 56"} {
-		d := lock(t)
-		j, _ := load(t, d)
-		j.Commit(batchOf(map[uint64]string{1: "one"}))
-		j.Commit(batchOf(map[uint64]string{2: "two"}))
-		j.Close()
-		damaged := Must(os.ReadFile(j.path))(t)
-		damaged[at]++
-		OK(t, os.WriteFile(j.path, damaged, 0o600))
-		records, err := j.Load()
-		Fails(t, err, j.path, want)
-		Equal(t, "the records", endpoints(records), map[uint64]string{})
-		OK(t, j.Err())
-		if at < headerSize {
-			Equal(t, "what was set aside", Must(os.ReadFile(j.path+damagedSuffix))(t), damaged)
+// written is a log of 100 batches, the last of them large, as an agent has left it.
+func written(t *testing.T, d *Dir) (j *Journal, file []byte) {
+	j, _ = load(t, d)
+	for n := range uint64(99) {
+		j.Commit(batchOf(map[uint64]string{n: strings.Repeat("x", int(n))}))
+	}
+	j.Commit(batchOf(map[uint64]string{99: strings.Repeat("y", 3*smallBatch)}))
+	j.Close()
+	return j, Must(os.ReadFile(j.path))(t)[:j.Size()+smallestPage]
+}
+
+func TestEveryFlippedBitIsTold(t *testing.T) {
+	j, file := written(t, lock(t))
+	random := rand.New(rand.NewPCG(1, 1))
+	for at := range int(j.Size()) - 2*smallBatch {
+		damaged := slices.Clone(file)
+		damaged[at] ^= 1 << random.IntN(8)
+		c := Must(parse(bytes.NewReader(damaged), int64(len(damaged))))(t)
+		if c.damage == nil && c.version == Version && c.bootID == "boot" {
+			t.Fatalf("damage at byte %d of %d went unnoticed", at, j.Size())
 		}
-		j.Close()
-		d.KeepOnly([]Name{1})
-		Must(os.Stat(j.path))(t)
-		d.KeepOnly([]Name{2})
-		Equal(t, "the files left", len(Must(os.ReadDir(d.folder()))(t)), 0)
 	}
 }
 
-func TestRebootEmptiesTheLog(t *testing.T) {
+func TestZerosAreToldUnlessTheyEndTheLog(t *testing.T) {
+	j, file := written(t, lock(t))
+	for at := 0; at < int(j.Size())-2*smallestPage; at += 7 {
+		damaged := slices.Clone(file)
+		clear(damaged[at:][:smallestPage])
+		c := Must(parse(bytes.NewReader(damaged), int64(len(damaged))))(t)
+		Equal(t, fmt.Sprint("zeros at ", at, " are damage"), c.damage != nil, true)
+	}
+	// A write into a mapped window stops at the end of a page.
+	clear(file[j.Size()/smallestPage*smallestPage:])
+	OK(t, Must(parse(bytes.NewReader(file), int64(len(file))))(t).damage)
+}
+
+func TestDamagedLogIsKept(t *testing.T) {
 	d := lock(t)
-	j, _ := load(t, d)
-	j.Commit(batchOf(map[uint64]string{1: "one"}))
+	j, damaged := written(t, d)
+	damaged[headerSize-1]++
+	OK(t, os.WriteFile(j.path, damaged, 0o600))
+	saved := Must(j.Read(anyPod))(t)
+	Equal(t, "the records, which a wrong boot ID does not cost", len(endpoints(saved.Records)), 100)
+	Fails(t, j.KeepDamaged(saved.Damage), "boot ID", j.path+damagedSuffix)
+	j.Replace(slices.Values([]*Batch{batchOf(map[uint64]string{1: "one"})}))
 	j.Close()
-	d.bootID = "another boot"
+	Equal(t, "what was kept", Must(os.ReadFile(j.path+damagedSuffix))(t), damaged)
+	d.KeepOnly([]Name{1})
 	j, held := load(t, d)
-	defer j.Close()
-	Equal(t, "the records", held, map[uint64]string{})
+	j.Close()
+	Equal(t, "the records", held, map[uint64]string{1: "one"})
+	d.KeepOnly([]Name{2})
+	Equal(t, "the files left", len(Must(os.ReadDir(d.folder()))(t)), 0)
+}
+
+func TestLaterLogIsLeft(t *testing.T) {
+	d := lock(t)
+	j, later := written(t, d)
+	later[len(magic)]++
+	OK(t, os.WriteFile(j.path, later, 0o600))
+	OK(t, os.WriteFile(d.sharedPath(), later, 0o600))
+	Is(t, Err(j.Read(anyPod)), stored.ErrNewer)
+	Is(t, Err(d.ReadShared()), stored.ErrNewer)
+	Is(t, d.CheckVersion(1), stored.ErrNewer)
+	d.KeepOnly(nil)
+	Equal(t, "the file", Must(os.ReadFile(j.path))(t), later)
+}
+
+func TestAnotherBootsLogIsNoDamage(t *testing.T) {
+	d := lock(t)
+	j, file := written(t, d)
+	file[headerSize+batchHeader]++
+	OK(t, os.WriteFile(j.path, file, 0o600))
+	d.bootID = "another boot"
+	saved := Must(d.Journal(1).Read(func(*Records) bool { return false }))(t)
+	Equal(t, "what was saved", saved, Saved{Records: new(Records)})
 }
 
 // Small batches and large ones take different ways into the file, and cross its windows.
@@ -157,7 +205,7 @@ func FuzzParse(f *testing.F) {
 			good[len(magic)] = lastShared
 		}
 		all := slices.Concat(good, tail)
-		if c := Must(parse(bytes.NewReader(all), int64(len(all)), "boot"))(t); c.valid < int64(len(good)) {
+		if c := Must(parse(bytes.NewReader(all), int64(len(all))))(t); c.valid < int64(len(good)) {
 			t.Errorf("only %d of %d good bytes were read", c.valid, len(good))
 		}
 	})
@@ -173,9 +221,9 @@ func TestSharedLogOpensWhole(t *testing.T) {
 		log[len(magic)] = version
 		path := filepath.Join(d.path, "journal")
 		OK(t, os.WriteFile(path, log, 0o600))
-		Equal(t, "the records", endpoints(Must(d.ReadShared())(t)[1]), map[uint64]string{1: "one"})
+		Equal(t, "the records", endpoints(Must(d.ReadShared())(t).Pods[1]), map[uint64]string{1: "one"})
 		OK(t, d.RetireShared())
-		Equal(t, "the pods afterwards", len(Must(d.ReadShared())(t)), 0)
+		Equal(t, "the pods afterwards", len(Must(d.ReadShared())(t).Pods), 0)
 		Equal(t, "the version, which an earlier agent refuses", Must(os.ReadFile(path))(t)[len(magic)], Version)
 	}
 }

@@ -196,7 +196,7 @@ func TestWhatDiedWithTheLastAgent(t *testing.T) {
 		want     string
 	}{
 		{cm.REQSent, active, NotAsked, "destroy, dial"},
-		{cm.REQSent, active, notKept, "destroy, dial"},
+		{cm.REQSent, active, notKept, "destroy, <timed out>"},
 		{cm.REQSent, active, Asking, ""},
 		{cm.REQSent, active, Agreeing, "destroy, <timed out>"},
 		{cm.REQSent, active, Over, "destroy, <timed out>"},

@@ -223,7 +223,8 @@ func (b *Bridge) peerGaveUp(l *link, snap *cep.Snapshot) {
 func (b *Bridge) failed(l *link, snap *cep.Snapshot, err error) {
 	state := snap.Info.State
 	switch {
-	case snap.Info.Active && (state == cm.REQSent || state == cm.SIDRReqSent) && errors.Is(err, errNotKept):
+	// A REQ is not sent again: the first may have reached a program.
+	case state == cm.SIDRReqSent && errors.Is(err, errNotKept):
 		b.dialAgain(l)
 	case state == cm.REQRcvd || state == cm.REPSent || state == cm.REPRcvd:
 		// The kernel says nothing of a request that is withdrawn before it is accepted.

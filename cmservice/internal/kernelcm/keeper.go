@@ -75,7 +75,6 @@ func borrowKeepers(kept []KeptFile) map[Keeper]borrowed {
 	keepers := map[Keeper]borrowed{}
 	for keeper, found := range borrow.Sockets(wanted) {
 		keepers[keeper] = borrowed(found.Socket)
-		_ = unix.Close(found.Memory) // a keeper has none, unless its client has made one up
 	}
 	return keepers
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
@@ -133,6 +134,22 @@ func (p *Pod) checkAbsent() {
 	}
 	p.absent = still
 	p.queued.Poll()
+}
+
+// FreePort takes a port from the programs that have exited. The rest of what they held goes
+// a slice at a time, or at the next look, but a successor may bind at once.
+func (h host) FreePort(service mad.ServiceID) {
+	p := h.pod
+	exited := slices.Clone(p.closing)
+	for _, c := range p.absent {
+		if c.session != nil && !c.session.InUse() && !p.cfg.HasEventSocket(c.token) {
+			exited = append(exited, c)
+		}
+	}
+	for _, c := range exited {
+		p.ids.FreePort(c.owner, service)
+		p.native.FreePort(c.owner, service)
+	}
 }
 
 // EventSocketGone answers one of Ready.Checks.

@@ -6,23 +6,28 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 )
 
-// A scope that is detached disconnects for as long as its peers keep answering. Those
-// that have gone silent are then sent the DREQs that still wait for a window, once.
+// A scope that is detached disconnects for as long as its peers keep answering. Those that
+// have gone silent are then sent the DREQs that still wait for a window, and all are retried
+// for as long as a peer's agent may take to restart.
 const (
 	drainInterval = 2 * time.Millisecond
-	drainSilence  = cep.Time(time.Second)
-	// unansweredPerInterval paces that last round.
+	// After so much silence the window is ignored, and then the peers are given up.
+	drainHurry, drainSilence = time.Second, 20 * time.Second
+	// unansweredPerInterval paces what is sent despite the window.
 	unansweredPerInterval = 32
 	// MaxDrain ends a drain, however it is going.
 	MaxDrain = 45 * time.Second
+	// longestDrainStep is the most that one look counts for. More is our own stall, and no peer's silence.
+	longestDrainStep = 100 * time.Millisecond
 )
 
 // drain is a draining scope's progress.
 type drain struct {
-	began cep.Time
-	// left is the fewest DREQs that have been unanswered, first at progressed.
-	left       int
-	progressed cep.Time
+	// looked is when took and silence were last brought up to date.
+	looked        cep.Time
+	took, silence time.Duration
+	// left is the fewest DREQs that have been unanswered. silence began when that last fell.
+	left int
 }
 
 // Detach disconnects a scope's connections. A LinkChange says when the scope is removed.
@@ -40,7 +45,7 @@ func (in Detach) apply(p *Pod) {
 	s.state = draining
 	p.followDevices()
 	p.cm.ClosePort(s.id)
-	s.drain = drain{began: p.now, left: p.cm.Disconnecting(s.id), progressed: p.now}
+	s.drain = drain{looked: p.now, left: p.cm.Disconnecting(s.id)}
 	p.continueDraining()
 }
 
@@ -58,14 +63,19 @@ func (p *Pod) continueDraining() {
 
 func (p *Pod) advanceDrain(s *scope) (done bool) {
 	d, left := &s.drain, p.cm.Disconnecting(s.id)
+	step := min(time.Duration(p.now-d.looked), longestDrainStep)
+	d.looked = p.now
+	d.took += step
+	d.silence += step
 	if left < d.left {
-		d.left, d.progressed = left, p.now
+		d.left, d.silence = left, 0
 	}
-	if left == 0 || p.now-d.began > cep.Time(MaxDrain) {
+	if left == 0 || d.took > MaxDrain {
 		return true
 	}
-	if p.now-d.progressed < drainSilence {
+	if d.silence < drainHurry {
 		return false
 	}
-	return p.cm.SendQueued(s.id, unansweredPerInterval) == 0
+	sent := p.cm.SendQueued(s.id, unansweredPerInterval)
+	return sent == 0 && d.silence >= drainSilence
 }

@@ -90,6 +90,10 @@ func (at *scopeSnapshot) whyOnlyAgents(ended *cep.Snapshot) string {
 		return fmt.Sprintf(", and this port reaches only agents: %v", at.agentsOnly)
 	case at.link.Ethernet && partition.Partition() != mad.DefaultPKey.Partition():
 		return fmt.Sprintf(", and a kernel CM does not know partition %v; if the peer is one, list it under defaultPartitionPeers in the policy", partition)
+	case !ended.Info.Alternate.IsZero():
+		return ", and the kernel's CM cannot carry the request: it has an alternate path"
+	case !ended.Info.Remote.IsValid():
+		return ", and the kernel's CM cannot carry the request: it is not addressed by IP address and port"
 	}
 	return ""
 }

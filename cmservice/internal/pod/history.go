@@ -20,7 +20,7 @@ type ending struct {
 	snapshot cep.Snapshot
 	process  nodeapi.Process
 	scope    scopeSnapshot
-	// failure has only its Count and PeerPod, if there was a connection.
+	// failure has only its Time, Count and PeerPod, if there was a connection.
 	failure nodeapi.Failure
 }
 
@@ -50,6 +50,7 @@ func (p *Pod) snapshotScope(port cep.PortID) scopeSnapshot {
 
 func (p *Pod) fillEnding(e *ending, s *cep.Snapshot) {
 	e.snapshot, e.process, e.scope = *s, p.processOf(s.Owner), p.snapshotScope(s.Port)
+	e.failure.Time = p.wallClock(s.At)
 }
 
 // recent keeps the last endings.
@@ -203,7 +204,7 @@ func (in DataPathFailure) apply(p *Pod) {
 	f.Count, f.Time, f.Identity = 1, p.wallClock(p.now), p.cfg.Identity
 	p.countFailure(f.Cause)
 	for i := range p.history.failed.entries {
-		if old := &p.history.failed.entries[i].failure; old.Cause == f.Cause && old.Interface == f.Interface && f.Time.Sub(old.Time) < sameFaultWithin {
+		if old := &p.history.failed.entries[i].failure; old.Cause == f.Cause && old.Interface == f.Interface && f.Time.Sub(old.Time).Abs() < sameFaultWithin {
 			f.Count += old.Count
 			*old = f
 			return

@@ -44,6 +44,8 @@ func (s *scope) view() nodeapi.Scope {
 		PKey: s.PKey, Fallback: s.fallback(), Addresses: []nodeapi.Address{}}
 	if s.problem != nil {
 		v.Problem = s.problem.Error()
+	} else if s.qp1Failed {
+		v.Problem = s.explainQP1()
 	}
 	l := s.link
 	if l == nil {

@@ -13,6 +13,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
 // Surveyed is what a look at a scope's link has found.
@@ -41,7 +42,22 @@ func (in Surveyed) apply(p *Pod) {
 		p.setProblem(s, in.Err)
 	default:
 		p.followLink(s, &in)
+		p.followQP1(s, in.QP1Failed)
 	}
+}
+
+func (s *scope) explainQP1() string {
+	return fmt.Sprintf("QP 1 of %s is in the error state, so no CM can set up or end a connection there; "+
+		"only making the device anew mends that: delete the pod, and if the device is shared, reload its driver", s.deviceName())
+}
+
+// followQP1 ends no connection: those need QP 1 only to end.
+func (p *Pod) followQP1(s *scope, failed bool) {
+	if failed && !s.qp1Failed {
+		p.cfg.Log.Error(s.explainQP1(), zap.String("interface", s.IfName))
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseQPError, Interface: s.IfName, PKey: s.PKey, Reason: s.explainQP1()})
+	}
+	s.qp1Failed = failed
 }
 
 func (p *Pod) setProblem(s *scope, problem error) {

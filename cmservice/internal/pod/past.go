@@ -31,7 +31,7 @@ func (p *Past) failureOf(e *ending) nodeapi.Failure {
 	if s.Outcome == cep.Open {
 		return e.failure
 	}
-	f := nodeapi.Failure{Time: p.cfg.wallClock(s.At), Identity: p.cfg.Identity, Interface: e.scope.ifName,
+	f := nodeapi.Failure{Time: e.failure.Time, Identity: p.cfg.Identity, Interface: e.scope.ifName,
 		Local: addressOf(i.Local, i.Primary.LocalGID), Peer: addressOf(i.Remote, i.Primary.RemoteGID),
 		Cause: causeOf(s), Reason: p.cfg.explain(e), Count: e.failure.Count, PeerPod: e.failure.PeerPod, CM: carrierName(s.Version)}
 	// A peer can ask for partition 0, which no reader of the JSON would take. The reason names it.

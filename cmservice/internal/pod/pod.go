@@ -2,8 +2,8 @@
 // its cep.Manager. Like cep it is a value, without a socket, goroutine or clock. Step
 // takes an input and the time; Ready lists the work that the inputs have left.
 //
-// It has two ways out that answer at once, and change nothing: the pod's routing
-// table, which librdmacm's errno values depend on, and the node's budget.
+// It has three ways out that answer at once, and change nothing: the pod's routing table and
+// its event sockets, which librdmacm's errno values depend on, and the node's budget.
 package pod
 
 import (
@@ -53,9 +53,11 @@ type Config struct {
 	// Labels is nil if policy by label is off.
 	Labels *labelpolicy.Judge
 	Routes Routes
-	Budget *budget.Account
-	Rand   cep.Rand
-	Log    *zap.Logger
+	// HasEventSocket reports whether any process still has a client's.
+	HasEventSocket func(podproto.Token) bool
+	Budget         *budget.Account
+	Rand           cep.Rand
+	Log            *zap.Logger
 	// Epoch is the wall clock's reading at cep.Time zero.
 	Epoch time.Time
 }
@@ -136,6 +138,7 @@ func New(cfg Config) *Pod {
 	}
 	limits := cfg.CM
 	limits.Admit, limits.Room = p.admit, p.checkRoom
+	limits.KernelHears = p.kernelHears
 	limits.OthersQueueTime = cfg.Budget.OthersQueueTime
 	p.cm = cep.New(limits, cfg.Rand)
 	p.kernel = newKernelCM(p)
@@ -172,6 +175,11 @@ func (p *Pod) Backlog() int {
 	_, events := p.ids.Usage()
 	return p.cm.Usage().Endpoints - settled + events
 }
+
+// ClockSet has Config.Epoch after the wall clock has been stepped.
+type ClockSet struct{ Epoch time.Time }
+
+func (in ClockSet) apply(p *Pod) { p.cfg.Epoch = in.Epoch }
 
 func (p *Pod) wallClock(t cep.Time) time.Time { return p.cfg.wallClock(t) }
 

@@ -7,7 +7,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
@@ -31,21 +30,25 @@ func (p *Pod) releaseOffer(c *conn) {
 
 func (p *Pod) connectQueue(c *conn, h *podproto.Hello) error {
 	switch known := p.queued.Knows(h.Token); {
-	case c.offered == nil:
+	// A process may have closed its own copies.
+	case c.offered == nil && !p.queued.HasMemory(h.Token):
 		return cm.ErrInvalid.With("the hello came without a datagram socket and a memfd of %d bytes that is sealed against shrinking", podqueue.Size)
 	case !known && h.Resume:
 		return errNoRecord
 	case !known && len(p.scopes) == 0:
 		return errNoAttachment
 	}
+	if h.OutOfReach && c.offered != nil {
+		c.offered.Recoverable, c.offered.EventsLost = false, true
+	}
 	c.stream = p.queued.Connect(h, c.process, c.offered, func() { p.markWritable(c) })
 	c.offered = nil
 	return nil
 }
 
-// MissingQueues lists, after Restore, the queues whose memory is to be taken back, each
-// with a process that once had it. Answer with Recovered before the next Ready.
-func (p *Pod) MissingQueues() map[podproto.Token]nodeapi.Process { return p.queued.Missing() }
+// MissingQueues lists, after Restore, the queues whose memory is to be taken back, by
+// their tokens. Answer with Recovered before the next Ready.
+func (p *Pod) MissingQueues() map[podproto.Token]podqueue.Missing { return p.queued.Missing() }
 
 // Recovered is what a process had shared with the last agent.
 type Recovered struct {

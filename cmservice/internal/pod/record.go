@@ -21,6 +21,9 @@ type StoredScope struct {
 	standard bool
 }
 
+// IsStandard reports that the port had the standard CM class.
+func (s *StoredScope) IsStandard() bool { return s.standard }
+
 // walk is the stored format. A change to it needs a new journal version.
 func (s *StoredScope) walk(c *codec.Coder) {
 	c.String(&s.containerID)

@@ -48,6 +48,8 @@ type scope struct {
 	state linkState
 	// problem says why the scope is down or suspended, if anything has gone wrong.
 	problem error
+	// qp1Failed is from the last look at the link.
+	qp1Failed bool
 	// judge is the network's policy.
 	judge *policy.Judge
 	peers *discovery.Table

@@ -107,7 +107,7 @@ func (p *Pod) Metrics() Metrics {
 		Census: p.cm.Census(), Setups: p.history.setups, KernelEndpoints: p.kernel.bridge.Connections(),
 		KernelSetups: p.history.kernelSetups, Groups: len(p.ids.Memberships()), Scopes: len(p.scopes)}
 	for _, s := range p.scopes {
-		if s.link == nil || !s.link.Up || s.state == suspended {
+		if s.link == nil || !s.link.Up || s.state == suspended || s.qp1Failed {
 			m.Down++
 		}
 		if s.otherPeers() == nodeapi.NoCM {

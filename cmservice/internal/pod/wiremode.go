@@ -132,51 +132,66 @@ func (p *Pod) logWay(d *cep.Datagram, decision string) {
 	}
 }
 
+// chooseWay is for a request in the private class version. One that has left in it stays there.
+// The agent may have it, however long it is silent, and a second way would give its program a second request.
 func (p *Pod) chooseWay(s *scope, request *cep.Datagram) {
-	peer := s.peerAt(&request.Path)
-	// Whether there is another way matters only if there may be no agent.
-	mayHold := true
-	if !s.peers.HasAgent(p.now, peer) {
-		_, err := p.otherWay(s, request)
-		mayHold = err == nil
-	}
-	switch s.peers.Route(p.now, peer, request, mayHold) {
-	case discovery.ToAgent:
+	if p.cm.HasLeft(request) {
 		p.send(request)
+		return
+	}
+	peer := s.peerAt(&request.Path)
+	if s.peers.IsCertain(p.now, peer) {
+		p.sendToAgent(request)
+		return
+	}
+	if _, err := p.otherWay(s, request); err != nil {
+		p.sendToAgent(request)
+		return
+	}
+	switch s.peers.Route(p.now, peer, request) {
+	case discovery.ToAgent:
+		p.sendToAgent(request)
 	case discovery.NoAgent:
-		if err := p.sendOtherWay(s, request, false); err != nil {
-			p.send(request) // the peer's agent may only be restarting
-		}
+		p.sendOtherWay(s, request)
 	case discovery.Held:
+		p.cm.Withhold(request, true)
 		p.logWay(request, "held while an agent is looked for")
 	}
 }
 
-// sendOtherWay fails if there is none. The request then stays with the agents' class version.
-func (p *Pod) sendOtherWay(s *scope, request *cep.Datagram, sentBefore bool) error {
+func (p *Pod) sendToAgent(request *cep.Datagram) {
+	p.cm.Withhold(request, false)
+	p.send(request)
+}
+
+// sendOtherWay is for a request that has not left. If it has no other way, that is no failure
+// yet: the peer's agent may only be restarting.
+func (p *Pod) sendOtherWay(s *scope, request *cep.Datagram) {
 	version, err := p.otherWay(s, request)
 	if err != nil {
-		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseKernelCM, Interface: s.IfName, PKey: request.Path.PKey, Peer: request.Path.RemoteGID.String(),
-			Reason: "no agent answered there, and " + err.Error()})
-		return err
+		p.sendToAgent(request)
+		return
 	}
+	p.cm.Withhold(request, false)
 	id, _ := request.MAD.IDs()
 	unanswered := p.cm.Redirect(id, version)
 	if !unanswered {
-		return nil
+		return
 	}
 	p.logWay(request, "no agent answers there")
 	header := request.MAD.Header()
-	if sentBefore {
-		// An agent that was only slow must not offer its program the request twice.
-		withdrawal := *request
-		(&mad.REJ{IDPair: mad.IDPair{LocalID: id}, Subject: mad.SubjectOther, Reason: mad.RejectTimeout}).Encode(&withdrawal.MAD)
-		withdrawal.MAD.Stamp(mad.VersionPrivate, header.TID, 0)
-		p.send(&withdrawal)
-	}
 	request.MAD.Stamp(version, header.TID, header.AttrMod)
 	p.dispatch(request)
-	return nil
+}
+
+// kernelHears is cep's. On RoCE, a request through the kernel's CM is in the default partition.
+func (p *Pod) kernelHears(port cep.PortID, service mad.ServiceID) bool {
+	s := p.linkedScope(port)
+	if s == nil || !s.usesKernel() {
+		return false
+	}
+	isAdmitted := !s.link.Ethernet || s.link.Granted.Admits(mad.DefaultPKey)
+	return isAdmitted && p.kernel.bridge.Hears(service)
 }
 
 // kernelRefusal reports a refusal that a kernel gives when it has no such
@@ -236,7 +251,6 @@ func (p *Pod) followSearches(s *scope) {
 func (p *Pod) concludeSearch(s *scope, o *discovery.Outcome) {
 	d := &o.Datagram
 	id, _ := d.MAD.IDs()
-	_, unanswered := p.cm.Unanswered(id)
 	switch {
 	case o.Kind == discovery.Refusal && o.HasAgent:
 		p.logWay(d, "an agent answers behind the kernel, and is asked instead")
@@ -244,10 +258,10 @@ func (p *Pod) concludeSearch(s *scope, o *discovery.Outcome) {
 	case o.Kind == discovery.Refusal:
 		p.logWay(d, "no agent answers there, so the refusal stands")
 		p.cm.Receive(d)
-	case !unanswered:
-	case !o.HasAgent:
-		_ = p.sendOtherWay(s, d, o.Kind == discovery.Unanswered) // why has the failure
-	case o.Kind == discovery.Unsent:
-		p.send(d)
+	case !p.cm.IsWithheld(id):
+	case o.HasAgent:
+		p.sendToAgent(d)
+	default:
+		p.sendOtherWay(s, d)
 	}
 }

@@ -24,6 +24,9 @@ type agent struct {
 	deniedPort uint16
 
 	running bool
+	// stalled means that the process does not run, though it lives. Its sockets fill meanwhile, and waiting has what is in them.
+	stalled bool
+	waiting []func()
 	budget  *budget.Budget
 	// effectsLeft, unless zero, counts the effects down to the one that the process does not live to have.
 	effectsLeft int
@@ -52,6 +55,54 @@ func (a *agent) changePolicy() {
 		p.policySince = w.now
 		p.step(pod.NewPolicy{Judge: a.judge()})
 	}
+}
+
+func (a *agent) stallOrResume() {
+	if a.stalled {
+		a.resume()
+	} else if a.running {
+		a.world.note("node %d stalls", a.lid)
+		a.stalled = true
+	}
+}
+
+// resume may fire the timers before it reads, as a worker does when more waits than one turn takes.
+func (a *agent) resume() {
+	a.world.note("node %d resumes", a.lid)
+	a.stalled = false
+	if a.world.oneIn(2) {
+		for _, p := range a.pods {
+			p.expire()
+		}
+	}
+	for len(a.waiting) > 0 {
+		first := a.waiting[0]
+		a.waiting = a.waiting[1:]
+		first()
+	}
+	for _, p := range a.pods {
+		p.policySince = a.world.now
+	}
+}
+
+// goAway has the agent stall or die for longer than anything is remembered, while the wire and the other node work.
+func (a *agent) goAway() {
+	w := a.world
+	if !a.running || a.stalled {
+		return
+	}
+	back := a.start
+	if w.oneIn(2) {
+		a.die()
+	} else {
+		a.stallOrResume()
+		back = a.resume
+	}
+	for range pick(w, []int{3, 8, 30}) {
+		w.settle(500 * time.Millisecond)
+	}
+	w.reached["away for long"]++
+	back()
 }
 
 func (a *agent) killOrStart() {
@@ -100,6 +151,7 @@ func (a *agent) live(f func()) {
 func (a *agent) die() {
 	a.world.note("node %d is killed", a.lid)
 	a.running, a.effectsLeft = false, 0
+	a.stalled, a.waiting = false, nil
 	for _, p := range a.pods {
 		p.forget()
 	}

@@ -18,7 +18,7 @@ import (
 // check follows every step.
 func (w *world) check() {
 	for _, a := range w.agents {
-		if a.running {
+		if a.running && !a.stalled {
 			a.check()
 		}
 	}

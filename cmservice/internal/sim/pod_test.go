@@ -135,6 +135,10 @@ func (p *simPod) setLink(state linkState) {
 	p.link = state
 	if state == gone {
 		p.expectLoss()
+		// The device takes along all that was remembered of requests.
+		for _, c := range p.agent.world.connections {
+			c.wireMayRepeat = c.wireMayRepeat || c.to == p
+		}
 	}
 	if p.core != nil {
 		p.step(p.survey(p.core.Link(p.port())))
@@ -158,7 +162,7 @@ func (p *simPod) deleteOrAdd() {
 			program.exit()
 		}
 	}
-	if p.core == nil {
+	if p.core == nil && !p.agent.stalled {
 		p.agent.world.note("%v is added", p)
 		p.record()
 		p.agent.live(p.restore)
@@ -190,7 +194,8 @@ func (p *simPod) restore() {
 		w.reached["restart with the link down"]++
 	}
 	p.account, p.ids, p.policySince = p.agent.budget.Open(), &fabric.IDSet{}, w.now
-	p.core = pod.New(pod.Config{Settings: settings(p.agent.podEndpoints), Policy: p.agent.judge(), Routes: p, Budget: p.account, Rand: rand.NewPCG(w.dice.Uint64(), 0), Log: zap.NewNop()})
+	p.core = pod.New(pod.Config{Settings: settings(p.agent.podEndpoints), Policy: p.agent.judge(), Routes: p,
+		HasEventSocket: p.HasEventSocket, Budget: p.account, Rand: rand.NewPCG(w.dice.Uint64(), 0), Log: zap.NewNop()})
 	p.restoring = true
 	p.core.Step(w.now, pod.Attach{Attachment: p.attachment, Stored: stored})
 	p.core.Step(w.now, p.survey(known))
@@ -233,6 +238,10 @@ func (p *simPod) step(inputs ...pod.Input) {
 	if p.core == nil {
 		return
 	}
+	if p.agent.stalled {
+		p.agent.waiting = append(p.agent.waiting, func() { p.step(inputs...) })
+		return
+	}
 	p.agent.live(func() {
 		for _, in := range inputs {
 			p.core.Step(p.agent.world.now, in)
@@ -248,7 +257,7 @@ func (p *simPod) step(inputs ...pod.Input) {
 }
 
 func (p *simPod) deadline() cep.Time {
-	if p.core == nil {
+	if p.core == nil || p.agent.stalled {
 		return cep.Never
 	}
 	return p.core.Deadline()
@@ -261,6 +270,9 @@ func (p *simPod) expire() {
 }
 
 func (p *simPod) moves() (all []func()) {
+	if p.agent.stalled {
+		return nil
+	}
 	if p.core != nil && p.core.HasQueued() {
 		all = append(all, func() { p.step(pod.ReadQueues{}) })
 	}

@@ -38,6 +38,11 @@ type connection struct {
 	ends [2]*end
 	// mayEnd means that something has happened that can end it.
 	mayEnd bool
+	// leftForAgent means that a REQ of it has been on the wire in the private class version.
+	leftForAgent bool
+	// wireMayRepeat means that the wire has lost one of its REQs, or has brought one after the
+	// sender had stopped asking. Any CM can then take a copy for a new request.
+	wireMayRepeat bool
 }
 
 func (c *connection) address() netip.Addr {
@@ -71,6 +76,8 @@ const (
 type end struct {
 	program *program
 	number  int
+	// adds is its pod's at the time.
+	adds int
 	// name is the agent's: a handle, or a librdmacm ID. It is zero until the agent has given one.
 	name       uint64
 	connection *connection
@@ -157,7 +164,7 @@ func (w *world) startProgram() {
 
 func (p *program) newEnd(c *connection) *end {
 	p.world.lastEnd++
-	e := &end{program: p, number: p.world.lastEnd, connection: c, phase: opening}
+	e := &end{program: p, number: p.world.lastEnd, adds: p.pod.adds, connection: c, phase: opening}
 	p.ends = append(p.ends, e)
 	return e
 }
@@ -229,7 +236,7 @@ func (p *program) exit() {
 func (p *program) moves() (all []func()) {
 	s := p.socket
 	switch {
-	case s == nil && p.pod.core != nil:
+	case s == nil && p.pod.core != nil && !p.pod.agent.stalled:
 		all = append(all, p.connect)
 	case s == nil:
 	case hasFrame(s.toClient):
@@ -330,7 +337,9 @@ func (p *program) requested(name uint64, private []byte) {
 	e := p.newEnd(c)
 	e.name = name
 	e.move("request", opening, answering)
-	// A late copy of a REQ can come as a new request, long after the first is over.
+	if c.ends[1] != nil && !c.wireMayRepeat && c.ends[1].program.pod.adds == c.ends[1].adds {
+		fail("one request: %v has had a second request with tag %d", p, c.tag)
+	}
 	c.mayEnd = c.mayEnd || c.ends[1] != nil
 	c.ends[1] = e
 	p.owe(e, p.accept)

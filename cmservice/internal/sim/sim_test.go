@@ -34,7 +34,7 @@ func TestSimulation(t *testing.T) {
 	// A simulation that no longer gets anywhere would pass every check.
 	for _, what := range []string{"native up", "rdmacm up", "queued up", "queued without an agent", "event withdrawn", "ID made by the library",
 		"up on InfiniBand", "up after a kernel's refusal", "up with a kernel", "killed in a flush",
-		"restart with the link down", "request repeated", "command repeated", "ended by policy", "told by DEL"} {
+		"restart with the link down", "request repeated", "command repeated", "ended by policy", "told by DEL", "away for long"} {
 		if reached[what] == 0 && *histories >= 100 {
 			t.Errorf("no history reached %q", what)
 		}
@@ -129,6 +129,10 @@ func (w *world) step() {
 		w.moveSome()
 	case roll < 75:
 		w.useProgram()
+	case roll < 76:
+		pick(w, w.agents).goAway()
+	case roll < 78:
+		pick(w, w.agents).stallOrResume()
 	case roll < 90:
 		w.advance(cep.Time(pick(w, []time.Duration{time.Millisecond, 20 * time.Millisecond, 300 * time.Millisecond})))
 	case roll < 94:
@@ -210,6 +214,9 @@ func (w *world) finish() {
 	w.healthy = true
 	for _, a := range w.agents {
 		a.effectsLeft = 0
+		if a.stalled {
+			a.resume()
+		}
 		if !a.running {
 			a.start()
 		}

@@ -1,12 +1,14 @@
 package sim
 
 import (
+	"bytes"
 	"net/netip"
 	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -38,11 +40,50 @@ func (w *world) lidOf(ip netip.Addr) mad.LID {
 
 func (p *simPod) carries() bool { return p.link == up || p.link == unreadable }
 
-func (p *simPod) transmit(d *gsi.Datagram) {
-	w := p.agent.world
-	if p.open == nil || !p.carries() {
+// connectionOf is nil unless the message is a REQ.
+func (w *world) connectionOf(msg *mad.MAD) *connection {
+	if msg.Attr() != mad.AttrREQ {
+		return nil
+	}
+	return w.connections[le.Uint32(msg.PrivateData()[mad.IPHeaderSize:])-1]
+}
+
+func (c *connection) blameWire() {
+	if c != nil {
+		c.wireMayRepeat = true
+	}
+}
+
+// checkOneWay holds whatever has become of either agent.
+func (c *connection) checkOneWay(v mad.Version) {
+	if c == nil {
 		return
 	}
+	if c.leftForAgent && v != mad.VersionPrivate {
+		fail("one request: the REQ with tag %d has left for an agent, and now takes another way", c.tag)
+	}
+	c.leftForAgent = v == mad.VersionPrivate
+}
+
+// mayBeAsking goes by the journal, since the agent may be dead.
+func (p *simPod) mayBeAsking(id mad.CommID) bool {
+	for _, record := range p.journal[journal.Endpoint] {
+		state := cm.State(record[0])
+		if (state == cm.REQSent || state == cm.REPWait) && bytes.Contains(record, le.AppendUint32(nil, uint32(id))) {
+			return true
+		}
+	}
+	return false
+}
+
+func (p *simPod) transmit(d *gsi.Datagram) {
+	w := p.agent.world
+	c := w.connectionOf(&d.MAD)
+	if p.open == nil || !p.carries() {
+		c.blameWire()
+		return
+	}
+	c.checkOneWay(d.MAD.Version())
 	if d.LocalGID != p.gid() || w.infiniBand && d.PKeyIndex != uint16(p.pkey.Partition()) {
 		fail("isolation: %v sends as %v, at P_Key index %d", p, d.LocalGID, d.PKeyIndex)
 	}
@@ -61,6 +102,10 @@ func (w *world) deliver(i int) {
 	sender, receiver := in.IDs()
 	lost := !w.healthy && w.oneIn(15)
 	w.note("%v -> %v  %v %v>%v version %#x, lost %t", in.from, in.to, in.Attr(), sender, receiver, in.Version(), lost)
+	c := w.connectionOf(&in.MAD)
+	if c != nil && (lost || !c.from.mayBeAsking(sender) || (c.to != nil && !c.to.carries())) {
+		c.blameWire()
+	}
 	if lost {
 		return
 	}

@@ -83,7 +83,7 @@ func (s *Space) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
 		if a.port == 0 {
 			return unix.EADDRNOTAVAIL
 		}
-	} else if errno := s.ports.Conflict(claim); errno != 0 {
+	} else if errno := s.conflict(claim); errno != 0 {
 		return errno
 	}
 	if a.family == unix.AF_IB {
@@ -152,6 +152,36 @@ func (s *Space) unbind(i *id) {
 	}
 }
 
+// conflict counts only the programs that are still running.
+func (s *Space) conflict(c ports.Claim) unix.Errno {
+	if s.ports.Conflict(c) == 0 {
+		return 0
+	}
+	s.host.FreePort(c.Space.Service(c.Port))
+	return s.ports.Conflict(c)
+}
+
+// FreePort destroys those IDs of a closed channel that have a port.
+func (s *Space) FreePort(owner cep.Owner, service mad.ServiceID) {
+	c := s.channels[owner]
+	if c == nil {
+		return
+	}
+	var holders []IDNumber
+	for i, more := s.find(c.first), true; more; i = s.find(i.next) {
+		if i.bound && i.service(&i.src) == service {
+			holders = append(holders, i.number)
+		}
+		more = i.next != c.first
+	}
+	for _, number := range holders {
+		// A listener takes its unreported requests along.
+		if i := s.find(number); i != nil {
+			s.destroy(i)
+		}
+	}
+}
+
 // conflictWithoutReuse judges a bound ID as if it had not set REUSEADDR.
 func (s *Space) conflictWithoutReuse(i *id) unix.Errno {
 	if !i.reuseAddr {
@@ -162,7 +192,7 @@ func (s *Space) conflictWithoutReuse(i *id) unix.Errno {
 	defer s.ports.Add(held)
 	alone := held
 	alone.Reuse = false
-	return s.ports.Conflict(alone)
+	return s.conflict(alone)
 }
 
 func (s *Space) listen(c *call) unix.Errno {

@@ -99,6 +99,8 @@ func written(cmd ucmabi.Command, size int, fields map[int]uint32) []byte {
 	return append(le.AppendUint16(nil, uint16(len(b))), b...)
 }
 
+func (*loopback) FreePort(mad.ServiceID) {}
+
 func FuzzCommands(f *testing.F) {
 	const inet7, valid = unix.AF_INET | 7<<24, 1 << 24
 	for _, space := range []uint32{uint32(mad.SpaceTCP), uint32(mad.SpaceUDP)} {

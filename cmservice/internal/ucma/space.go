@@ -40,6 +40,8 @@ type Host interface {
 	ServiceLevel(port cep.PortID, source netip.Addr, class uint8) uint8
 	// HasRoom reports whether the node has memory for one more of the pod's IDs.
 	HasRoom() bool
+	// FreePort has Space.FreePort called for each channel whose program has exited.
+	FreePort(mad.ServiceID)
 	// WouldConnect reports whether policy allows a request now, and the quotas have room to spare.
 	WouldConnect(*cep.Admission) bool
 	// Terms gives the agent's part of a request over a path.

@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 )
 
 // Clock is CLOCK_MONOTONIC, which the journal can carry across a restart.
@@ -24,5 +25,23 @@ func NewClock() (Clock, error) {
 // Now is the present time.
 func (c Clock) Now() cep.Time { return c.origin + cep.Time(time.Since(c.started)) }
 
-// Wall is the wall clock's reading at a time.
-func (c Clock) Wall(t cep.Time) time.Time { return c.started.Add(time.Duration(t - c.origin)) }
+// Deadline is a time as Go's timers take it. They too go by the monotonic clock.
+func (c Clock) Deadline(t cep.Time) time.Time { return c.started.Add(time.Duration(t - c.origin)) }
+
+// Epoch is what the wall clock, as it is now set, would have read at time zero.
+func (c Clock) Epoch() time.Time {
+	now := time.Now()
+	sinceZero := time.Duration(c.origin) + now.Sub(c.started)
+	return now.Round(0).Add(-sinceZero)
+}
+
+// followWallClock tells the core when the wall clock has been set. Smaller differences come from
+// reading two clocks one after the other.
+func (w *Worker) followWallClock() {
+	const leastStep = 50 * time.Millisecond
+	epoch := w.node.Clock.Epoch()
+	if epoch.Sub(w.config.Epoch).Abs() >= leastStep {
+		w.config.Epoch = epoch
+		w.step(pod.ClockSet{Epoch: epoch})
+	}
+}

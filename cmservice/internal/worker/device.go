@@ -63,7 +63,8 @@ func (d device) isOnPortOf(other device) bool {
 
 // startMeter gives a link a meter, unless it has that of the same attachment.
 func (w *Worker) startMeter(l *link, isNew bool) {
-	if l.attachment.RDMADevice == "" || l.meter != nil && !isNew {
+	hasMeter := l.meter != nil && !isNew
+	if l.attachment.RDMADevice == "" || hasMeter || w.isStandIn {
 		return
 	}
 	w.dropMeter(l)

@@ -58,7 +58,7 @@ func (w *Worker) addLink(at *record.Attachment, stored *pod.StoredScope, found f
 	w.attached = true
 	w.step(pod.Attach{Attachment: at, Stored: stored})
 	w.flush() // the scope may have replaced one of the same name
-	if len(w.links) == 0 {
+	if len(w.links) == 0 && !w.isStandIn {
 		w.mark()
 	}
 	if w.links[id] == nil {
@@ -158,7 +158,7 @@ func (w *Worker) changeLink(change pod.LinkChange) []pod.Input {
 		l.stopTimer()
 		w.dropMeter(l)
 		delete(w.links, l.id)
-		if len(w.links) == 0 {
+		if len(w.links) == 0 && !w.isStandIn {
 			w.unmark()
 		}
 		w.background.Go(func() {

@@ -9,7 +9,6 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
@@ -30,8 +29,15 @@ func mapMemory(fd int) ([]byte, error) {
 	}
 	var file unix.Stat_t
 	var system unix.Statfs_t
-	if unix.Fstat(fd, &file) != nil || unix.Fstatfs(fd, &system) != nil || file.Size < int64(podqueue.Size) || system.Type != unix.TMPFS_MAGIC {
-		return nil, errors.New("its memory is too small, or is of huge pages")
+	if unix.Fstat(fd, &file) != nil || unix.Fstatfs(fd, &system) != nil || system.Type != unix.TMPFS_MAGIC {
+		return nil, errors.New("its memory is of huge pages")
+	}
+	// A process under RLIMIT_FSIZE leaves the size to us.
+	if file.Size == 0 && unix.Ftruncate(fd, int64(podqueue.Size)) == nil {
+		file.Size = int64(podqueue.Size)
+	}
+	if file.Size < int64(podqueue.Size) {
+		return nil, errors.New("its memory is too small")
 	}
 	return unix.Mmap(fd, 0, podqueue.Size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 }
@@ -88,30 +94,6 @@ func (w *Worker) readFirst(c *client, b []byte) (int, unix.Errno) {
 		w.step(pod.Offered{Conn: pod.ConnID(c.fd), Shared: shared})
 	}
 	return n, 0
-}
-
-// recoverQueues takes back what the pod's processes had shared with the last agent.
-func (w *Worker) recoverQueues() {
-	var wanted []borrow.Wanted
-	for token, process := range w.core.MissingQueues() {
-		wanted = append(wanted, borrow.Wanted{Token: token, PID: process.PID})
-	}
-	if len(wanted) == 0 {
-		return
-	}
-	var found map[podproto.Token]borrow.Found
-	err := w.ns.Do(func() error {
-		found = borrow.Sockets(wanted)
-		return nil
-	})
-	if err != nil {
-		w.log.Warn("cannot look for the queues of the pod's programs", zap.Error(err))
-	}
-	for token, files := range found {
-		if shared := w.share(files.Socket, files.Memory, true); shared != nil {
-			w.step(pod.Recovered{Queue: token, Shared: shared})
-		}
-	}
 }
 
 // message is the kernel's struct mmsghdr.

@@ -20,6 +20,12 @@ import (
 
 const socketFlags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
 
+// routingGroups are the netlink groups that tell of anything which decides a route.
+// The later ones have no mask in the kernel's headers; group n is bit n-1.
+const routingGroups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR |
+	unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | unix.RTMGRP_IPV4_RULE |
+	1<<(unix.RTNLGRP_IPV6_RULE-1) | 1<<(unix.RTNLGRP_NEXTHOP-1)
+
 // sockets are those that the agent has inside the pod. A descriptor is -1 while it is not open.
 type sockets struct {
 	listener, apiListener int
@@ -53,8 +59,7 @@ func (w *Worker) openSockets() (v6Only bool, err error) {
 		if err != nil {
 			return err
 		}
-		return unix.Bind(s.changes, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_LINK |
-			unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | unix.RTMGRP_IPV4_RULE})
+		return unix.Bind(s.changes, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: routingGroups})
 	})
 	if err != nil {
 		return false, err

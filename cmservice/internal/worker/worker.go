@@ -70,10 +70,14 @@ type Worker struct {
 
 	// turnBegan is zero between turns.
 	turnBegan atomic.Int64
-	health    journalHealth
+	// started is zero until Start.
+	started atomic.Int64
+	health  journalHealth
 
 	mu     sync.Mutex
 	posted []func()
+	// firstPosted is when posted last ceased to be empty.
+	firstPosted cep.Time
 
 	// The rest is the pod's goroutine's.
 	now      cep.Time
@@ -96,6 +100,8 @@ type Worker struct {
 	// attached means that an attachment has been put, so that having none means the end.
 	attached bool
 	stopping bool
+	// isStandIn means that this process is not the agent.
+	isStandIn bool
 }
 
 // New takes over a namespace. Start follows, perhaps after Restore.
@@ -112,7 +118,8 @@ func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judg
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // it cannot fail
 	w.config = pod.Config{Settings: node.Settings, Identity: identity, V6Only: v6Only, Policy: judge, Labels: labels, Routes: w.resolver,
-		Budget: node.Budget.Open(), Rand: rand.NewChaCha8(seed), Log: w.log, Epoch: node.Clock.Wall(0)}
+		HasEventSocket: w.hasEventSocket,
+		Budget:         node.Budget.Open(), Rand: rand.NewChaCha8(seed), Log: w.log, Epoch: node.Clock.Epoch()}
 	w.core = pod.New(w.config)
 	w.inbox = fabric.NewInbox(w.poller)
 	w.store.journal = node.Journals.Journal(journal.Name(ns.ID()))
@@ -149,17 +156,10 @@ func (w *Worker) NS() *netns.NS { return w.ns }
 // Done is closed when the worker has ended.
 func (w *Worker) Done() <-chan struct{} { return w.done }
 
-// BusyFor is how long the present turn has taken.
-func (w *Worker) BusyFor() time.Duration {
-	if began := cep.Time(w.turnBegan.Load()); began != 0 {
-		return time.Duration(w.node.Clock.Now() - began)
-	}
-	return 0
-}
-
 // Start serves the pod until it has neither an attachment nor a client, or until Stop.
 func (w *Worker) Start() {
 	w.config.Labels = nil // or each pod would keep the table that it began with
+	w.started.Store(int64(w.node.Clock.Now()))
 	go func() {
 		defer close(w.done)
 		if !w.store.isOpen {
@@ -181,6 +181,7 @@ func (w *Worker) turn() {
 	ready := w.poller.wait(w.timeout())
 	w.now = w.node.Clock.Now()
 	w.turnBegan.Store(int64(w.now))
+	w.followWallClock()
 	// What was queued is older than anything that another process has sent since.
 	if w.core.HasQueued() && !w.isOverRate() {
 		w.step(pod.ReadQueues{})
@@ -234,84 +235,6 @@ func (w *Worker) currentOverhead() pod.Overhead {
 		o.Descriptors += driverDescriptors
 	}
 	return o
-}
-
-// post has the pod's goroutine run f, unless that has ended.
-func (w *Worker) post(f func()) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.ctx.Err() != nil {
-		return
-	}
-	w.posted = append(w.posted, f)
-	if len(w.posted) == 1 {
-		w.poller.Wake()
-	}
-}
-
-func (w *Worker) runPosted() {
-	w.mu.Lock()
-	posted := w.posted
-	w.posted = nil
-	w.mu.Unlock()
-	for _, f := range posted {
-		// Once somebody may have seen the pod finished, nothing must bring it back.
-		if w.isFinished() {
-			return
-		}
-		f()
-	}
-}
-
-func (w *Worker) after(d time.Duration, f func()) { time.AfterFunc(d, func() { w.post(f) }) }
-
-// do runs f on the pod's goroutine, and returns once its work is done. After an error f
-// has not run, and never will.
-func (w *Worker) do(ctx context.Context, f func()) error {
-	var taken atomic.Bool
-	done := make(chan struct{})
-	w.post(func() {
-		if taken.CompareAndSwap(false, true) {
-			f()
-			w.flush()
-			close(done)
-		}
-	})
-	var err error
-	select {
-	case <-done:
-		return nil
-	case <-ctx.Done():
-		err = ctx.Err()
-	case <-w.ctx.Done():
-		err = ErrStopped
-	}
-	if taken.CompareAndSwap(false, true) {
-		return err
-	}
-	<-done
-	return nil
-}
-
-// Post gives the core an input, and does not wait.
-func (w *Worker) Post(in pod.Input) { w.post(func() { w.step(in) }) }
-
-// Inspect lets read see the core between turns. It must be brief, and change nothing.
-func (w *Worker) Inspect(ctx context.Context, read func(*pod.Pod)) error {
-	return w.do(ctx, func() {
-		w.flush()
-		read(w.core)
-	})
-}
-
-// Update gives the core the input that decide returns, if any, and waits until it is stored.
-func (w *Worker) Update(ctx context.Context, decide func(*pod.Pod) pod.Input) error {
-	return w.do(ctx, func() {
-		w.flush()
-		if in := decide(w.core); in != nil {
-			w.step(in)
-		}
-	})
 }
 
 func (w *Worker) end() {

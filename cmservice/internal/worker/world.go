@@ -53,7 +53,7 @@ func (o world) Send(packets []pod.Packet) (answers []pod.Input) {
 }
 
 func (o world) LookUp(l *resolver.LookUp) {
-	o.worker.resolver.Start(l, o.worker.node.Clock.Wall(l.Deadline), o.worker.administratorOf(l.Route.Port))
+	o.worker.resolver.Start(l, o.worker.node.Clock.Deadline(l.Deadline), o.worker.administratorOf(l.Route.Port))
 }
 
 func (o world) Observe(r *pod.Ready) {

@@ -62,13 +62,18 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 	return r.Findings
 }
 
+const askAgain = "try again, with the program of the agent's own release; if this lasts, see the agent's log"
+
 func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
-	s, _ := nodeapi.Get[nodeapi.Storage](ctx, agent, "storage", nil) // an agent of an earlier release has no such route
+	s, err := nodeapi.Get[nodeapi.Storage](ctx, agent, "storage", nil)
+	if err != nil {
+		r.Add(nodeapi.Fail, "state directory", askAgain, "it could not be examined: %v", err)
+	}
 	if s.WriteError != "" {
 		r.Add(nodeapi.Fail, "state directory", "put that right; until then no pod can be added", "%s", s.WriteError)
 	}
 	for _, problem := range s.Records {
-		r.Add(nodeapi.Fail, "records", "delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
+		r.Add(nodeapi.Fail, "records", "unless a newer release wrote it, delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
 	}
 	for _, problem := range s.Evidence {
 		r.Add(nodeapi.Warn, "evidence", "delete the file, or let it expire; why and describe pass over it", "%s", problem)
@@ -80,7 +85,10 @@ func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
 
 // kubernetes adds what only the agent can see: the kubelet, the runtime and the controller.
 func (r *report) kubernetes(ctx context.Context, agent nodeapi.Client) {
-	found, _ := nodeapi.Get[nodeapi.Findings](ctx, agent, "findings", nil) // an agent of an earlier release has no such route
+	found, err := nodeapi.Get[nodeapi.Findings](ctx, agent, "findings", nil)
+	if err != nil {
+		r.Add(nodeapi.Fail, "Kubernetes", askAgain, "the kubelet, the runtime and the controller could not be examined: %v", err)
+	}
 	r.Findings = append(r.Findings, found...)
 }
 
@@ -92,6 +100,12 @@ func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Statu
 		return nil
 	}
 	r.Add(nodeapi.OK, "agent", "", "version %s, with %d pods and %d endpoints", s.Version, s.Pods, s.Endpoints)
+	if s.Restoring > 0 {
+		r.Add(nodeapi.Warn, "agent", "wait; the largest take some seconds", "%d pods are still being restored", s.Restoring)
+	}
+	for _, problem := range s.Unserved {
+		r.Add(nodeapi.Fail, "unserved", "put that right; the pod's connections are kept meanwhile", "%s", problem)
+	}
 	if s.JournalError != "" {
 		r.Add(nodeapi.Fail, "journal", "free space in the state directory, and do not restart the agent until this clears", "%s", s.JournalError)
 	}

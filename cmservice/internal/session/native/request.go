@@ -128,9 +128,11 @@ func (s *Session) verb(h cm.Handle, r *podproto.Request, reply *podproto.Frame) 
 		if err := host.CheckReach(&r.Request); err != nil {
 			return err
 		}
-		return m.Connect(h, r.Request, host.Terms(&r.Path))
+		return s.server.dial(h, &r.Request, func() error { return m.Connect(h, r.Request, host.Terms(&r.Path)) })
 	case podproto.OpQuery:
-		return m.Query(h, cm.Query{ServiceID: r.ServiceID, Path: r.Path, PrivateData: r.PrivateData}, host.Terms(&r.Path))
+		return s.server.dial(h, &r.Request, func() error {
+			return m.Query(h, cm.Query{ServiceID: r.ServiceID, Path: r.Path, PrivateData: r.PrivateData}, host.Terms(&r.Path))
+		})
 	case podproto.OpAccept:
 		return m.Accept(h, r.Offer, cep.Terms{})
 	case podproto.OpEstablish:

@@ -24,6 +24,8 @@ type Host interface {
 	Resolve(d resolver.Destination, timeout time.Duration, done func(resolver.Route, error)) error
 	// AdapterOf is zero for a port that is gone.
 	AdapterOf(cep.PortID) mad.GUID
+	// FreePort has Server.FreePort called for each session whose program has exited.
+	FreePort(mad.ServiceID)
 	// CheckReach refuses a request that could only time out.
 	CheckReach(*cm.Request) error
 	// Terms gives the agent's part of a request over a path.
@@ -37,8 +39,8 @@ type Server struct {
 	host  Host
 
 	sessions map[cep.Owner]*Session
-	// claims has the listeners' entries in the port table.
-	claims map[cep.Slot]listenerClaim
+	// claims has the entries in the port table of listeners, and of the connections that were dialled.
+	claims map[cep.Slot]claim
 	// unread counts the frames that no client has acknowledged, and buffered the bytes set aside for them.
 	unread, buffered int
 	scratch          []byte
@@ -46,14 +48,17 @@ type Server struct {
 
 // NewServer makes a server without sessions.
 func NewServer(manager *cep.Manager, table *ports.Table, host Host) *Server {
-	return &Server{cm: manager, ports: table, host: host, sessions: map[cep.Owner]*Session{}, claims: map[cep.Slot]listenerClaim{}}
+	return &Server{cm: manager, ports: table, host: host, sessions: map[cep.Owner]*Session{}, claims: map[cep.Slot]claim{}}
 }
 
 // Unread counts the frames that wait in all sessions.
 func (s *Server) Unread() int { return s.unread }
 
-// Footprint is the size of the sessions' buffers.
-func (s *Server) Footprint() int { return s.buffered }
+// Footprint estimates the bytes of the sessions' buffers and claims.
+func (s *Server) Footprint() int {
+	const eachClaim = 120
+	return s.buffered + len(s.claims)*eachClaim
+}
 
 // Open makes a session of a new or a restored record.
 func (s *Server) Open(owner cep.Owner, record session.Record) *Session {
@@ -61,7 +66,7 @@ func (s *Server) Open(owner cep.Owner, record session.Record) *Session {
 	return s.sessions[owner]
 }
 
-// Restore gives the open sessions their frames, and claims their listeners' ports. It follows cep's Restore.
+// Restore gives the open sessions their frames, and claims their ports. It follows cep's Restore.
 func (s *Server) Restore(records *journal.Records) {
 	chunks := map[cep.Owner][]uint32{}
 	for key := range records[journal.Frames] {
@@ -77,8 +82,11 @@ func (s *Server) Restore(records *journal.Records) {
 	}
 	for _, l := range s.cm.Listeners() {
 		if s.sessions[l.Owner] != nil {
-			s.claim(l.Slot, &l.Listening)
+			s.claimListener(l.Slot, l.Owner, &l.Listening)
 		}
+	}
+	for slot := cep.Slot(1); slot <= s.cm.Slots() && len(s.sessions) > 0; slot++ {
+		s.restoreSource(slot)
 	}
 }
 

@@ -63,6 +63,9 @@ func (c *Channel) resume() {
 	}
 	c.setOffered(countTo(m.Sending.Load()))
 	c.sent = min(countTo(m.Sent.Load()), c.offered)
+	if c.queue.shared.EventsLost {
+		c.sent = min(countTo(m.Taken.Load()), c.sent)
+	}
 	c.version = m.Version.Load()
 	m.Repeated.Store(c.number(c.offered))
 	c.activate()

@@ -74,7 +74,13 @@ func (s *Server) queue(token podproto.Token) *queue {
 // Knows reports whether a token is a queue's.
 func (s *Server) Knows(token podproto.Token) bool { return s.queue(token) != nil }
 
-// Connect takes a process's socket, and what the process has shared.
+// HasMemory reports whether a token is that of a queue which has its memory.
+func (s *Server) HasMemory(token podproto.Token) bool {
+	q := s.queue(token)
+	return q != nil && q.shared != nil
+}
+
+// Connect takes a process's socket, and what the process has shared. That may be nil if HasMemory.
 func (s *Server) Connect(h *podproto.Hello, process nodeapi.Process, shared *podqueue.Shared, hasOutput func()) session.Stream {
 	q := s.queue(h.Token)
 	if q == nil {
@@ -83,18 +89,24 @@ func (s *Server) Connect(h *podproto.Hello, process nodeapi.Process, shared *pod
 	}
 	c := &conn{queue: q, process: process, hasOutput: hasOutput}
 	q.conns = append(q.conns, c)
-	s.Recover(h.Token, shared)
+	if shared != nil {
+		s.Recover(h.Token, shared)
+	}
 	q.markBusy()
 	return c
 }
 
-// Recover gives a queue its memory, unless it has that.
+// Recover gives a queue its memory, unless it has that and no event is lost.
 func (s *Server) Recover(token podproto.Token, shared *podqueue.Shared) {
-	if q := s.queue(token); q != nil && q.shared == nil {
-		q.attach(shared)
-	} else {
+	q := s.queue(token)
+	if q == nil || (q.shared != nil && !shared.EventsLost) {
 		s.host.Release(shared)
+		return
 	}
+	if q.shared != nil {
+		s.host.Release(q.shared)
+	}
+	q.attach(shared)
 }
 
 // Restore loads the queues. Their channels follow, by Open.
@@ -141,12 +153,13 @@ func (s *Server) Open(owner cep.Owner, record session.Record) *Channel {
 	return c
 }
 
-// Missing lists the queues that have no memory, each with a process that once had it.
-func (s *Server) Missing() map[podproto.Token]nodeapi.Process {
-	missing := map[podproto.Token]nodeapi.Process{}
+// Missing lists the queues that have no memory.
+func (s *Server) Missing() map[podproto.Token]podqueue.Missing {
+	missing := map[podproto.Token]podqueue.Missing{}
 	for _, c := range s.channels {
 		if c.queue.shared == nil {
-			missing[c.queue.token] = c.record.Process
+			channels := append(missing[c.queue.token].Channels, c.record.Token)
+			missing[c.queue.token] = podqueue.Missing{PID: c.record.Process.PID, Channels: channels}
 		}
 	}
 	return missing

@@ -1,0 +1,214 @@
+package cmservice
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// The CNI plugin's records say which pods there are. A pod's state is deleted only once its record
+// is: that the agent cannot open a namespace, or has no room for it, is no proof that the pod is gone.
+
+// unserved is what the records call for and the agent cannot serve. It is safe for concurrent use.
+type unserved struct {
+	mu          sync.Mutex
+	attachments map[record.Key]unservedAttachment
+	// unreadable says why some records cannot be read, or is nil.
+	unreadable error
+}
+
+type unservedAttachment struct {
+	*record.Attachment
+	why error
+}
+
+// note logs only what is new, since each sweep tries again.
+func (u *unserved) note(attachments []*record.Attachment, why error, log *zap.Logger) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.attachments == nil {
+		u.attachments = map[record.Key]unservedAttachment{}
+	}
+	for _, at := range attachments {
+		if _, known := u.attachments[at.Key]; !known {
+			log.Error("cannot serve an attachment yet; its state is kept", zap.String("pod", at.Owner()), zap.Error(why))
+		}
+		u.attachments[at.Key] = unservedAttachment{at, why}
+	}
+}
+
+// keepOnly forgets the attachments that are not among some.
+func (u *unserved) keepOnly(keys []record.Key) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	maps.DeleteFunc(u.attachments, func(k record.Key, _ unservedAttachment) bool { return !slices.Contains(keys, k) })
+}
+
+func (u *unserved) setUnreadable(err error, log *zap.Logger) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if err != nil && u.unreadable == nil {
+		log.Error("some attachments cannot be served; their state is kept", zap.Error(err))
+	}
+	u.unreadable = err
+}
+
+// find is nil unless such an attachment is unserved.
+func (u *unserved) find(matches func(*record.Attachment) bool) error {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, at := range u.attachments {
+		if matches(at.Attachment) {
+			return at.why
+		}
+	}
+	return nil
+}
+
+// problems is sorted.
+func (u *unserved) problems() (all []string) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, at := range u.attachments {
+		all = append(all, fmt.Sprintf("pod %s, %s: %v", at.Owner(), at.IfName, at.why))
+	}
+	slices.Sort(all)
+	if u.unreadable != nil {
+		all = append(all, u.unreadable.Error())
+	}
+	return all
+}
+
+// followRecords takes up the pods that have a record and no worker, and deletes the state of
+// those that have neither. It runs at the start, and again for as long as a pod is unserved.
+func (a *agent) followRecords() {
+	a.creating.Lock()
+	defer a.creating.Unlock()
+	if a.stopping.Load() {
+		return
+	}
+	records, err := record.Store(a.cfg.stateDir).All()
+	a.unserved.setUnreadable(err, a.log)
+	bootID := record.BootID()
+	records = slices.DeleteFunc(records, func(r *record.Record) bool { return r.BootID != bootID })
+	// A record that cannot be read may be anybody's.
+	if err == nil {
+		a.deleteStateWithout(records)
+	}
+	a.restore(a.findPods(records))
+}
+
+func (a *agent) deleteStateWithout(records []*record.Record) {
+	var names []journal.Name
+	var attachments []*record.Attachment
+	for _, r := range records {
+		names = append(names, journal.Name(r.NetnsID))
+		attachments = append(attachments, &r.Attachment)
+	}
+	for _, w := range a.pods.all() {
+		names = append(names, journal.Name(w.NS().ID()))
+	}
+	for _, s := range a.pods.allAttachments() {
+		attachments = append(attachments, s.attachment)
+	}
+	a.shared.Journals.KeepOnly(names)
+	a.shared.DataPath.KeepOnly(attachments)
+}
+
+// findPods makes a worker for each namespace that is to be served, and has none.
+func (a *agent) findPods(records []*record.Record) (found []*foundPod) {
+	var failed []record.Key
+	for _, pod := range groupByPod(records) {
+		// Either this is the pod's worker, or another pod has the inode, which proves that this one is gone.
+		if a.pods.workerIn(pod[0].NetnsID) != nil {
+			continue
+		}
+		p := &foundPod{}
+		for _, r := range pod {
+			p.attachments = append(p.attachments, &r.Attachment)
+		}
+		var err error
+		p.worker, err = a.workerForRecord(pod[0], records)
+		if errors.Is(err, errPodGone) {
+			continue
+		}
+		if err != nil {
+			a.unserved.note(p.attachments, err, a.log)
+			for _, at := range p.attachments {
+				failed = append(failed, at.Key)
+			}
+			continue
+		}
+		p.visitors = a.pods.add(p.worker)
+		for _, at := range p.attachments {
+			a.pods.addAttachment(at, p.worker)
+		}
+		found = append(found, p)
+	}
+	a.unserved.keepOnly(failed)
+	return found
+}
+
+// groupByPod has the records that are to be served, by the namespace that they name.
+func groupByPod(records []*record.Record) (pods [][]*record.Record) {
+	places := map[netns.ID][]int{}
+	for _, r := range records {
+		if !r.Served {
+			continue
+		}
+		// A record that has outlived its pod can name the inode of another.
+		isSamePod := func(i int) bool {
+			first := pods[i][0]
+			return first.Netns == r.Netns || (opens(first) && opens(r))
+		}
+		if at := slices.IndexFunc(places[r.NetnsID], isSamePod); at >= 0 {
+			i := places[r.NetnsID][at]
+			pods[i] = append(pods[i], r)
+			continue
+		}
+		places[r.NetnsID] = append(places[r.NetnsID], len(pods))
+		pods = append(pods, []*record.Record{r})
+	}
+	return pods
+}
+
+func opens(r *record.Record) bool {
+	ns, err := r.OpenNetns()
+	if err == nil {
+		ns.Close()
+	}
+	return err == nil
+}
+
+var errPodGone = errors.New("the pod is gone, and only its DEL is to come")
+
+func (a *agent) workerForRecord(r *record.Record, all []*record.Record) (*worker.Worker, error) {
+	ns, err := r.OpenNetns()
+	if err == nil {
+		return a.newWorker(ns, &r.Attachment)
+	}
+	if !errors.Is(err, netns.ErrGone) {
+		return nil, fmt.Errorf("opening its network namespace: %w", err)
+	}
+	// An agent that sees a namespace go removes its journal. The first release's pods may never have had one.
+	seenGone := !a.shared.Journals.Has(journal.Name(r.NetnsID)) && r.Nonce != ""
+	isReused := slices.ContainsFunc(all, func(other *record.Record) bool { return other.NetnsID == r.NetnsID && opens(other) })
+	if seenGone || isReused {
+		return nil, errPodGone
+	}
+	trace := netns.FindTrace(r.NetnsID, r.Netns)
+	if trace == "" {
+		return nil, errPodGone
+	}
+	return nil, fmt.Errorf("its network namespace is not at %s, and may still exist, since %s; "+
+		"mount the host's folder of namespaces for the agent, with propagation, or delete the pod", r.Netns, trace)
+}
