@@ -5,10 +5,11 @@ package main
 import (
 	"os"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/standin"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin/cni"
 )
 
 // version is set at link time.
 var version = "devel"
 
-func main() { os.Exit(cni.Main("rdma-cm-plugin " + version)) }
+func main() { os.Exit(cni.Main("rdma-cm-plugin "+version, standin.Disconnect)) }

@@ -84,7 +84,7 @@ func (c *call) addAllocated(ctx context.Context, pod *netns.NS, result *current.
 	}
 	c.deviceID = ""
 	if err != nil {
-		return afterUndoing(err, c.del(ctx))
+		return undoAfter(ctx, err, c.del)
 	}
 	return nil
 }
@@ -121,7 +121,7 @@ func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result 
 		return err
 	}
 	if err := c.complete(ctx, rec, pod, result); err != nil {
-		return afterUndoing(err, c.undo(context.WithoutCancel(ctx), rec))
+		return undoAfter(ctx, err, func(ctx context.Context) error { return c.dismantle(ctx, rec) })
 	}
 	return nil
 }
@@ -129,8 +129,14 @@ func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result 
 // nonce need not be secret, only new.
 func nonce() string { return strconv.FormatUint(rand.Uint64(), 16) }
 
-// afterUndoing tells a rollback's own failure from the one that called for it.
-func afterUndoing(cause, failure error) error {
+// undoWait is what is left of the runtime's two minutes, when an ADD has used up its own time.
+const undoWait = 25 * time.Second
+
+// undoAfter gives a rollback time of its own, and tells its failure from the one that called for it.
+func undoAfter(ctx context.Context, cause error, undo func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoWait)
+	defer cancel()
+	failure := undo(ctx)
 	if failure == nil {
 		return cause
 	}
@@ -160,12 +166,22 @@ func (c *call) complete(ctx context.Context, rec *record.Record, pod *netns.NS, 
 	if err := c.host.Apply(rec, pod, &c.Request); err != nil {
 		return err
 	}
-	if !c.Chained {
-		c.log.Debug("step", zap.String("name", "assign addresses"))
-		if err := c.address(ctx, rec, pod, result); err != nil {
-			return err
-		}
+	if c.Chained {
+		return c.serve(ctx, rec, pod)
 	}
+	c.log.Debug("step", zap.String("name", "assign addresses"))
+	claim, err := c.address(ctx, rec, pod, result)
+	if err != nil {
+		return err
+	}
+	if err := c.serve(ctx, rec, pod); err != nil {
+		return err
+	}
+	return claim()
+}
+
+// serve finishes the interface, and gives it to the agent.
+func (c *call) serve(ctx context.Context, rec *record.Record, pod *netns.NS) error {
 	if rec.HopLimit != 0 {
 		if err := pod.Do(func() error { return setHopLimit(rec.IfName, rec.HopLimit) }); err != nil {
 			return err

@@ -21,20 +21,33 @@ func announce(link netlink.Link, lease *current.Result) {
 	for _, setting := range []string{"ipv4/conf/" + attrs.Name + "/arp_notify", "ipv6/conf/" + attrs.Name + "/ndisc_notify"} {
 		_ = os.WriteFile("/proc/sys/net/"+setting, []byte("1"), 0)
 	}
-	isUp := attrs.RawFlags&unix.IFF_LOWER_UP != 0
-	if !isUp || attrs.EncapType != "ether" {
+	if !isLiveEthernet(attrs) {
 		return
 	}
-	nic := &net.Interface{Index: attrs.Index, Name: attrs.Name, HardwareAddr: attrs.HardwareAddr}
-	for _, ip := range lease.IPs {
-		address, _ := netip.AddrFromSlice(ip.Address.IP)
-		address = address.Unmap()
+	nic := nicOf(attrs)
+	for _, address := range addressesOf(lease) {
 		if address.Is4() {
 			_ = sendGratuitousARP(nic, address)
 		} else {
 			_ = sendNeighbourAdvertisement(nic, address)
 		}
 	}
+}
+
+func isLiveEthernet(attrs *netlink.LinkAttrs) bool {
+	return attrs.RawFlags&unix.IFF_LOWER_UP != 0 && attrs.EncapType == "ether"
+}
+
+func nicOf(attrs *netlink.LinkAttrs) *net.Interface {
+	return &net.Interface{Index: attrs.Index, Name: attrs.Name, HardwareAddr: attrs.HardwareAddr}
+}
+
+func addressesOf(lease *current.Result) (all []netip.Addr) {
+	for _, ip := range lease.IPs {
+		address, _ := netip.AddrFromSlice(ip.Address.IP)
+		all = append(all, address.Unmap())
+	}
+	return all
 }
 
 func sendGratuitousARP(nic *net.Interface, address netip.Addr) error {

@@ -26,6 +26,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin"
@@ -35,7 +36,10 @@ import (
 const errNotAvailable = 50
 
 // Main runs the verb that the environment names, and returns the exit status.
-func Main(about string) int {
+func Main(about string, standIn StandIn) int {
+	verb := func(run func(*call, context.Context) error, strict bool) func(*skel.CmdArgs) error {
+		return prepare(run, strict, standIn)
+	}
 	var cniVersion string
 	failure := cleanStdin(&cniVersion)
 	if failure == nil {
@@ -83,19 +87,21 @@ func cleanStdin(cniVersion *string) *types.Error {
 // call is one run of the plugin.
 type call struct {
 	*config
-	args *skel.CmdArgs
-	log  *zap.Logger
-	host *plugin.Host
+	args    *skel.CmdArgs
+	log     *zap.Logger
+	host    *plugin.Host
+	standIn StandIn
 }
 
-// verb prepares a call. The verbs that clean up go on despite a bad config.
-func verb(run func(*call, context.Context) error, strict bool) func(*skel.CmdArgs) error {
+// prepare makes a verb. The verbs that clean up go on despite a bad config.
+func prepare(run func(*call, context.Context) error, strict bool, standIn StandIn) func(*skel.CmdArgs) error {
 	return func(args *skel.CmdArgs) error {
 		cfg, err := parseConfig(args.StdinData, args.Args)
 		if err != nil && strict {
 			return types.NewError(types.ErrInvalidNetworkConfig, text.Safe(err.Error()), "")
 		}
-		c := &call{config: cfg, args: args, log: cfg.logger().With(zap.String("container", args.ContainerID), zap.String("interface", args.IfName))}
+		c := &call{config: cfg, args: args, standIn: standIn,
+			log: cfg.logger().With(zap.String("container", args.ContainerID), zap.String("interface", args.IfName))}
 		c.host = plugin.NewHost(c.store, c.log)
 		// Runtimes give up after two minutes; ending sooner leaves time to roll back.
 		ctx, cancel := context.WithTimeout(context.Background(), 90*time.Second)
@@ -116,6 +122,8 @@ func codeOf(err error) uint {
 		return e.Code
 	case errors.Is(err, plugin.ErrConfig):
 		return types.ErrInvalidNetworkConfig
+	case errors.Is(err, stored.ErrNewer), errors.Is(err, errDuplicate):
+		return types.ErrTryAgainLater
 	case errors.Is(err, plugin.ErrTaken), errors.Is(err, nodeapi.ErrNoAgent), agent != nil && agent.Status == http.StatusServiceUnavailable:
 		return types.ErrTryAgainLater
 	case errors.Is(err, netns.ErrGone):
@@ -161,7 +169,7 @@ func (c *call) keys() ([]record.Key, error) {
 	}
 	for i := range maxAttachments {
 		key := record.Key{ContainerID: c.args.ContainerID, IfName: c.interfacePrefix + strconv.Itoa(i)}
-		if _, err := c.store.Read(key); errors.Is(err, record.ErrDamaged) {
+		if _, err := c.store.Read(key); err != nil {
 			keys = append(keys, key)
 		}
 	}

@@ -44,7 +44,7 @@ type config struct {
 	// resourceName has the agent ask the kubelet for the VFs, which are named interfacePrefix and a number.
 	resourceName, interfacePrefix string
 	deviceInfoFile                string
-	awaitingGUID                  bool
+	awaitingGUID, probeAddresses  bool
 
 	logLevel zapcore.Level
 	logFile  string
@@ -102,6 +102,7 @@ func parseConfig(stdin []byte, args string) (c *config, err error) {
 	c.deviceInfoFile = parsed(runtime, "CNIDeviceInfoFile", parsePath)
 
 	c.readDevice(top, runtime)
+	c.probeAddresses = top.raw("probeAddresses") == nil || top.isOn("probeAddresses")
 	c.readScope(top)
 	c.GrantedPKey = cniArgs.pkey("pkey")
 	c.readAdmin(top)

@@ -5,14 +5,12 @@ import (
 	"encoding/json"
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
@@ -73,7 +71,10 @@ func (c *call) releaseDamaged(ctx context.Context, key record.Key, damage error)
 	}
 	c.log.Warn("undoing what is left of a damaged record; a VF may keep the network's settings", zap.Error(damage))
 	rec.IPAM = true
-	c.detach(ctx, rec)
+	if err := c.disconnect(ctx, rec); err != nil {
+		return err
+	}
+	c.withdraw(ctx, rec)
 	if err := c.undoChanges(ctx, rec); err != nil {
 		c.log.Warn("not all could be undone", zap.Error(err))
 	}
@@ -84,47 +85,26 @@ func (c *call) releaseDamaged(ctx context.Context, key record.Key, damage error)
 // and only if all else has, so that the next DEL tries again.
 func (c *call) undo(ctx context.Context, rec *record.Record) error {
 	if rec.Served {
+		if err := c.disconnect(ctx, rec); err != nil {
+			return err
+		}
+	}
+	return c.dismantle(ctx, rec)
+}
+
+// dismantle is for an attachment that has no connections.
+func (c *call) dismantle(ctx context.Context, rec *record.Record) error {
+	if rec.Served {
 		// The plugin may be killed, and then no agent must take the attachment up again.
 		rec.Served = false
 		_ = c.store.Write(rec) // a full disk must not stop a DEL
-		c.detach(ctx, rec)
 	}
+	// An agent may have read the record just before that, or still be at work for a DEL that was killed.
+	c.withdraw(ctx, rec)
 	if err := c.undoChanges(ctx, rec); err != nil {
 		return err
 	}
 	return c.removeRecord(rec.Key)
-}
-
-// detachWait is longer than the agent goes on disconnecting.
-const detachWait = 50 * time.Second
-
-func (c *call) detach(ctx context.Context, rec *record.Record) {
-	ctx, cancel := context.WithTimeout(ctx, detachWait)
-	defer cancel()
-	err := c.agent.Detach(ctx, rec.Key)
-	if err == nil {
-		return
-	}
-	c.log.Warn("the agent could not disconnect the pod's connections", zap.Error(err))
-	if err := c.unmark(rec); err != nil {
-		c.log.Warn("programs in the pod will wait for an agent, though none serves it", zap.Error(err))
-	}
-}
-
-// unmark does what the agent would have done with the pod's last attachment.
-func (c *call) unmark(rec *record.Record) error {
-	records, _ := c.store.Readable()
-	if slices.ContainsFunc(records, func(other *record.Record) bool {
-		return other.Key != rec.Key && other.ContainerID == rec.ContainerID && other.Served
-	}) {
-		return nil
-	}
-	pod, err := rec.OpenNetns()
-	if err != nil {
-		return nil // the mark has gone with the namespace
-	}
-	defer pod.Close()
-	return pod.Do(podmark.Clear)
 }
 
 func (c *call) undoChanges(ctx context.Context, rec *record.Record) error {

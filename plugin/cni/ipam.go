@@ -77,8 +77,9 @@ func (c *call) forward(ctx context.Context, command string) error {
 	return invoke.ExecPluginWithoutResult(ctx, path, stdin, &invoke.Args{Command: command, Path: c.args.Path}, nil)
 }
 
-// address runs IPAM, if there is any, and adds the interface to the result.
-func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, result *current.Result) error {
+// address runs IPAM, if there is any, and adds the interface to the result. Other work may follow
+// while the addresses are probed for; claim ends that, and must be called before ADD succeeds.
+func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, result *current.Result) (claim func() error, err error) {
 	lease := &current.Result{}
 	if rec.IPAM {
 		raw, err := c.runIPAM(ctx, "ADD", rec.Key)
@@ -86,11 +87,25 @@ func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, r
 			lease, err = current.NewResultFromResult(raw)
 		}
 		if err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return pod.Do(func() error {
-		link, err := netlink.LinkByName(rec.IfName)
+	var link netlink.Link
+	outcome := func() error { return nil }
+	claim = func() error {
+		if err := outcome(); err != nil {
+			return err
+		}
+		return pod.Do(func() error {
+			announce(link, lease)
+			return nil
+		})
+	}
+	return claim, pod.Do(func() (err error) {
+		link, err = netlink.LinkByName(rec.IfName)
+		if err == nil && c.probeAddresses {
+			outcome, err = startProbe(link, lease)
+		}
 		if err != nil {
 			return err
 		}
@@ -113,9 +128,8 @@ func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, r
 	})
 }
 
-// configure applies a lease. It skips duplicate address detection: IPAM has
-// ruled duplicates out, and on a VF whose link takes seconds to come up the
-// address would have no GID until then.
+// configure applies a lease. It skips the kernel's duplicate address detection, during whose
+// second the address would have no GID.
 func configure(link netlink.Link, lease *current.Result) error {
 	name, gateways := link.Attrs().Name, map[bool]net.IP{}
 	for _, ip := range lease.IPs {
@@ -148,6 +162,5 @@ func configure(link netlink.Link, lease *current.Result) error {
 			return fmt.Errorf("adding the route to %s on %s: %w", &r.Dst, name, err)
 		}
 	}
-	announce(link, lease)
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rails"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -31,9 +32,9 @@ func (c *call) joinRails(rec *record.Record, pod *netns.NS) error {
 func (c *call) leaveRails(rec *record.Record) error {
 	err := c.undoRails(rec)
 	// All of it is inside the pod, and goes with the namespace at the latest.
-	if errors.Is(err, record.ErrDamaged) || isUnwritable(err) {
+	if errors.Is(err, record.ErrDamaged) || errors.Is(err, stored.ErrNewer) || isUnwritable(err) {
 		c.log.Warn("the pod keeps its ARP settings and source routes", zap.Error(err))
-		_ = c.store.WriteRails(rec.ContainerID, nil)
+		_ = c.store.WriteRails(rec.ContainerID, nil) // a later release's record stays
 		return nil
 	}
 	return err

@@ -1,0 +1,83 @@
+package cni
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+)
+
+// StandIn tells an attachment's peers in the agent's place. Unless that has declined, it
+// fails with record.ErrAgentRuns while there is one.
+type StandIn func(store record.Store, rec *record.Record, agentDeclined bool, log *zap.Logger) error
+
+// detachWait is longer than the agent goes on disconnecting.
+const detachWait = 50 * time.Second
+
+func (c *call) detach(ctx context.Context, key record.Key) error {
+	ctx, cancel := context.WithTimeout(ctx, detachWait)
+	defer cancel()
+	return c.agent.Detach(ctx, key)
+}
+
+// disconnect has the peers told, by the agent or else by this process. It fails only while an agent
+// has the pod and does not answer: the runtime then calls DEL again, and nothing has been taken apart.
+func (c *call) disconnect(ctx context.Context, rec *record.Record) error {
+	var deadline time.Time
+	for {
+		silence := c.detach(ctx, rec.Key)
+		if silence == nil {
+			return nil
+		}
+		refusal, _ := errors.AsType[*nodeapi.Error](silence)
+		declined := refusal != nil && refusal.Status == http.StatusConflict
+		err := c.standIn(c.store, rec, declined, c.log)
+		if !errors.Is(err, record.ErrAgentRuns) {
+			if err != nil {
+				c.log.Warn("the pod's peers cannot be told", zap.NamedError("agent", silence), zap.Error(err))
+			}
+			return nil
+		}
+		// It may be starting, or stopping.
+		if deadline.IsZero() {
+			deadline = time.Now().Add(agentWait)
+		} else if time.Now().After(deadline) {
+			return fmt.Errorf("try again later: an agent is running, and has yet to disconnect the pod's connections: %w", silence)
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+}
+
+// withdraw has any agent let go of an attachment whose peers need not be told.
+func (c *call) withdraw(ctx context.Context, rec *record.Record) {
+	if c.detach(ctx, rec.Key) == nil {
+		return
+	}
+	if err := c.unmark(rec); err != nil {
+		c.log.Warn("programs in the pod will wait for an agent, though none serves it", zap.Error(err))
+	}
+}
+
+// unmark does what the agent would have done with the pod's last attachment.
+func (c *call) unmark(rec *record.Record) error {
+	records, _ := c.store.Readable()
+	if slices.ContainsFunc(records, func(other *record.Record) bool {
+		return other.Key != rec.Key && other.ContainerID == rec.ContainerID && other.Served
+	}) {
+		return nil
+	}
+	pod, err := rec.OpenNetns()
+	if err != nil {
+		return nil // the mark has gone with the namespace
+	}
+	defer pod.Close()
+	return pod.Do(podmark.Clear)
+}
