@@ -48,7 +48,7 @@ func (a *agent) readLastGood() *policy.Policy {
 	if err != nil || json.Unmarshal(b, &last) != nil || last.Version != lastGoodVersion || last.Path != a.cfg.policyFile {
 		return nil
 	}
-	p, _ := policy.Parse(last.Policy)
+	p, _ := policy.ParseStored(last.Policy)
 	return p
 }
 

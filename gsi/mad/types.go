@@ -78,7 +78,8 @@ func (p *PKey) UnmarshalText(b []byte) (err error) {
 	return err
 }
 
-// UnmarshalJSON takes a string for ParsePKey, or a number.
+// UnmarshalJSON takes a string for ParsePKey, or a number. It refuses a number such as
+// 8001, whose digits would be another P_Key in hexadecimal.
 func (p *PKey) UnmarshalJSON(b []byte) error {
 	if s, err := strconv.Unquote(string(b)); err == nil {
 		return p.UnmarshalText([]byte(s))
@@ -86,6 +87,9 @@ func (p *PKey) UnmarshalJSON(b []byte) error {
 	n, err := strconv.ParseUint(string(b), 10, 16)
 	if err != nil {
 		return fmt.Errorf("%q is not a P_Key: write 0x0001 to 0xffff", b)
+	}
+	if n >= 10 && n <= 9999 {
+		return fmt.Errorf(`the P_Key %d is ambiguous: write "0x%[1]d" if it is hexadecimal, or "%#[1]x" if not, in quotes`, n)
 	}
 	return p.UnmarshalText(fmt.Appendf(nil, "%#x", n))
 }

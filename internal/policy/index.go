@@ -3,6 +3,8 @@ package policy
 import (
 	"net/netip"
 	"slices"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cidr"
 )
 
 // set is a set of rules, or of partitions, by their position. Nil is empty.
@@ -76,11 +78,8 @@ func addPeers(r *ranges[netip.Addr], member int, peers []Peers) {
 			continue
 		}
 		r.begin(member, p.Masked().Addr())
-		last := p.Addr().AsSlice()
-		for bit := p.Bits(); bit < 8*len(last); bit++ {
-			last[bit/8] |= 0x80 >> (bit % 8)
-		}
-		switch end, _ := netip.AddrFromSlice(last); {
+		end := cidr.Last(p.Prefix)
+		switch {
 		case end.Next().IsValid():
 			r.end(member, end.Next())
 		case end.Is4():

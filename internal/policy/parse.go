@@ -13,7 +13,7 @@ import (
 
 // ReadFile reads a policy in YAML or JSON.
 func ReadFile(path string) (*Policy, error) {
-	source, err := text.ReadYAML(path)
+	source, err := text.ReadYAML(path, "pkey")
 	if err == nil && string(source) == "null" {
 		// An editor that truncates before it writes must not open the doors meanwhile.
 		err = errors.New(`it is empty; write "default: allow" to allow everything`)
@@ -30,7 +30,20 @@ func ReadFile(path string) (*Policy, error) {
 
 // Parse reads a policy in JSON. A condition that is left out matches everything, so
 // whatever could be one that got lost is an error: an unknown, repeated or blank key.
+// So is a rule that can match nothing.
 func Parse(b []byte) (*Policy, error) {
+	p, err := ParseStored(b)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.checkMatchable(); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// ParseStored is Parse for a policy that is already in force, whose rules may match nothing.
+func ParseStored(b []byte) (*Policy, error) {
 	if !json.Valid(b) {
 		return nil, json.Unmarshal(b, new(json.RawMessage))
 	}

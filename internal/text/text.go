@@ -5,7 +5,6 @@ package text
 import (
 	"bytes"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -13,9 +12,6 @@ import (
 	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
-
-	goyaml "go.yaml.in/yaml/v2"
-	"sigs.k8s.io/yaml"
 )
 
 // Decode gives UTF-8 without a byte-order mark, from that or from UTF-16.
@@ -60,29 +56,4 @@ func ReadFile(path string) ([]byte, error) {
 		return nil, fmt.Errorf("%s is over the limit of %d bytes", path, MaxFile)
 	}
 	return Decode(b), err
-}
-
-// ReadYAML reads a YAML or JSON file as JSON. A repeated key is an error, and so
-// is a second document, which would otherwise be dropped.
-func ReadYAML(path string) ([]byte, error) {
-	b, err := ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
-	first, err := yaml.YAMLToJSONStrict(b)
-	if err != nil {
-		return nil, err
-	}
-	documents := goyaml.NewDecoder(bytes.NewReader(b))
-	for n := 1; ; n++ {
-		var document any
-		switch err := documents.Decode(&document); {
-		case errors.Is(err, io.EOF):
-			return first, nil
-		case err != nil:
-			return nil, err
-		case n > 1 && document != nil:
-			return nil, fmt.Errorf(`only the first YAML document is read, and document %d is not empty: join them, without the "---" between`, n)
-		}
-	}
 }
