@@ -20,9 +20,11 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/blocks"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/events"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/netpolicy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/unused"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
@@ -30,21 +32,45 @@ import (
 type options struct {
 	node, socket, kubeconfig, kubeletDir string
 	dra, networkPolicy                   bool
+	// blockNamespace has the Leases of the nodes' address blocks. If it is empty, none is given out.
+	blockNamespace string
 }
 
 // NewCommand is the program.
 func NewCommand(version string) *cobra.Command {
 	var o options
 	cmd := &cobra.Command{Use: "rdma-cm-plugin-controller", Version: version, Args: cobra.NoArgs, SilenceErrors: true, SilenceUsage: true,
-		Short: "Serve DRA claims and MultiNetworkPolicy for the agent of one node",
+		Short: "Serve DRA claims, MultiNetworkPolicy and address blocks for one node",
 		RunE:  func(cmd *cobra.Command, _ []string) error { return o.run(cmd.Context()) }}
 	f := cmd.Flags()
 	f.StringVar(&o.node, "node", "", "this node's name in Kubernetes")
 	f.StringVar(&o.socket, "socket", nodeapi.DefaultSocket, "the agent's node socket")
-	f.StringVar(&o.kubeconfig, "kubeconfig", "", "a kubeconfig file; without one, the pod's service account")
+	cmd.PersistentFlags().StringVar(&o.kubeconfig, "kubeconfig", "", "a kubeconfig file; without one, the pod's service account")
 	f.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's root, at the path that it has on the host")
 	f.BoolVar(&o.dra, "dra", false, "be the DRA driver "+dra.DriverName)
 	f.BoolVar(&o.networkPolicy, "network-policy", false, "send the agent its MultiNetworkPolicies, and make Events of its pods' failures")
+	f.StringVar(&o.blockNamespace, "node-blocks", "", "give the CNI plugin this node's address blocks, kept as Leases in this `namespace`")
+	cmd.AddCommand(o.checkUnusedCommand())
+	return cmd
+}
+
+func (o *options) checkUnusedCommand() *cobra.Command {
+	var release unused.Release
+	cmd := &cobra.Command{Use: "check-unused", Args: cobra.NoArgs,
+		Short: "Fail while any agent of a Helm release has pods; helm uninstall runs this"}
+	cmd.Flags().StringVar(&release.Name, "release", "rdma-cm-plugin", "the release's name")
+	cmd.Flags().StringVar(&release.Namespace, "namespace", "kube-system", "the release's namespace")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		config, err := o.restConfig()
+		if err != nil {
+			return err
+		}
+		client, err := kubernetes.NewForConfig(config)
+		if err != nil {
+			return err
+		}
+		return unused.Check(cmd.Context(), client, release)
+	}
 	return cmd
 }
 
@@ -58,8 +84,8 @@ func (o *options) run(ctx context.Context) error {
 	switch {
 	case o.node == "":
 		return errors.New("--node is missing: give this node's name")
-	case !o.dra && !o.networkPolicy:
-		return errors.New("there is nothing to do: give --dra, --network-policy or both")
+	case !o.dra && !o.networkPolicy && o.blockNamespace == "":
+		return errors.New("there is nothing to do: give --dra, --network-policy or --node-blocks")
 	}
 	log := slog.New(slog.NewJSONHandler(text.JSONWriter{To: os.Stderr}, nil))
 	slog.SetDefault(log)
@@ -68,7 +94,7 @@ func (o *options) run(ctx context.Context) error {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(25)
 	}
-	parts, err := o.newParts()
+	parts, err := o.newParts(ctx)
 	if err != nil {
 		return err
 	}
@@ -87,7 +113,7 @@ func (o *options) restConfig() (*rest.Config, error) {
 	return clientcmd.BuildConfigFromFlags("", o.kubeconfig)
 }
 
-func (o *options) newParts() (parts []part, err error) {
+func (o *options) newParts(ctx context.Context) (parts []part, err error) {
 	config, err := o.restConfig()
 	if err != nil {
 		return nil, err
@@ -105,11 +131,17 @@ func (o *options) newParts() (parts []part, err error) {
 		parts = append(parts, dra.New(dra.Config{Node: o.node, KubeletDir: o.kubeletDir, Client: client, Agent: agent}))
 	}
 	if o.networkPolicy {
-		policies, err := netpolicy.New(netpolicy.Config{Node: o.node, WithClaims: o.dra, REST: config, Client: client, Agent: agent})
+		recorder := events.NewRecorder(ctx, o.node, client.CoreV1())
+		policies, err := netpolicy.New(netpolicy.Config{Node: o.node, WithClaims: o.dra,
+			REST: config, Client: client, Agent: agent, Events: recorder})
 		if err != nil {
 			return nil, err
 		}
-		parts = append(parts, policies, events.New(o.node, client.CoreV1(), agent))
+		parts = append(parts, policies, events.New(recorder, agent))
+	}
+	if o.blockNamespace != "" {
+		parts = append(parts, blocks.New(blocks.Config{Node: o.node, Namespace: o.blockNamespace,
+			Socket: string(agent.BlockServer()), Client: client}))
 	}
 	return parts, nil
 }

@@ -67,7 +67,7 @@ type Verdict struct {
 // Decide allows what no policy restricts, and what any policy allows.
 func (j *Judge) Decide(r *Request) Verdict {
 	local := j.interfaces[interfaceKey{r.Pod, r.Interface}]
-	if local == nil {
+	if local == nil || local.Closed != "" {
 		return Verdict{}
 	}
 	restricted := false
@@ -158,6 +158,9 @@ func (j *Judge) Explain(r *Request) string {
 	local := j.interfaces[interfaceKey{r.Pod, r.Interface}]
 	if local == nil {
 		return "denied until the agent has learnt which MultiNetworkPolicies select the pod; if this lasts, see doctor on the node"
+	}
+	if local.Closed != "" {
+		return "denied, since " + local.Closed
 	}
 	var names []string
 	for _, index := range local.Policies {

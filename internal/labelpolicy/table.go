@@ -40,6 +40,8 @@ type Interface struct {
 	// Policies are those that select it, by their place in the table.
 	Policies []int       `json:"policies,omitempty"`
 	Ports    []NamedPort `json:"ports,omitempty"`
+	// Closed, unless empty, says why it may make and take no connection, whatever its policies allow.
+	Closed string `json:"closed,omitempty"`
 }
 
 // Policy is one MultiNetworkPolicy.

@@ -46,6 +46,10 @@ type config struct {
 	deviceInfoFile                string
 	awaitingGUID, probeAddresses  bool
 
+	// These are nil unless the ipam is of the type node-blocks. blockIPAM is then what host-local gets.
+	block     *nodeapi.BlockRequest
+	blockIPAM map[string]json.RawMessage
+
 	logLevel zapcore.Level
 	logFile  string
 	warnings []string
@@ -103,6 +107,7 @@ func parseConfig(stdin []byte, args string) (c *config, err error) {
 
 	c.readDevice(top, runtime)
 	c.probeAddresses = top.raw("probeAddresses") == nil || top.isOn("probeAddresses")
+	c.readNodeBlocks(top)
 	c.readScope(top)
 	c.GrantedPKey = cniArgs.pkey("pkey")
 	c.readAdmin(top)

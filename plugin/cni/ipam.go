@@ -82,6 +82,9 @@ func (c *call) forward(ctx context.Context, command string) error {
 func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, result *current.Result) (claim func() error, err error) {
 	lease := &current.Result{}
 	if rec.IPAM {
+		if err := c.confineToBlock(ctx); err != nil {
+			return nil, err
+		}
 		raw, err := c.runIPAM(ctx, "ADD", rec.Key)
 		if err == nil {
 			lease, err = current.NewResultFromResult(raw)

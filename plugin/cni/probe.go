@@ -168,7 +168,7 @@ func (p *probe) check(payload []byte, sender net.HardwareAddr) error {
 		return nil
 	}
 	return fmt.Errorf("the address %v, which IPAM gave %s, %w by %v; give the network an IPAM plugin that knows "+
-		"every node, such as whereabouts, or each node a range of its own", address, p.nic.Name, errDuplicate, sender)
+		"every node, such as node-blocks", address, p.nic.Name, errDuplicate, sender)
 }
 
 // claimedBy is the address that an ARP packet or a neighbour advertisement says its sender has. For anything else it is zero.

@@ -1,21 +1,16 @@
 package api
 
 import (
-	"cmp"
-	"context"
 	"fmt"
-	"io/fs"
 	"net"
 	"net/http"
 	"net/http/pprof"
-	"os"
-	"path/filepath"
 	"sync"
-	"syscall"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
 // Server has three listeners: all routes on the node socket, inspection inside the
@@ -41,7 +36,7 @@ func (s *Server) Listen() (err error) {
 			return fmt.Errorf("setting metrics-token-file: %w", err)
 		}
 	}
-	s.nodeListener, err = listenNode(s.cfg.Socket)
+	s.nodeListener, err = nodeapi.Listen(s.cfg.Socket)
 	if err != nil || s.cfg.TCP == "" {
 		return err
 	}
@@ -105,24 +100,4 @@ func untrusted(routes http.Handler) http.Handler {
 		inTurn(r, func() {}) // every request takes its turn, even one that comes to nothing
 		routes.ServeHTTP(w, r)
 	})
-}
-
-func listenNode(path string) (net.Listener, error) {
-	if c, err := net.Dial("unix", path); err == nil {
-		_ = c.Close()
-		return nil, fmt.Errorf("another agent answers on %s; stop that one, or give this one its own --socket", path)
-	}
-	if info, err := os.Lstat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
-		return nil, fmt.Errorf("%s exists and is not a socket; give --socket another path", path)
-	}
-	_ = os.Remove(path)
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return nil, err
-	}
-	// The file takes the socket's mode, so there is no moment when others may connect.
-	private := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) (err error) {
-		closed := c.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) })
-		return cmp.Or(closed, err)
-	}}
-	return private.Listen(context.Background(), "unix", path)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
@@ -65,4 +66,14 @@ func networkOf(configs []resourceapi.DeviceAllocationConfiguration, request stri
 		return "", errors.New("its DeviceClass names no network: use one that the chart has made")
 	}
 	return parameters.Network, nil
+}
+
+// NetworkOfClass reads the chart's name for a DeviceClass, NAME.NAMESPACE.DRIVER. It is empty for any other.
+func NetworkOfClass(class string) nodeapi.NetworkName {
+	network, isOurs := strings.CutSuffix(class, "."+DriverName)
+	name, namespace, hasBoth := strings.Cut(network, ".")
+	if !isOurs || !hasBoth {
+		return ""
+	}
+	return nodeapi.NetworkName(namespace + "/" + name)
 }

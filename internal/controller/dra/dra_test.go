@@ -24,7 +24,7 @@ func TestPublishedDevices(t *testing.T) {
 		for index := range 100 {
 			address := fmt.Sprintf("0000:%s:%02x.%d", bus, index/8, index%8)
 			sys["bus/pci/devices/"+address] = &fstest.MapFile{Mode: fs.ModeSymlink, Data: []byte("../../../devices/pci0000:" + bus + "/0000:00:02.0/" + address)}
-			offers = append(offers, nodeapi.Offer{ID: address, VFIndex: index, SpeedMbps: 400000})
+			offers = append(offers, nodeapi.Offer{ID: address, VFIndex: index, SpeedMbps: 400000, NUMANode: 1 - 2*index})
 		}
 	}
 	pool := poolOf(offers, deviceattribute.WithFS(sys))
@@ -32,6 +32,8 @@ func TestPublishedDevices(t *testing.T) {
 	second := pool.Slices[0].Devices[1]
 	Equal(t, "the second device, which is the other port's", deviceID(second.Name), "0000:d8:00.0")
 	Equal(t, "its root", *second.Attributes["resource.kubernetes.io/pcieRoot"].StringValue, "pci0000:d8")
+	Equal(t, "its NUMA node", *second.Attributes["resource.kubernetes.io/numaNode"].IntValue, 1)
+	Equal(t, "that of a device without one", pool.Slices[0].Devices[2].Attributes["resource.kubernetes.io/numaNode"].IntValue, nil)
 	Equal(t, "its speed", *second.Attributes["speedMbps"].IntValue, 400000)
 	Equal(t, "a software VF", deviceID(deviceName(nodeapi.Offer{ID: "soft-0a-1", Software: true})), "soft-0a-1")
 }

@@ -67,6 +67,9 @@ func attributesOf(o nodeapi.Offer, machine []deviceattribute.MachineModifier) at
 	if address, err := deviceattribute.GetPCIBusIDAttribute(o.ID); err == nil {
 		all[address.Name] = address.Value
 	}
+	if node, err := deviceattribute.GetNUMANodeAttribute(o.NUMANode, deviceattribute.ScalarAttribute); err == nil {
+		all[node.Name] = node.Value
+	}
 	return all
 }
 

@@ -28,24 +28,27 @@ const (
 	burst, refill = 5, time.Minute
 )
 
-// Reporter makes one node's Events.
+// NewRecorder writes a node's Events until ctx ends, and limits those of each object.
+func NewRecorder(ctx context.Context, node string, client typedcorev1.EventsGetter) record.EventRecorder {
+	limits := record.CorrelatorOptions{BurstSize: burst, QPS: float32(1 / refill.Seconds())}
+	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(limits))
+	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: client.Events("")})
+	return broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "rdma-cm-plugin", Host: node})
+}
+
+// Reporter makes the Events of one node's failures.
 type Reporter struct {
-	node   string
-	client typedcorev1.EventsGetter
-	agent  nodeapi.Client
+	recorder record.EventRecorder
+	agent    nodeapi.Client
 }
 
 // New starts nothing.
-func New(node string, client typedcorev1.EventsGetter, agent nodeapi.Client) *Reporter {
-	return &Reporter{node, client, agent}
+func New(recorder record.EventRecorder, agent nodeapi.Client) *Reporter {
+	return &Reporter{recorder, agent}
 }
 
 // Run reports until ctx ends.
 func (r *Reporter) Run(ctx context.Context) error {
-	limits := record.CorrelatorOptions{BurstSize: burst, QPS: float32(1 / refill.Seconds())}
-	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(limits))
-	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: r.client.Events("")})
-	recorder := broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "rdma-cm-plugin", Host: r.node})
 	began := time.Now()
 	var reported map[kind]time.Time
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
@@ -59,7 +62,7 @@ func (r *Reporter) Run(ctx context.Context) error {
 			// What is older was the last controller's to report.
 			if f.Time.After(began) {
 				pod := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: f.Namespace, Name: f.Pod, UID: types.UID(f.UID)}
-				recorder.Event(pod, corev1.EventTypeWarning, reasonOf(&f), messageOf(f.ForTenant()))
+				r.recorder.Event(pod, corev1.EventTypeWarning, reasonOf(&f), messageOf(f.ForTenant()))
 			}
 		}
 	}, interval)

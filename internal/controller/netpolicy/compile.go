@@ -33,18 +33,34 @@ type cluster struct {
 	namespaces []*namespace
 	policies   []*policy
 	claims     []*claim
+	// networks are those that an object declares.
+	networks networkSet
+	// holders is replaced by compile, which goes by what it had before.
+	holders holders
+}
+
+// compiled is a table, and what their authors should hear of the objects in it.
+type compiled struct {
+	labelpolicy.Table
+	mistakes []mistake
 }
 
 // compiler makes one table.
 type compiler struct {
 	*cluster
-	table labelpolicy.Table
+	table    labelpolicy.Table
+	mistakes []mistake
+	// claimed has the addresses that pods have through claims.
+	claimed   map[nodeapi.UID][]labelpolicy.Address
+	directory directory
+	// candidates are the pods that are of interest, by name.
+	candidates []*pod
 	// used has the policies that are in the table, in its order.
 	used []*policy
 	// sizes has the sum of theirs, by namespace.
 	sizes map[string]int
-	// networks are those whose pods are peers.
-	networks map[nodeapi.NetworkName]bool
+	// peerNetworks are those whose pods are peers.
+	peerNetworks networkSet
 	// peers has the table's, in its order, which keeps each namespace's together.
 	peers       []*pod
 	inNamespace map[string][]labelpolicy.PeerIndex
@@ -77,13 +93,50 @@ func (c *cluster) localPods() map[nodeapi.Identity]*pod {
 
 // compile makes the table for a node's attachments. It leaves out those of pods that it has not heard of, which so stay closed.
 // The same input, in whatever order, gives the same table.
-func (c *cluster) compile(attachments []nodeapi.Attached) *labelpolicy.Table {
-	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, networks: map[nodeapi.NetworkName]bool{},
+func (c *cluster) compile(attachments []nodeapi.Attached) *compiled {
+	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, peerNetworks: networkSet{},
 		sizes: map[string]int{}, inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]int{}, sets: map[setContent]int{}}
+	b.survey(attachments)
 	b.addInterfaces(attachments)
 	b.addPeers()
 	b.addPolicies()
-	return &b.table
+	return &compiled{b.table, b.mistakes}
+}
+
+// survey finds who has which address, and which networks there are.
+func (b *compiler) survey(attachments []nodeapi.Attached) {
+	b.claimed = map[nodeapi.UID][]labelpolicy.Address{}
+	for _, c := range slices.SortedFunc(slices.Values(b.claims), byName) {
+		for _, held := range c.held {
+			b.claimed[held.Pod] = append(b.claimed[held.Pod], labelpolicy.Address{Network: held.Network, IP: held.IP})
+		}
+	}
+	b.candidates = slices.DeleteFunc(slices.Clone(b.pods), func(p *pod) bool { return !p.isOfInterest() })
+	slices.SortFunc(b.candidates, byName)
+	b.holders = findHolders(b.candidates, b.addressesOf, b.holders)
+
+	b.directory = directory{declared: b.networks, usedIn: map[string]networkSet{}}
+	for _, p := range b.candidates {
+		for _, address := range b.addressesOf(p) {
+			b.directory.noteUse(p.Namespace, address.Network)
+		}
+		for _, network := range p.requested {
+			b.directory.noteUse(p.Namespace, network)
+		}
+	}
+	local := b.localPods()
+	for _, at := range attachments {
+		if local[at.Identity] == nil {
+			continue
+		}
+		if network, _ := local[at.Identity].networkOf(&at, &b.directory); network != "" {
+			b.directory.noteUse(at.Namespace, network)
+		}
+	}
+}
+
+func (b *compiler) addressesOf(p *pod) []labelpolicy.Address {
+	return slices.Concat(p.addresses, b.claimed[nodeapi.UID(p.UID)])
 }
 
 func byInterface(a, b nodeapi.Attached) int {
@@ -91,23 +144,20 @@ func byInterface(a, b nodeapi.Attached) int {
 }
 
 func (b *compiler) addInterfaces(attachments []nodeapi.Attached) {
-	policiesIn := map[string][]*policy{}
-	for _, p := range slices.SortedFunc(slices.Values(b.policies), byName) {
-		policiesIn[p.Namespace] = append(policiesIn[p.Namespace], p)
-	}
+	policiesIn := b.resolvePolicies(attachments)
 	local, places := b.localPods(), map[*policy]int{}
 	for _, at := range slices.SortedFunc(slices.Values(attachments), byInterface) {
 		owner := local[at.Identity]
 		if owner == nil {
 			continue
 		}
-		entry := labelpolicy.Interface{Pod: at.Identity, Name: at.Interface, Ports: owner.ports}
-		networks := owner.networksOf(&at)
-		if len(networks) == 1 {
-			entry.Network, b.networks[networks[0]] = networks[0], true
-		}
-		for _, p := range policiesIn[owner.Namespace] {
-			if !p.isForAny(networks) || !p.selects.Matches(labels.Set(owner.Labels)) {
+		network, mayBeOn := owner.networkOf(&at, &b.directory)
+		entry := labelpolicy.Interface{Pod: at.Identity, Name: at.Interface, Network: network, Ports: owner.ports}
+		entry.Closed = b.findDuplicate(owner, network)
+		b.peerNetworks[network] = true
+		for _, r := range policiesIn[owner.Namespace] {
+			p := r.formFor(mayBeOn)
+			if p == nil || !r.named.selects.Matches(labels.Set(owner.Labels)) {
 				continue
 			}
 			if _, isUsed := places[p]; !isUsed {
@@ -120,18 +170,40 @@ func (b *compiler) addInterfaces(attachments []nodeapi.Attached) {
 	}
 }
 
+// resolvePolicies gives those of the namespaces that have an attachment, by namespace.
+func (b *compiler) resolvePolicies(attachments []nodeapi.Attached) map[string][]resolved {
+	policiesIn := map[string][]resolved{}
+	for _, at := range attachments {
+		policiesIn[at.Namespace] = nil
+	}
+	for _, p := range slices.SortedFunc(slices.Values(b.policies), byName) {
+		if others, isHere := policiesIn[p.Namespace]; isHere {
+			policiesIn[p.Namespace] = append(others, b.directory.resolve(p))
+		}
+	}
+	return policiesIn
+}
+
+// findDuplicate says why a pod is closed on a network, or nothing. Its peers would take it for the address's holder.
+func (b *compiler) findDuplicate(p *pod, network nodeapi.NetworkName) string {
+	for _, address := range b.addressesOf(p) {
+		if address.Network == network && b.holders[address] != p.UID {
+			reason := fmt.Sprintf("another pod had its address %v on network %s first: "+
+				"give the network an IPAM plugin that knows every node, and make this pod anew", address.IP, network)
+			b.mistakes = append(b.mistakes, duplicateIn(p, reason))
+			return reason
+		}
+	}
+	return ""
+}
+
 // withinLimit gives a policy as it is, or if its namespace has had its share, one that allows nothing.
 func (b *compiler) withinLimit(p *policy) *policy {
 	if b.sizes[p.Namespace]+p.size <= maxNamespaceSize {
 		b.sizes[p.Namespace] += p.size
 		return p
 	}
-	return &policy{ObjectMeta: p.ObjectMeta, restrictsIngress: p.restrictsIngress, restrictsEgress: p.restrictsEgress,
-		problem: fmt.Sprintf("over the limit of %d entries for one namespace on a node", maxNamespaceSize)}
-}
-
-func (p *policy) isForAny(networks []nodeapi.NetworkName) bool {
-	return slices.ContainsFunc(networks, func(n nodeapi.NetworkName) bool { return slices.Contains(p.networks, n) })
+	return p.allowingNothing(fmt.Sprintf("over the limit of %d entries for one namespace on a node", maxNamespaceSize))
 }
 
 func (p *policy) namesPorts() bool {
@@ -143,21 +215,14 @@ func (p *policy) namesPorts() bool {
 func (b *compiler) addPeers() {
 	for _, p := range b.used {
 		for _, network := range p.networks {
-			b.networks[network] = true
-		}
-	}
-	claimed := map[nodeapi.UID][]labelpolicy.Address{}
-	for _, c := range slices.SortedFunc(slices.Values(b.claims), byName) {
-		for _, held := range c.held {
-			claimed[held.Pod] = append(claimed[held.Pod], labelpolicy.Address{Network: held.Network, IP: held.IP})
+			b.peerNetworks[network] = true
 		}
 	}
 	withPorts := slices.ContainsFunc(b.used, (*policy).namesPorts)
-	candidates := slices.DeleteFunc(slices.Clone(b.pods), func(p *pod) bool { return !p.isOfInterest() })
-	slices.SortFunc(candidates, byName)
-	for _, p := range candidates {
-		addresses := slices.Concat(p.addresses, claimed[nodeapi.UID(p.UID)])
-		addresses = slices.DeleteFunc(addresses, func(a labelpolicy.Address) bool { return !b.networks[a.Network] })
+	for _, p := range b.candidates {
+		addresses := slices.DeleteFunc(b.addressesOf(p), func(a labelpolicy.Address) bool {
+			return !b.peerNetworks[a.Network] || b.holders[a] != p.UID
+		})
 		if len(addresses) == 0 {
 			continue
 		}
@@ -173,6 +238,9 @@ func (b *compiler) addPeers() {
 func (b *compiler) addPolicies() {
 	for _, p := range b.used {
 		entry := labelpolicy.Policy{Name: path.Join(p.Namespace, p.Name), Networks: p.networks, Problem: p.problem}
+		if p.problem != "" {
+			b.mistakes = append(b.mistakes, mistakeIn(p))
+		}
 		if p.restrictsIngress {
 			entry.Ingress = b.restrictionOf(p.ingress, p.Namespace)
 		}

@@ -81,11 +81,26 @@ func isFor(p *networkingv1.NetworkPolicy, network string) bool {
 func restricts(p *networkingv1.NetworkPolicy, inbound bool) bool {
 	switch {
 	case len(p.Spec.PolicyTypes) == 0:
-		return inbound || len(p.Spec.Egress) > 0
+		return inbound || p.Spec.Egress != nil
 	case inbound:
 		return slices.Contains(p.Spec.PolicyTypes, "Ingress")
 	}
 	return slices.Contains(p.Spec.PolicyTypes, "Egress")
+}
+
+// holderOf goes by name, since the model's pods are all of one age.
+func (m *model) holderOf(address modelInterface) (holder *modelPod) {
+	for _, pod := range m.pods {
+		has := slices.ContainsFunc(pod.interfaces, func(i modelInterface) bool { return i.ip == address.ip && i.network == address.network })
+		if has && (holder == nil || pod.namespace+" "+pod.name < holder.namespace+" "+holder.name) {
+			holder = pod
+		}
+	}
+	return holder
+}
+
+func (m *model) hasDuplicate(a *attempt) bool {
+	return slices.ContainsFunc(a.pod.interfaces, func(i modelInterface) bool { return i.network == a.on.network && m.holderOf(i) != a.pod })
 }
 
 // farEnds has the pods with the peer's address: on the same network, or failing that on one of the policy's.
@@ -93,7 +108,8 @@ func (m *model) farEnds(p *networkingv1.NetworkPolicy, a *attempt) (pods []*mode
 	for _, isNear := range []bool{true, false} {
 		for _, pod := range m.pods {
 			for _, i := range pod.interfaces {
-				if i.ip == a.peer && (isNear && i.network == a.on.network || !isNear && isFor(p, i.network)) {
+				isOnNetwork := (isNear && i.network == a.on.network) || (!isNear && isFor(p, i.network))
+				if i.ip == a.peer && isOnNetwork && m.holderOf(i) == pod {
 					pods = append(pods, pod)
 				}
 			}
@@ -158,11 +174,16 @@ func (m *model) ruleAllows(p *networkingv1.NetworkPolicy, peers []networkingv1.N
 // decide gives the policies that restrict an attempt, and those of them that allow it.
 func (m *model) decide(a *attempt) (restricting, allowing []string) {
 	for _, p := range m.policies {
-		if p.Namespace != a.pod.namespace || !isFor(p, a.on.network) || !selects(&p.Spec.PodSelector, a.pod.labels) || !restricts(p, a.inbound) {
+		isForNone := p.Annotations[policyForAnnotation] == ""
+		applies := isForNone || isFor(p, a.on.network)
+		if p.Namespace != a.pod.namespace || !applies || !selects(&p.Spec.PodSelector, a.pod.labels) || !restricts(p, a.inbound) {
 			continue
 		}
 		name := p.Namespace + "/" + p.Name
 		restricting = append(restricting, name)
+		if isForNone {
+			continue
+		}
 		for _, r := range p.Spec.Ingress {
 			if a.inbound && m.ruleAllows(p, r.From, r.Ports, a) {
 				allowing = append(allowing, name)
@@ -292,7 +313,7 @@ func (p *modelPod) objects() (*corev1.Pod, *resourceapi.ResourceClaim) {
 
 // known is what the controller would hear of the model.
 func (m *model) known(t *testing.T) (*cluster, []nodeapi.Attached) {
-	c := &cluster{}
+	c := &cluster{networks: networkSet{"red/a": true, "blue/a": true, "blue/b": true, "green/a": true}}
 	var attachments []nodeapi.Attached
 	for name, labels := range m.namespaces {
 		c.namespaces = append(c.namespaces, &namespace{metav1.ObjectMeta{Name: name, Labels: labels}})
@@ -317,7 +338,7 @@ func (m *model) known(t *testing.T) (*cluster, []nodeapi.Attached) {
 }
 
 // judgeOf takes a table the way that it gets to the agent.
-func judgeOf(t testing.TB, table *labelpolicy.Table) *labelpolicy.Judge {
+func judgeOf(t testing.TB, table *compiled) *labelpolicy.Judge {
 	return labelpolicy.NewJudge(Must(labelpolicy.Parse(Must(json.Marshal(table))(t)))(t))
 }
 
@@ -349,6 +370,9 @@ func TestAgainstTheModel(t *testing.T) {
 			restricting, allowing := m.decide(a)
 			verdict, what := judge.Decide(request), fmt.Sprintf("with seed %d, the verdict on %+v", seed, request)
 			switch {
+			case m.hasDuplicate(a):
+				outcomes["closed"]++
+				Equal(t, what, verdict, labelpolicy.Verdict{})
 			case len(restricting) == 0:
 				outcomes["unrestricted"]++
 				Equal(t, what, verdict, labelpolicy.Verdict{Allowed: true})
@@ -368,7 +392,7 @@ func TestAgainstTheModel(t *testing.T) {
 		Equal(t, "the table in another order", string(Must(json.Marshal(known.compile(attachments)))(t)), string(Must(json.Marshal(table))(t)))
 	}
 	t.Log(outcomes)
-	for _, outcome := range []string{"unrestricted", "allowed", "denied"} {
+	for _, outcome := range []string{"unrestricted", "allowed", "denied", "closed"} {
 		Equal(t, "many attempts are "+outcome, outcomes[outcome] > clusters*attempts/20, true)
 	}
 }

@@ -1,6 +1,7 @@
 package netpolicy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -21,18 +22,19 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
-const policyForAnnotation = "k8s.v1.cni.cncf.io/policy-for"
-
 // policy is a MultiNetworkPolicy, parsed.
 type policy struct {
-	// ObjectMeta has the namespace, the name and the resource version.
+	// ObjectMeta has the namespace, the name, the UID and the resource version.
 	metav1.ObjectMeta
+	// policyFor has the entries of that annotation, as they are written.
+	policyFor []string
+	// networks are those that the entries name. They are set only in a copy that resolve has made.
 	networks []nodeapi.NetworkName
 	selects  labels.Selector
 	// A direction's rules count only if it is restricted.
 	restrictsIngress, restrictsEgress bool
 	ingress, egress                   []rule
-	// size counts its networks and rules, and their peers, labels, exceptions and ports.
+	// size counts its entries and rules, and their peers, labels, exceptions and ports.
 	size int
 	// problem is why it allows nothing, or empty. It then has no rules.
 	problem string
@@ -54,24 +56,48 @@ type peerSelector struct {
 // readPolicy fails closed. The API server checks far less of a MultiNetworkPolicy than of
 // a NetworkPolicy, and one that is not valid restricts as much as it could have meant to.
 func readPolicy(object *unstructured.Unstructured) *policy {
-	p := &policy{ObjectMeta: metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), ResourceVersion: object.GetResourceVersion()},
-		selects: labels.Everything(), restrictsIngress: true, restrictsEgress: true}
-	for name := range strings.SplitSeq(object.GetAnnotations()[policyForAnnotation], ",") {
-		if name := strings.Join(strings.Fields(name), ""); name != "" && len(name) <= maxNetworkName {
-			p.networks = append(p.networks, networkName(p.Namespace, name))
-		}
-	}
-	p.size = len(p.networks)
-	// The two have the same spec.
-	var typed networkingv1.NetworkPolicy
-	err := runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &typed)
-	if err == nil {
-		err = p.readSpec(&typed.Spec)
-	}
-	if err != nil {
+	p := &policy{selects: labels.Everything(), restrictsIngress: true, restrictsEgress: true}
+	p.Namespace, p.Name = object.GetNamespace(), object.GetName()
+	p.UID, p.ResourceVersion = object.GetUID(), object.GetResourceVersion()
+	p.policyFor = readPolicyFor(object.GetAnnotations()[policyForAnnotation])
+	p.size = len(p.policyFor)
+	if err := p.readObject(object); err != nil {
 		p.ingress, p.egress, p.problem = nil, nil, fmt.Sprintf("not valid: %.300s", err)
 	}
 	return p
+}
+
+func (p *policy) readObject(object *unstructured.Unstructured) error {
+	// The two kinds have the same spec.
+	var typed networkingv1.NetworkPolicy
+	content := map[string]any{"spec": withoutNulls(object.Object["spec"])}
+	err := runtime.DefaultUnstructuredConverter.FromUnstructuredWithValidation(content, &typed, true)
+	if err != nil && !runtime.IsStrictDecodingError(err) {
+		return err
+	}
+	// A misspelt "from" would allow everyone. The rest of the spec still says whom it selects.
+	return cmp.Or(p.readSpec(&typed.Spec), err)
+}
+
+// withoutNulls copies a JSON value without its blank keys, which say nothing, whatever their name.
+func withoutNulls(value any) any {
+	switch value := value.(type) {
+	case map[string]any:
+		kept := map[string]any{}
+		for key, entry := range value {
+			if entry != nil {
+				kept[key] = withoutNulls(entry)
+			}
+		}
+		return kept
+	case []any:
+		kept := make([]any, len(value))
+		for i, entry := range value {
+			kept[i] = withoutNulls(entry)
+		}
+		return kept
+	}
+	return value
 }
 
 func (p *policy) readSpec(spec *networkingv1.NetworkPolicySpec) error {
@@ -100,18 +126,25 @@ func (p *policy) readSpec(spec *networkingv1.NetworkPolicySpec) error {
 	return nil
 }
 
+// readTypes takes any letter case, as the packet filters for MultiNetworkPolicy do. Without policyTypes
+// it restricts what NetworkPolicy would, and what those filters would: some take "egress: []" to deny all.
 func (p *policy) readTypes(spec *networkingv1.NetworkPolicySpec) error {
+	if len(spec.PolicyTypes) == 0 {
+		p.restrictsIngress, p.restrictsEgress = true, spec.Egress != nil
+		return nil
+	}
+	var ingress, egress bool
 	for _, kind := range spec.PolicyTypes {
-		if kind != networkingv1.PolicyTypeIngress && kind != networkingv1.PolicyTypeEgress {
+		switch strings.ToLower(string(kind)) {
+		case "ingress":
+			ingress = true
+		case "egress":
+			egress = true
+		default:
 			return fmt.Errorf("policyTypes has %.20q: write Ingress or Egress", kind)
 		}
 	}
-	if len(spec.PolicyTypes) == 0 {
-		p.restrictsIngress, p.restrictsEgress = true, len(spec.Egress) > 0
-		return nil
-	}
-	p.restrictsIngress = slices.Contains(spec.PolicyTypes, networkingv1.PolicyTypeIngress)
-	p.restrictsEgress = slices.Contains(spec.PolicyTypes, networkingv1.PolicyTypeEgress)
+	p.restrictsIngress, p.restrictsEgress = ingress, egress
 	return nil
 }
 
@@ -211,7 +244,7 @@ func readCIDR(text string) (netip.Prefix, error) {
 func readPort(source *networkingv1.NetworkPolicyPort) (labelpolicy.PortRange, error) {
 	port := labelpolicy.PortRange{Protocol: labelpolicy.TCP}
 	if source.Protocol != nil {
-		port.Protocol = labelpolicy.Protocol(*source.Protocol)
+		port.Protocol = labelpolicy.Protocol(strings.ToUpper(string(*source.Protocol)))
 	}
 	if !slices.Contains([]corev1.Protocol{corev1.ProtocolTCP, corev1.ProtocolUDP, corev1.ProtocolSCTP}, corev1.Protocol(port.Protocol)) {
 		return port, fmt.Errorf("protocol is %.20q: write TCP or UDP", port.Protocol)

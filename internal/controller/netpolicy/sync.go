@@ -22,9 +22,9 @@ import (
 	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/record"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/fault"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
@@ -36,33 +36,38 @@ type Config struct {
 	REST       *rest.Config
 	Client     kubernetes.Interface
 	Agent      nodeapi.Client
+	Events     record.EventRecorder
 }
 
 type digest = [sha256.Size]byte
 
 // Syncer serves one node.
 type Syncer struct {
-	cfg      Config
-	metadata metadata.Interface
-	// claims is nil without Config.WithClaims.
-	pods, namespaces, policies, claims *informer
+	cfg                                     Config
+	metadata                                metadata.Interface
+	pods, namespaces, policies, definitions *informer
+	// These are nil without Config.WithClaims.
+	claims, classes *informer
 	// changed has room for one signal, that the cluster is not as the last table has it.
 	changed chan struct{}
 
-	// These three are Run's alone. sent is the digest of the table that the agent has, or zero if that is not known.
+	// These five are Run's alone. sent is the digest of the table that the agent has, or zero if that is not known.
 	attachments []nodeapi.Attached
 	sent        digest
 	// confirmed has the pods whose namespace's policies were up to date at some time since they came.
 	confirmed map[nodeapi.Identity]bool
+	holders   holders
+	announcer announcer
 
 	syncing fault.Last
-	// warnings is nil until the first table has been made.
-	warnings atomic.Pointer[[]string]
+	// mistakes is nil until the first table has been made.
+	mistakes atomic.Pointer[[]mistake]
 }
 
 // New starts nothing.
 func New(cfg Config) (*Syncer, error) {
 	s := &Syncer{cfg: cfg, changed: make(chan struct{}, 1), confirmed: map[nodeapi.Identity]bool{}}
+	s.announcer.recorder = cfg.Events
 	client, err := dynamic.NewForConfig(cfg.REST)
 	if err != nil {
 		return nil, err
@@ -74,14 +79,17 @@ func New(cfg Config) (*Syncer, error) {
 	s.pods = newInformer(s.podSource(), s.noteChange)
 	s.namespaces = newInformer(s.namespaceSource(), s.noteChange)
 	s.policies = newInformer(policySource(client), s.noteChange)
+	s.definitions = newInformer(s.definitionSource(), s.noteChange)
 	if cfg.WithClaims {
+		s.classes = newInformer(s.classSource(), s.noteChange)
 		s.claims = newInformer(s.claimSource(), s.noteChange)
 	}
 	return s, nil
 }
 
 func (s *Syncer) informers() []*informer {
-	return slices.DeleteFunc([]*informer{s.pods, s.namespaces, s.policies, s.claims}, func(i *informer) bool { return i == nil })
+	all := []*informer{s.pods, s.namespaces, s.policies, s.definitions, s.claims, s.classes}
+	return slices.DeleteFunc(all, func(i *informer) bool { return i == nil })
 }
 
 func (s *Syncer) noteChange() {
@@ -133,7 +141,7 @@ func (s *Syncer) loop(ctx context.Context, listings <-chan []nodeapi.Attached) {
 	const restFactor, longestRest, retryAfter = 9, 2 * time.Second, 500 * time.Millisecond
 	// changes is nil until the agent has been heard, and while resting.
 	var changes <-chan struct{}
-	var rested, retry <-chan time.Time
+	var rested, retry, reminders <-chan time.Time
 	for {
 		select {
 		case <-ctx.Done():
@@ -143,8 +151,10 @@ func (s *Syncer) loop(ctx context.Context, listings <-chan []nodeapi.Attached) {
 			continue
 		case s.attachments = <-listings:
 			s.sent = digest{} // it may be a new agent
+			reminders = time.Tick(repeatAfter / 2)
 		case <-changes:
 		case <-retry:
+		case <-reminders:
 		}
 		began := time.Now()
 		err := s.sync(ctx)
@@ -157,11 +167,13 @@ func (s *Syncer) loop(ctx context.Context, listings <-chan []nodeapi.Attached) {
 }
 
 func (s *Syncer) sync(ctx context.Context) error {
-	now := &cluster{itemsOf[*pod](s.pods), itemsOf[*namespace](s.namespaces), itemsOf[*policy](s.policies), itemsOf[*claim](s.claims)}
+	now := s.snapshot()
 	attachments, unconfirmed := s.confirm(ctx, now)
 	table := now.compile(attachments)
-	s.warnings.Store(new(warningsOf(table, now.policies)))
-	body, err := json.Marshal(table)
+	s.holders = now.holders
+	s.mistakes.Store(new(table.mistakes))
+	s.announcer.announce(table.mistakes, time.Now())
+	body, err := json.Marshal(table.Table)
 	next := sha256.Sum256(body)
 	if err != nil || next == s.sent {
 		return errors.Join(err, unconfirmed)
@@ -172,6 +184,17 @@ func (s *Syncer) sync(ctx context.Context) error {
 	}
 	s.sent = next
 	return unconfirmed
+}
+
+func (s *Syncer) snapshot() *cluster {
+	now := &cluster{pods: itemsOf[*pod](s.pods), namespaces: itemsOf[*namespace](s.namespaces),
+		policies: itemsOf[*policy](s.policies), claims: itemsOf[*claim](s.claims), networks: networkSet{}, holders: s.holders}
+	for _, declared := range slices.Concat(itemsOf[*declaration](s.definitions), itemsOf[*declaration](s.classes)) {
+		if declared.network != "" {
+			now.networks[declared.network] = true
+		}
+	}
+	return now
 }
 
 // confirm leaves out the attachments of new pods whose namespace may have a policy that has not come yet.
@@ -226,26 +249,9 @@ func (s *Syncer) checkPolicies(ctx context.Context, namespace string, known []*p
 	return nil
 }
 
-// warningsOf names the policies that do not do what their authors meant, in namespaces that have a pod here.
-func warningsOf(table *labelpolicy.Table, all []*policy) (warnings []string) {
-	const most = 20
-	for _, p := range table.Policies {
-		if p.Problem != "" {
-			warnings = append(warnings, fmt.Sprintf("%s allows nothing, since it is %s", p.Name, p.Problem))
-		}
-	}
-	for _, p := range all {
-		if len(p.networks) == 0 && slices.ContainsFunc(table.Interfaces, func(i labelpolicy.Interface) bool { return i.Pod.Namespace == p.Namespace }) {
-			warnings = append(warnings, fmt.Sprintf("%s/%s applies to no network, since it lacks the annotation %s", p.Namespace, p.Name, policyForAnnotation))
-		}
-	}
-	slices.Sort(warnings)
-	return warnings[:min(len(warnings), most)]
-}
-
 // Findings are for doctor.
 func (s *Syncer) Findings() (found nodeapi.Findings) {
-	const check = "policy by label"
+	const check, mostMistakes = "policy by label", 20
 	for _, i := range s.informers() {
 		switch err := i.access.Err(); {
 		case apierrors.IsNotFound(err) && i == s.policies:
@@ -257,13 +263,13 @@ func (s *Syncer) Findings() (found nodeapi.Findings) {
 	if err := s.syncing.Err(); err != nil {
 		found.Add(nodeapi.Fail, check, "if this lasts, read the controller's log", "%v", err)
 	}
-	warnings := s.warnings.Load()
-	if warnings == nil {
+	mistakes := s.mistakes.Load()
+	if mistakes == nil {
 		found.Add(nodeapi.Warn, check, "wait", "the last known policy is in force, since the controller is still reading the cluster")
 		return found
 	}
-	for _, warning := range *warnings {
-		found.Add(nodeapi.Warn, check, "correct that MultiNetworkPolicy", "%s", warning)
+	for _, m := range (*mistakes)[:min(len(*mistakes), mostMistakes)] {
+		found.Add(nodeapi.Warn, check, m.cure, "%v", m)
 	}
 	if len(found) == 0 {
 		found.Add(nodeapi.OK, check, "", "the agent's is up to date")

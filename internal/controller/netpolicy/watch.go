@@ -3,7 +3,9 @@ package netpolicy
 import (
 	"context"
 	"reflect"
+	"time"
 
+	nadv1 "github.com/k8snetworkplumbingwg/network-attachment-definition-client/pkg/apis/k8s.cni.cncf.io/v1"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -17,6 +19,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/fault"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
 var policyResource = schema.GroupVersionResource{Group: "k8s.cni.cncf.io", Version: "v1beta1", Resource: "multi-networkpolicies"}
@@ -147,6 +150,62 @@ func (s *Syncer) claimSource() source[*resourceapi.ResourceClaim, *claim] {
 
 func readClaim(full *resourceapi.ResourceClaim) *claim {
 	return &claim{metav1.ObjectMeta{Namespace: full.Namespace, Name: full.Name}, dra.AddressesIn(full)}
+}
+
+// declaration is an object that may declare a network.
+type declaration struct {
+	// ObjectMeta has the namespace and name.
+	metav1.ObjectMeta
+	// network is empty if it declares none.
+	network nodeapi.NetworkName
+}
+
+func (s *Syncer) definitionSource() source[*metav1.PartialObjectMetadata, *declaration] {
+	resource := nadv1.SchemeGroupVersion.WithResource("network-attachment-definitions")
+	return s.declarationSource(resource, networkName)
+}
+
+func (s *Syncer) classSource() source[*metav1.PartialObjectMetadata, *declaration] {
+	resource := resourceapi.SchemeGroupVersion.WithResource("deviceclasses")
+	return s.declarationSource(resource, func(_, name string) nodeapi.NetworkName { return dra.NetworkOfClass(name) })
+}
+
+// declarationSource is empty while the cluster does not serve the resource, as without Multus.
+func (s *Syncer) declarationSource(resource schema.GroupVersionResource,
+	networkOf func(namespace, name string) nodeapi.NetworkName) source[*metav1.PartialObjectMetadata, *declaration] {
+	api := s.metadata.Resource(resource)
+	return source[*metav1.PartialObjectMetadata, *declaration]{name: resource.Resource, example: &metav1.PartialObjectMetadata{},
+		read: func(full *metav1.PartialObjectMetadata) *declaration {
+			return &declaration{metav1.ObjectMeta{Namespace: full.Namespace, Name: full.Name}, networkOf(full.Namespace, full.Name)}
+		},
+		list: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			page, err := api.List(ctx, options)
+			if apierrors.IsNotFound(err) {
+				return &metav1.PartialObjectMetadataList{}, nil
+			}
+			return page, err
+		},
+		watch: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			w, err := api.Watch(ctx, options)
+			switch {
+			case !apierrors.IsNotFound(err):
+				return w, err
+			case options.SendInitialEvents != nil:
+				return nil, errNoStream
+			}
+			return idleWatch(), nil
+		}}
+}
+
+// errNoStream is what a server answers that cannot stream a list.
+var errNoStream = apierrors.NewInvalid(schema.GroupKind{Kind: "ListOptions"}, "", nil)
+
+// idleWatch ends after a while without an event, and the informer then asks again.
+func idleWatch() watch.Interface {
+	const pause = 5 * time.Second
+	events := make(chan watch.Event)
+	time.AfterFunc(pause, func() { close(events) })
+	return watch.NewProxyWatcher(events)
 }
 
 func policySource(client dynamic.Interface) source[*unstructured.Unstructured, *policy] {
