@@ -29,16 +29,12 @@ type health struct {
 	mu sync.Mutex
 	// parts has nil for one that is registered, and nothing for one that has yet to try.
 	parts map[part]error
-	// missed has the containers that were made while the agent was not registered over NRI, and so lack the library.
-	missed map[containerKey]bool
 	// controller is the controller's last report, which came at reportedAt.
 	controller []nodeapi.Finding
 	reportedAt time.Time
 }
 
-type containerKey struct{ sandboxID, name string }
-
-func (h *health) init() { h.parts, h.missed = map[part]error{}, map[containerKey]bool{} }
+func (h *health) init() { h.parts = map[part]error{} }
 
 func (h *health) set(name part, err error) {
 	h.mu.Lock()
@@ -55,24 +51,6 @@ func (h *health) check(name part) error {
 		return errors.New("it has not registered yet")
 	}
 	return err
-}
-
-func (h *health) setMissed(containers map[containerKey]bool) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.missed = containers
-}
-
-func (h *health) dropMissed(container containerKey) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	delete(h.missed, container)
-}
-
-func (h *health) listMissed() []containerKey {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return slices.Collect(maps.Keys(h.missed))
 }
 
 func (s *Services) putControllerFindings(r *http.Request) (none struct{}, err error) {
@@ -162,10 +140,11 @@ func (s *Services) examineNRI(found *nodeapi.Findings) {
 	}
 	found.Add(nodeapi.OK, "NRI", "", "the agent is registered with the runtime")
 	served := s.served()
-	for _, container := range s.health.listMissed() {
-		if i := slices.IndexFunc(served, func(r *record.Record) bool { return r.ContainerID == container.sandboxID }); i >= 0 {
+	for _, c := range s.missed.list() {
+		if slices.ContainsFunc(served, func(r *record.Record) bool { return r.ContainerID == c.sandboxID }) {
 			found.Add(nodeapi.Warn, "NRI", "delete the pod, if that container uses librdmacm",
-				"container %s of pod %s was made while the agent was not registered, and lacks the preload library", container.name, served[i].Owner())
+				"container %s of pod %s/%s was made while the agent was not registered, and lacks the preload library",
+				c.name, c.pod.Namespace, c.pod.Name)
 		}
 	}
 }
@@ -179,9 +158,8 @@ func (s *Services) examineClaimNetworks(found *nodeapi.Findings) {
 		found.Add(nodeapi.Fail, "DRA", "correct the chart's networks; until then no claim is prepared", "%v", err)
 	}
 	for _, n := range networks {
-		if n.UsesIPAM("whereabouts") {
-			found.Add(nodeapi.Warn, "DRA", "use another IPAM plugin, or keep that job from running",
-				"network %s uses whereabouts, whose daily job frees the addresses that are not in a Multus annotation, as a claim's are not", n.Name)
+		if err := n.CheckIPAM(); err != nil {
+			found.Add(nodeapi.Fail, "DRA", "do so; until then its claims are not prepared", "%v", err)
 		}
 	}
 }

@@ -113,12 +113,12 @@ func TestListing(t *testing.T) {
 }
 
 func TestRuntimesThatDropCDI(t *testing.T) {
-	for _, good := range []runtimeInfo{{"containerd", "v1.7.2", `{"enableCDI": true}`}, {"containerd", "v2.1.4-k3s1", `{"enableCDI": true}`},
-		{"containerd", "2.3.0", `{}`}, {"cri-o", "1.29.1", ""}} {
+	for _, good := range []runtimeInfo{{"", "containerd", "v1.7.2", `{"enableCDI": true}`}, {"", "containerd", "v2.1.4-k3s1", `{"enableCDI": true}`},
+		{"", "containerd", "2.3.0", `{}`}, {"", "cri-o", "1.29.1", ""}} {
 		OK(t, good.checkCDI())
 	}
-	for want, bad := range map[string]runtimeInfo{"enable_cdi = true": {"containerd", "1.7.24~ds1", `{"enableCDI": false}`},
-		"v1.7.1 takes no": {"containerd", "v1.7.1", `{"enableCDI": true}`}, "1.6.20~ds1 takes no": {"containerd", "1.6.20~ds1", `{}`}} {
+	for want, bad := range map[string]runtimeInfo{"enable_cdi = true": {"", "containerd", "1.7.24~ds1", `{"enableCDI": false}`},
+		"v1.7.1 takes no": {"", "containerd", "v1.7.1", `{"enableCDI": true}`}, "1.6.20~ds1 takes no": {"", "containerd", "1.6.20~ds1", `{}`}} {
 		Fails(t, bad.checkCDI(), want)
 	}
 }

@@ -34,20 +34,14 @@ func (s *Services) serveNRI(ctx context.Context) error {
 	}
 	s.log.Info("registered with the runtime over NRI")
 	s.health.set(nriPart, nil)
-	<-ctx.Done()
+	s.remakeMissed(ctx)
 	plugin.Stop()
 	return errors.New("the runtime has closed the connection")
 }
 
 // Synchronize finds the containers that were made while the agent was away.
 func (n nriPlugin) Synchronize(_ context.Context, _ []*api.PodSandbox, containers []*api.Container) ([]*api.ContainerUpdate, error) {
-	served, missed := n.served(), map[containerKey]bool{}
-	for _, c := range containers {
-		if !hasLibraryMount(c) && slices.ContainsFunc(served, func(r *record.Record) bool { return r.ContainerID == c.GetPodSandboxId() }) {
-			missed[containerKey{c.GetPodSandboxId(), c.GetName()}] = true
-		}
-	}
-	n.health.setMissed(missed)
+	n.missed.replace(findMissed(containers, n.served()))
 	return nil, nil
 }
 
@@ -91,7 +85,7 @@ func (n nriPlugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, con
 	if len(own) == 0 {
 		return nil, nil, nil
 	}
-	n.health.dropMissed(containerKey{sandbox.ID, container.GetName()})
+	n.missed.drop(containerKey{sandbox.ID, container.GetName()})
 	ctx, cancel := context.WithTimeout(ctx, agentWait)
 	defer cancel()
 	adjuster := adjuster{Services: n.Services, container: container, log: n.log.With(zap.Stringer("pod", sandbox.Pod))}

@@ -14,6 +14,7 @@ import (
 
 // runtimeInfo is what a container runtime says of itself.
 type runtimeInfo struct {
+	socket        string
 	name, version string
 	// config is containerd's CRI section, in JSON.
 	config string
@@ -73,5 +74,5 @@ func askRuntime(ctx context.Context, socket string) (*runtimeInfo, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &runtimeInfo{version.GetRuntimeName(), version.GetRuntimeVersion(), status.GetInfo()["config"]}, nil
+	return &runtimeInfo{socket, version.GetRuntimeName(), version.GetRuntimeVersion(), status.GetInfo()["config"]}, nil
 }

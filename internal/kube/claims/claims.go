@@ -219,7 +219,7 @@ func offeredConfig(networks []Network, namespace string, device nodeapi.ClaimedD
 	case pool != networks[i].Pool:
 		return nil, nodeapi.Errorf(http.StatusConflict, "VF %q is not on offer in %s, the pool of network %s; doctor says why", device.ID, networks[i].Pool, device.Network)
 	}
-	return networks[i].Config, nil
+	return networks[i].Config, networks[i].CheckIPAM()
 }
 
 // releaseEarlier frees VFs from claims that Kubernetes has forgotten sooner than the kubelet, as after a forced deletion.

@@ -54,10 +54,17 @@ func (n *Network) isOfferedTo(namespace string) bool {
 	return slices.Contains(n.Namespaces, namespace) || slices.Contains(n.Namespaces, "*")
 }
 
-// UsesIPAM reports whether any of its plugins gets addresses from the named one.
-func (n *Network) UsesIPAM(name string) bool {
+// CheckIPAM fails for an IPAM plugin that would give a claim's address out twice.
+func (n *Network) CheckIPAM() error {
 	list, err := pluginsOf(n.Config, "")
-	return err == nil && slices.ContainsFunc(list.Plugins, func(p *libcni.PluginConfig) bool { return p.Network.IPAM.Type == name })
+	if err != nil {
+		return err
+	}
+	if slices.ContainsFunc(list.Plugins, func(p *libcni.PluginConfig) bool { return p.Network.IPAM.Type == "whereabouts" }) {
+		return fmt.Errorf("network %s uses whereabouts, which frees every address that is not in a Multus annotation, "+
+			"as a claim's is not: give it the ipam type node-blocks", n.Name)
+	}
+	return nil
 }
 
 // pluginsOf makes a list of a config, and names the VF to each plugin, as Multus does.
