@@ -10,7 +10,7 @@ networks:
       rdmaIsolation: true
       requireRDMA: true
       capabilities: {infinibandGUID: true}
-      ipam: {type: host-local, subnet: 192.0.2.0/24}
+      ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 16}
   - name: storage
     namespace: default
     resourceName: rdma-cm-plugin.io/infiniband
@@ -20,4 +20,4 @@ networks:
       rdmaIsolation: true
       requireRDMA: true
       capabilities: {infinibandGUID: true}
-      ipam: {type: host-local, subnet: 198.51.100.0/24}
+      ipam: {type: node-blocks, subnet: 198.51.100.0/24, addressesPerNode: 16}

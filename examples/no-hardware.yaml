@@ -1,6 +1,6 @@
 # Helm values: software VFs on a bridge, for a cluster without RDMA hardware.
 # Pods can set connections up; add "softRoCE: true" to move data too. To span
-# nodes, join the bridges, and use an IPAM plugin such as whereabouts.
+# nodes, join the bridges.
 networks:
   - name: software
     namespace: default
@@ -8,4 +8,4 @@ networks:
     config:
       bridge: rdma0
       createBridge: true
-      ipam: {type: host-local, subnet: 203.0.113.0/24}
+      ipam: {type: node-blocks, subnet: 203.0.113.0/24, addressesPerNode: 16}

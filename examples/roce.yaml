@@ -1,5 +1,4 @@
 # Helm values: a RoCE network on SR-IOV VFs.
-# host-local suits one node; several-nodes.yaml has IPAM for a cluster.
 networks:
   - name: rdma
     namespace: default
@@ -15,4 +14,5 @@ networks:
       softRoCE: true
       # No pod starts without an RDMA device.
       requireRDMA: true
-      ipam: {type: host-local, subnet: 192.0.2.0/24}
+      # Each node gets addresses of its own: this subnet has room for 16 nodes.
+      ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 16}

@@ -1,6 +1,6 @@
 # An unmodified rping server and client on the network of roce.yaml. Use any
 # image with Debian's rdmacm-utils and ibverbs-providers. Start the server first;
-# on one node, host-local then gives it 192.0.2.2.
+# as the network's first pod it gets 192.0.2.2, which kubectl rdma pods shows.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,6 +1,5 @@
-# Helm values: one RoCE network across nodes. whereabouts keeps its leases in the
-# Kubernetes API, so no two nodes give out the same address. Install it first.
-# It needs Multus: see docs/dra.md before you use it with claims.
+# Helm values: one RoCE network across nodes, for a cluster that has whereabouts. That gives
+# out single addresses, and so suits a small subnet. It needs Multus, and cannot serve claims.
 networks:
   - name: rdma
     namespace: default

@@ -5,11 +5,11 @@ networks:
   - name: rdma
     namespace: team-a
     resourceName: rdma-cm-plugin.io/roce
-    config: {pkey: "0x8001", vlan: 101, spoofchk: "on", requireRDMA: true, ipam: {type: whereabouts, range: 192.0.2.0/24}}
+    config: {pkey: "0x8001", vlan: 101, spoofchk: "on", requireRDMA: true, ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 16}}
   - name: rdma
     namespace: team-b
     resourceName: rdma-cm-plugin.io/roce
-    config: {pkey: "0x8002", vlan: 102, spoofchk: "on", requireRDMA: true, ipam: {type: whereabouts, range: 198.51.100.0/24}}
+    config: {pkey: "0x8002", vlan: 102, spoofchk: "on", requireRDMA: true, ipam: {type: node-blocks, subnet: 198.51.100.0/24, addressesPerNode: 16}}
 policy:
   default: allow
   # On RoCE a request names its own partition, so tie each to its addresses.

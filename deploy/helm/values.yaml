@@ -19,7 +19,8 @@ podLabels: {}
 #  - name: storage
 #    namespace: team-a                      # default: the release's
 #    resourceName: rdma-cm-plugin.io/roce   # the pool that its VFs come from
-#    config: {pkey: "0x8001", ipam: {type: host-local, subnet: 192.0.2.0/24}}
+#    config: {pkey: "0x8001", ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 16}}
+#    oneNode: true                          # allows host-local on several nodes, if only one has this network
 #    sharedWith: [team-b]                   # with DRA: other namespaces that may claim it, or "*"
 # To chain plugins, make config {plugins: [...]}. An entry without a type is ours.
 networks: []
@@ -50,7 +51,12 @@ dra:
 networkPolicy:
   enabled: false
 
-# The container that those two add, which alone has access to the Kubernetes API.
+# Gives each node a block of a subnet, for the ipam type node-blocks. It is on if one of the
+# networks above has that type; set it for a network that you write yourself.
+nodeBlocks:
+  enabled: false
+
+# The container that those three add, which alone has access to the Kubernetes API.
 controller:
   resources:
     requests: {cpu: 20m, memory: 64Mi}
@@ -115,4 +121,6 @@ monitoring:
   alerts: false
   # A ConfigMap for Grafana's sidecar.
   dashboard: false
+  # A Secret of your own whose key "token" opens the pods' metrics. Without one the chart makes it.
+  tokenSecret: ""
   labels: {}

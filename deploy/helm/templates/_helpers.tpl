@@ -37,3 +37,16 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 {{- end }}
+
+{{- define "rdma-cm.tokenSecret" -}}
+{{- .Values.monitoring.tokenSecret | default (print (include "rdma-cm.name" .) "-metrics") }}
+{{- end }}
+
+{{- /* The controller's credentials, as a volume. */}}
+{{- define "rdma-cm.apiToken" -}}
+- name: token
+  projected:
+    sources:
+      - serviceAccountToken: {path: token}
+      - configMap: {name: kube-root-ca.crt}
+{{- end }}

@@ -68,3 +68,15 @@
 {{- end }}{{ end }}
 {{- toJson $all }}
 {{- end }}
+
+{{- /* Takes a network, and gives the types of its IPAM plugins, each between spaces. */}}
+{{- define "rdma-cm.ipamTypes" -}}
+{{- range append ((.config).plugins | default list) (.config | default dict) }}{{ with (.ipam).type }} {{ . }} {{ end }}{{ end }}
+{{- end }}
+
+{{- /* Gives "true" if the controller is to give out address blocks, and else nothing. */}}
+{{- define "rdma-cm.hasNodeBlocks" -}}
+{{- $has := (.Values.nodeBlocks).enabled }}
+{{- range .Values.networks }}{{ if contains " node-blocks " (include "rdma-cm.ipamTypes" .) }}{{ $has = true }}{{ end }}{{ end }}
+{{- if $has }}true{{ end }}
+{{- end }}

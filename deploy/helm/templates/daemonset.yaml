@@ -1,9 +1,12 @@
 {{- $paths := .Values.paths -}}
 {{- $dra := (.Values.dra).enabled -}}
 {{- $byLabel := (.Values.networkPolicy).enabled -}}
+{{- $blocks := include "rdma-cm.hasNodeBlocks" . -}}
+{{- $hasController := or $dra $byLabel $blocks -}}
 {{- $nri := or .Values.nri.enabled .Values.injectEnv $dra -}}
 {{- $hasPools := or .Values.devicePlugin.enabled $dra -}}
 {{- if and $dra (not .Values.privileged) }}{{ fail "dra.enabled needs privileged, to run CNI plugins on the host" }}{{ end -}}
+{{- include "rdma-cm.checkValues" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -56,10 +59,13 @@ spec:
             - --state-dir={{ $paths.state }}
             - --lib-dir={{ $paths.state }}/lib
             - --http=:{{ .Values.httpPort }}
+            - --metrics-token-file=/etc/rdma-cm-plugin-metrics/token
             - --kubelet-dir={{ $paths.kubelet }}
             {{- if $hasPools }}
             - --device-pools=/etc/rdma-cm-plugin/pools.yaml
             - --cdi-dir=/host/cdi
+            {{- end }}
+            {{- if or $hasPools $nri }}
             {{- range $paths.runtimeSockets }}
             - --runtime-sockets=/proc/1/root{{ . }}
             {{- end }}
@@ -72,7 +78,7 @@ spec:
             {{- if $byLabel }}
             - --network-policy
             {{- end }}
-            {{- if or $dra $byLabel }}
+            {{- if $hasController }}
             - --expect-controller
             {{- end }}
             {{- if $nri }}
@@ -101,6 +107,7 @@ spec:
             {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/rdma-cm-plugin, readOnly: true}
+            - {name: metrics-token, mountPath: /etc/rdma-cm-plugin-metrics, readOnly: true}
             - {name: run, mountPath: /run/rdma-cm-plugin}
             - {name: state, mountPath: {{ $paths.state | quote }}}
             - {name: cni, mountPath: /host/cni, readOnly: true}
@@ -121,7 +128,7 @@ spec:
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
-        {{- if or $dra $byLabel }}
+        {{- if $hasController }}
         - name: controller
           {{- include "rdma-cm.image" . | nindent 10 }}
           {{- include "rdma-cm.unprivileged" . | nindent 10 }}
@@ -136,6 +143,9 @@ spec:
             {{- if $byLabel }}
             - --network-policy
             {{- end }}
+            {{- if $blocks }}
+            - --node-blocks={{ .Release.Namespace }}
+            {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- range .Values.extraEnv }}
@@ -143,7 +153,7 @@ spec:
             {{- end }}
           resources: {{ toJson ((.Values.controller).resources | default dict) }}
           volumeMounts:
-            - {name: run, mountPath: /run/rdma-cm-plugin, readOnly: true}
+            - {name: run, mountPath: /run/rdma-cm-plugin, readOnly: {{ not $blocks }}}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
             {{- if $dra }}
             - {name: dra-plugin, mountPath: "{{ $paths.kubelet }}/plugins/rdma-cm-plugin.io"}
@@ -151,17 +161,14 @@ spec:
             {{- end }}
         {{- end }}
       volumes:
-        {{- if or $dra $byLabel }}
-        - name: token
-          projected:
-            sources:
-              - serviceAccountToken: {path: token}
-              - configMap: {name: kube-root-ca.crt}
+        {{- if $hasController }}
+        {{- include "rdma-cm.apiToken" . | nindent 8 }}
         {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}
         {{- end }}
         - {name: config, configMap: {name: {{ include "rdma-cm.name" . }}}}
+        - {name: metrics-token, secret: {secretName: {{ include "rdma-cm.tokenSecret" . }}, defaultMode: 256}}
         {{- $host := dict "run" $paths.run "state" $paths.state "cni" $paths.cniBin "netns" $paths.netns "pod-resources" (print $paths.kubelet "/pod-resources") }}
         {{- /* All of /dev, since the kernel removes /dev/infiniband along with its last device. */}}
         {{- if .Values.privileged }}{{ $_ := set $host "dev" "/dev" }}{{ end }}

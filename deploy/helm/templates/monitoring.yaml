@@ -16,6 +16,8 @@ spec:
     # The namespace and pod labels are those of the pods served, not the agent's.
     - port: http
       honorLabels: true
+      authorization:
+        credentials: {name: {{ include "rdma-cm.tokenSecret" . }}, key: token}
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
 {{- end }}
@@ -68,6 +70,11 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations: {summary: "The agent cannot write its journal. Free disk space before it restarts."}
+        - alert: RDMAPodsNotServed
+          expr: rdma_cm_scopes_unserved > 0 or rdma_cm_pods_late > 0
+          for: 5m
+          labels: {severity: critical}
+          annotations: {summary: "The agent cannot serve one of its node's pods. Run doctor."}
         - alert: RDMAPolicyNotLoaded
           expr: rdma_cm_policy_failing == 1
           for: 5m
