@@ -139,6 +139,8 @@ func (s *scenario) act(command string, a args) error {
 	case "deliver":
 	case "advance":
 		s.advance(a)
+	case "stall":
+		s.stall(s.node(a[""]), a)
 	case "replay":
 		s.replay(a)
 	case "restart":
@@ -266,6 +268,16 @@ func (s *scenario) attrs(m *Manager, h cm.Handle) error {
 	}
 	s.printf("RTS  %+v", i.RTS())
 	return nil
+}
+
+// stall lets time pass for the others, and then has a node run its timers late.
+func (s *scenario) stall(n *node, a args) {
+	all := s.nodes
+	s.nodes = slices.DeleteFunc(slices.Clone(all), func(other *node) bool { return other == n })
+	s.advance(args{"": a["for"]})
+	s.nodes = all
+	s.setTime(s.now)
+	n.m.Expire(100)
 }
 
 func (s *scenario) advance(a args) {

@@ -102,7 +102,7 @@ func (a *agent) Storage() (s nodeapi.Storage) {
 func (a *agent) CheckAlive() error {
 	for _, w := range a.pods.all() {
 		if stuck := w.StuckFor(); stuck > stuckAfter {
-			return fmt.Errorf("the work of pod %q has not moved for %v", w.Identity(), stuck.Round(time.Second))
+			return &api.PodError{Summary: fmt.Sprintf("a pod's work has not moved for %v", stuck.Round(time.Second)), Detail: w.Identity().String()}
 		}
 	}
 	return nil
@@ -129,7 +129,7 @@ func (a *agent) checkPodsSafe() error {
 		return fmt.Errorf("%d pods are still being restored", pending)
 	}
 	if problems := a.unserved.problems(); len(problems) > 0 {
-		return fmt.Errorf("not every pod is served, for %d reasons; the first is: %s", len(problems), problems[0])
+		return &api.PodError{Summary: fmt.Sprintf("%d attachments are not served", len(problems)), Detail: problems[0]}
 	}
 	for _, w := range a.pods.all() {
 		if _, failure, _ := w.Journal(); failure != nil {

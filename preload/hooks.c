@@ -12,6 +12,7 @@
 
 /* AddressSanitizer's runtime refuses to start unless it is the first library, lest another take its
  * functions from it. Ours pass every call on. A program that defines this function itself must add the option. */
+#ifndef __SANITIZE_ADDRESS__
 HOOK(const char *, __asan_default_options, void)
 {
 	enum { LONGEST = 1024 };
@@ -23,6 +24,7 @@ HOOK(const char *, __asan_default_options, void)
 		*end++ = *others++;
 	return options;
 }
+#endif
 
 static bool is_device(const char *path) { return path && strcmp(path, "/dev/infiniband/rdma_cm") == 0; }
 

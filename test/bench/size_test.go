@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -104,4 +106,42 @@ func TestEveryQuotaFull(t *testing.T) {
 	began := time.Now()
 	OK(t, n.Start())
 	fmt.Printf("RESULT a restart with those: %.1f s, at most %.0f MiB resident\n", time.Since(began).Seconds(), procField(t, n, "VmHWM")/1024)
+}
+
+// The small pod's program makes a call at once after the kill, and waits for the agent in it.
+func TestSmallPodAfterARestart(t *testing.T) {
+	const server, rounds = "198.18.250.2", 5
+	c := Cluster(t)
+	n := Node(t, c, "node", "--max-endpoints", "16000000", "--max-memory", "0")
+	small := Must(n.AddPod("small", "", "198.18.250.1/16"))(t)
+	far := Must(Node(t, c, "other", "--pod-endpoints", "2000000").AddPod("server", "", server+"/16"))(t)
+	Start(t, far.NS, exec.Command(Binary(), "listen", "--port", "1", "--quiet")).Await(t, "listening")
+	pods, addresses := addPods(t, 12, n)
+	for i, pod := range pods {
+		holdConnections(t, pod, addresses[i])
+	}
+	endpoints, program := Must(n.Status())(t).Endpoints, Compile(t, "churn", "cc", "-O2")
+	var first, all []float64
+	for range rounds {
+		n.Stop(syscall.SIGKILL)
+		dial := exec.Command(program, "dial", "1", server, "1")
+		dial.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
+		Must(dial.StdinPipe())(t)
+		dialler, began := Start(t, small.NS, dial), time.Now()
+		OK(t, n.StartUntil(func(nodeapi.Status) bool { return true }))
+		for !strings.Contains(dialler.Output(), "holding") && !dialler.Exited() {
+			time.Sleep(time.Millisecond)
+		}
+		dialler.Await(t, "holding")
+		first = append(first, time.Since(began).Seconds())
+		for Must(n.Status())(t).Restoring > 0 {
+			time.Sleep(10 * time.Millisecond)
+		}
+		all = append(all, time.Since(began).Seconds())
+		dialler.Kill()
+	}
+	slices.Sort(first)
+	slices.Sort(all)
+	fmt.Printf("RESULT a restart beside twelve full pods, with %d endpoints: a small pod has a new connection after %.2f s, and all are back after %.1f s\n",
+		endpoints, first, all)
 }

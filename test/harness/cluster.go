@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -52,6 +53,12 @@ func Watch(t testing.TB, n *testnet.Node) *testnet.Node {
 // Node adds a node with a running agent.
 func Node(t testing.TB, c *testnet.Cluster, name string, flags ...string) *testnet.Node {
 	return Watch(t, Must(c.AddNode(name, flags...))(t))
+}
+
+// Stall stops a node's agent until the returned function is called.
+func Stall(t testing.TB, n *testnet.Node) (resume func()) {
+	OK(t, syscall.Kill(n.PID(), syscall.SIGSTOP))
+	return func() { OK(t, syscall.Kill(n.PID(), syscall.SIGCONT)) }
 }
 
 // Client opens a session inside a pod.

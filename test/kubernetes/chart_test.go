@@ -3,8 +3,10 @@
 package kubernetes
 
 import (
+	"encoding/base64"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os/exec"
 	"strings"
 	"testing"
@@ -69,7 +71,7 @@ func TestChart(t *testing.T) {
 		c.run("helm lint --strict deploy/helm -f examples/%s.yaml %s", example.name, example.options)
 		Contains(t, c.run("helm install rdma deploy/helm -n kube-system -f examples/%s.yaml %s", example.name, example.options), example.notes)
 		c.checkRendered()
-		c.run("helm uninstall rdma -n kube-system")
+		c.run("helm uninstall rdma -n kube-system --no-hooks") // there is no node to run one
 	}
 	c.run("kubectl create serviceaccount default")
 	c.run("kubectl apply --dry-run=server -f examples/rping.yaml -f examples/claim.yaml -f examples/label-policy.yaml")
@@ -88,6 +90,7 @@ func TestChart(t *testing.T) {
 
 	for _, bad := range []string{"settings.req-retries=16", "settings.retries=1", "settings.peer-timeout=soon", "policy.default=maybe", "paths.cniBin=bin", "httpPort=0",
 		"networks[0].name=a,networks[0].config.pkey=0x8000", "networks[0].name=Big", "devicePlugin.pools[0].name=plain", "imag.tag=1", "image.digest=latest",
+		"policy.rules[0].action=deny,policy.rules[0].namespaces={*}",
 		"devicePlugin.pools[0].name=a/b,devicePlugin.pools[0].pfs={pf0#all}", "devicePlugin.pools[0].name=a/b,devicePlugin.pools[0].pfs={pf0#0,2-7}"} {
 		Fails(t, Err(c.try("helm", "", "template", "deploy/helm", "--set", bad)), "schema")
 	}
@@ -96,4 +99,48 @@ func TestChart(t *testing.T) {
 		"networks[0].name=a,networks[0].config.pkey=1,networks[0].config.plugins[0].vlan=1": "pkey beside plugins would be ignored"} {
 		Fails(t, Err(c.try("helm", "", "template", "deploy/helm", "--set", bad)), want)
 	}
+}
+
+func TestChartRefusesWhatGoesWrong(t *testing.T) {
+	c := newCluster(t)
+	install := func(values string, options ...string) error {
+		args := []string{"upgrade", "--install", "rdma", "deploy/helm", "-n", "kube-system", "-f", c.write("values.yaml", values)}
+		return Err(c.try("helm", "", append(args, options...)...))
+	}
+	Fails(t, install(c.example("several-nodes.yaml"), "--set", "dra.enabled=true"), "whereabouts frees the addresses of claims")
+	Fails(t, install("policy: {rules: [{action: deny, ports: [0443]}]}"), "how YAML reads 0443")
+	Fails(t, install("policy: {rules: [{action: deny, ports: [0]}]}"), "port 0")
+	Fails(t, install("policy: {partitions: [{pkey: 8001}]}"), `as "0x8001"`)
+	Fails(t, install("networks: [{name: a, config: {plugins: [{pkey: 8001}]}}]"), `as "0x8001"`)
+
+	const hostLocal = "networks: [{name: a, config: {ipam: {type: host-local, subnet: 192.0.2.0/24}}}]"
+	c.addNodeObject("first")
+	OK(t, install(hostLocal))
+	c.addNodeObject("second")
+	Fails(t, install(hostLocal), "host-local would give out the same addresses on each of 2 nodes")
+	OK(t, install(hostLocal, "--set", "nodeSelector.name=first"))
+	OK(t, install(strings.Replace(hostLocal, "name: a", "name: a, oneNode: true", 1)))
+	OK(t, install(c.example("roce.yaml")+"policy: {rules: [{action: deny, ports: [443]}], partitions: [{pkey: 0x8001}]}"))
+}
+
+func (c *cluster) addNodeObject(name string) {
+	c.apply(fmt.Sprintf(`{"apiVersion": "v1", "kind": "Node", "metadata": {"name": %q, "labels": {"name": %[1]q, "kubernetes.io/os": "linux"}}}`, name))
+}
+
+func TestMetricsToken(t *testing.T) {
+	c := newCluster(t)
+	const helm = "helm upgrade --install rdma-cm-plugin deploy/helm -n kube-system --set monitoring.podMonitor=true"
+	token := func() string {
+		credentials := c.run("kubectl -n kube-system get podmonitor rdma-cm-plugin -o jsonpath={..authorization.credentials.name}")
+		Contains(t, c.run("kubectl -n kube-system get ds rdma-cm-plugin -o jsonpath={..secretName}"), credentials)
+		return c.run("kubectl -n kube-system get secret %s -o jsonpath={.data.token}", credentials)
+	}
+	c.run(helm)
+	first := token()
+	Equal(t, "its length", len(Must(base64.StdEncoding.DecodeString(first))(t)), 40)
+	c.run(helm)
+	Equal(t, "the token after an upgrade", token(), first)
+	c.run("kubectl -n kube-system create secret generic own --from-literal token=own")
+	c.run(helm + ",monitoring.tokenSecret=own")
+	Equal(t, "the operator's own", token(), "b3du")
 }

@@ -61,7 +61,6 @@ func TestClusterWithClaims(t *testing.T) {
 
 	step("helm install")
 	c.run("kubectl create namespace other")
-	// The node has no kube-proxy, and so no way to the API server's service.
 	values := c.write("values.yaml", c.example("roce.yaml")+`
   - {name: multus, namespace: default, resourceName: rdma-cm-plugin.io/plugin, config: {pkey: "0x8001", vlan: 101, softRoCE: true, ipam: {type: host-local, subnet: 192.0.2.0/24, rangeStart: 192.0.2.100}}}
   - {name: rdma, namespace: other, resourceName: rdma-cm-plugin.io/roce, config: {pkey: "0x8002", vlan: 102}}
@@ -69,8 +68,7 @@ devicePlugin: {pools: [{name: rdma-cm-plugin.io/plugin, pfs: ["pf0#0-1"]}, {name
 dra: {enabled: true, pools: [rdma-cm-plugin.io/roce]}
 networkPolicy: {enabled: true}
 image: {repository: lab.invalid/rdma-cm-plugin}
-extraEnv: [{name: KUBERNETES_SERVICE_HOST, value: `+hostIP+`}, {name: KUBERNETES_SERVICE_PORT, value: "6443"}]
-`)
+`+apiServerEnv)
 	c.run("helm install rdma-cm-plugin deploy/helm -n kube-system -f %s --wait --timeout 4m", values)
 	c.offers("plugin", "2")
 	Eventually(t, "the other VFs are published", func() bool { return len(c.publishedDevices()) == 5 })

@@ -3,7 +3,9 @@
 package kubernetes
 
 import (
+	"encoding/base64"
 	"encoding/json"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -62,7 +64,7 @@ func TestCluster(t *testing.T) {
       policy: {partitions: [{pkey: "0x8003", defaultPartitionPeers: [`+outsideIP+`]}]}
       ipam: {type: host-local, subnet: 198.51.100.0/24}
 image: {repository: lab.invalid/rdma-cm-plugin}
-`)
+`+apiServerEnv)
 	c.run("helm install rdma-cm-plugin deploy/helm -n kube-system -f %s --wait --timeout 4m", values)
 	c.offers("roce", "7")
 	c.offers("software", "64")
@@ -102,6 +104,16 @@ image: {repository: lab.invalid/rdma-cm-plugin}
 
 	step("kubectl rdma")
 	c.inspectWithKubectl(before[0])
+
+	step("the metrics' token")
+	Equal(t, "whether it names pods without one", strings.Contains(c.onNode("busybox wget -qO- http://127.0.0.1:9742/metrics"), "rping-"), false)
+	token := Must(base64.StdEncoding.DecodeString(c.run("kubectl -n kube-system get secret rdma-cm-plugin-metrics -o jsonpath={.data.token}")))(t)
+	Contains(t, c.onNode(fmt.Sprintf("busybox wget -qO- --header 'Authorization: Bearer %s' http://127.0.0.1:9742/metrics", token)), `pod="rping-client"`)
+
+	step("helm uninstall, too early")
+	Fails(t, Err(c.try("helm", "", "uninstall", "rdma-cm-plugin", "-n", "kube-system")), "check-that-no-pod-uses-it", "node node has 4", "--no-hooks")
+	c.run("helm rollback rdma-cm-plugin 1 -n kube-system")
+	c.run("kubectl -n kube-system delete pod rdma-cm-plugin-check-that-no-pod-uses-it")
 
 	step("helm upgrade")
 	old := c.run("kubectl -n kube-system get pods -o name")

@@ -27,6 +27,9 @@ const imagesLibrary = "libgcc_s.so.1"
 
 const agent = "kubectl -n kube-system exec ds/rdma-cm-plugin -- rdma-cm-plugin"
 
+// apiServerEnv is Helm values. The node has no kube-proxy, and so no way to the API server's service.
+const apiServerEnv = `extraEnv: [{name: KUBERNETES_SERVICE_HOST, value: ` + hostIP + `}, {name: KUBERNETES_SERVICE_PORT, value: "6443"}]`
+
 const multusEntry = `{"type": "multus"}`
 
 func conflist(last string) string {

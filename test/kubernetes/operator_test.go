@@ -104,7 +104,8 @@ func (c *cluster) awaitDoctor(text string) {
 
 func TestClusterBesideAnOperator(t *testing.T) {
 	c, step := bootCluster(t, "/var/lib/moved")
-	const helm = "rdma-cm-plugin deploy/helm -n kube-system --set image.repository=lab.invalid/rdma-cm-plugin,paths.kubelet=/var/lib/moved --wait --timeout 4m"
+	helm := "rdma-cm-plugin deploy/helm -n kube-system --set image.repository=lab.invalid/rdma-cm-plugin,paths.kubelet=/var/lib/moved " +
+		"--wait --timeout 4m -f " + c.write("api.yaml", apiServerEnv)
 
 	step("a moved kubelet, and a runtime with CDI off")
 	c.restartContainerd("enable_cdi = true", "enable_cdi = false")
@@ -153,6 +154,20 @@ func TestClusterBesideAnOperator(t *testing.T) {
 	Contains(t, c.rping("client", c.addressOf("rping-server")), "ping data: rdma-ping-0")
 	Contains(t, c.run(agent+" stats --pod client"), "rtu")
 	Equal(t, "the client's devices", len(strings.Fields(c.run("kubectl exec client -- busybox ls /dev/infiniband"))), 1)
+
+	step("a container that is made while the agent is away")
+	c.setAgents(false)
+	c.onNode(`for task in $(ctr -n k8s.io containers ls -q 'labels."io.kubernetes.container.name"==rping,labels."io.kubernetes.pod.name"==client'); do
+		ctr -n k8s.io tasks kill -s KILL $task; done`)
+	const restarted = "kubectl wait --for jsonpath={.status.containerStatuses[0].restartCount}=%d --timeout 4m pod/client"
+	c.run(restarted, 1)
+	c.awaitPod("client")
+	Equal(t, "whether it has the library", strings.Contains(c.run("kubectl exec client -- busybox env"), kube.PreloadPath), false)
+	c.setAgents(true)
+	c.run(restarted, 2)
+	c.awaitPod("client")
+	Contains(t, c.rping("client", c.addressOf("rping-server")), "ping data: rdma-ping-0")
+	Equal(t, "the server's restarts", c.run("kubectl get pod rping-server -o jsonpath={.status.containerStatuses[0].restartCount}"), "0")
 	c.run("kubectl delete pods --all")
 	c.awaitOnNode("the VFs are back", listVFs+" | wc -l; ls /sys/class/infiniband /var/lib/rdma-cm-plugin/attachments | grep -c -e rxe -e json", "7\n0\n")
 }

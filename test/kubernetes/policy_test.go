@@ -32,12 +32,16 @@ type policyCluster struct {
 }
 
 func newPolicyCluster(t *testing.T) *policyCluster {
+	return newClusterWith(t, "--set networkPolicy.enabled=true")
+}
+
+func newClusterWith(t *testing.T, helmOptions string) *policyCluster {
 	bePatient(t)
 	c := &policyCluster{cluster: newCluster(t)}
 	c.api = kubernetes.NewForConfigOrDie(c.restConfig())
 	c.nodes = Must(testnet.New(built("rdma-cm-plugin"), c.dir))(t)
 	t.Cleanup(c.nodes.Close)
-	c.run("helm install rdma-cm-plugin deploy/helm -n kube-system --set networkPolicy.enabled=true")
+	c.run("helm install rdma-cm-plugin deploy/helm -n kube-system %s", helmOptions)
 	c.kubeconfig = c.writeKubeconfig("controller", strings.TrimSpace(c.run("kubectl -n kube-system create token rdma-cm-plugin")))
 	c.run("kubectl create serviceaccount default")
 	return c
@@ -104,9 +108,11 @@ func TestPolicyByLabel(t *testing.T) {
 	c := newPolicyCluster(t)
 	near, far := Node(t, c.nodes, "near", "--network-policy", "--expect-controller"), Node(t, c.nodes, "far", "--network-policy")
 	awaitFinding(t, near, "it has not reported")
+	Contains(t, HTTPGet(t, near, "/readyz"), "503", "the controller has sent no policy by label")
 	controller, _ := c.startController(near)
 	c.startController(far)
 	awaitFinding(t, near, "the cluster does not serve")
+	Eventually(t, "a node without pods is ready", func() bool { return strings.Contains(HTTPGet(t, near, "/readyz"), "200 OK") })
 	_, trainer := c.startPod(far, "trainer", "192.0.2.2", map[string]string{"role": "trainer"})
 	strangerPod, stranger := c.startPod(far, "stranger", "192.0.2.3", nil)
 
@@ -152,4 +158,40 @@ func TestPolicyByLabel(t *testing.T) {
 	c.startAPIServer()
 	c.run("kubectl delete multi-networkpolicies storage")
 	Eventually(t, "the pod is open again", func() bool { return Err((&client.Dialer{Client: trainer}).Dial(Context(t), storage)) == nil })
+}
+
+func TestMistakesFailClosed(t *testing.T) {
+	const storage = "192.0.2.1:7174"
+	c := newPolicyCluster(t)
+	c.addPolicyCRD()
+	near, far := Node(t, c.nodes, "near", "--network-policy"), Node(t, c.nodes, "far", "--network-policy")
+	c.startController(near)
+	c.startController(far)
+	_, server := c.startPod(near, "storage", "192.0.2.1", map[string]string{"app": "storage"})
+	_, trainer := c.startPod(far, "trainer", "192.0.2.2", map[string]string{"role": "trainer"})
+	Serve(t, server, ":7174")
+	Eventually(t, "the trainer gets in", func() bool { return reaches(t, trainer, storage) })
+	awaitEvent := func(object, text string) {
+		Eventually(t, object+" has an Event with: "+text, func() bool {
+			return strings.Contains(c.run("kubectl events --for %s", object), text)
+		})
+	}
+
+	c.apply(strings.Replace(c.example("label-policy.yaml"), "policy-for: rdma", "policy-for: rmda", 1))
+	awaitEvent("multi-networkpolicies/storage", `for the network "rmda", which does not exist`)
+	Eventually(t, "the pod that it selects is closed", func() bool { return !reaches(t, trainer, storage) })
+	c.apply(`{"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition", "metadata": {"name": "rmda"}}`)
+	Eventually(t, "a policy for another network is none of ours", func() bool { return reaches(t, trainer, storage) })
+
+	// The newcomer is on a node whose link the probe of ADD did not reach.
+	c.apply(c.example("label-policy.yaml"))
+	island := Node(t, c.nodes, "island", "--network-policy")
+	Sh(t, island.NS, "ip link set uplink down")
+	c.startController(island)
+	_, newcomer := c.startPod(island, "a-newcomer", "192.0.2.2", nil)
+	awaitEvent("pod/a-newcomer", "another pod had its address 192.0.2.2")
+	_, neighbour := c.startPod(island, "neighbour", "192.0.2.3", nil)
+	Serve(t, neighbour, ":1")
+	Fails(t, Err((&client.Dialer{Client: newcomer}).Dial(Context(t), "192.0.2.3:1")), "another pod had its address")
+	Equal(t, "the holder gets in", reaches(t, trainer, storage), true)
 }

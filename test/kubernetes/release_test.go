@@ -47,7 +47,7 @@ func TestUpgradeOfReleasedCharts(t *testing.T) {
 				c.run("helm rollback rdma 1 -n kube-system")
 				Equal(t, "the image after a rollback", image(), oldImage)
 			}
-			c.run("helm uninstall rdma -n kube-system")
+			c.run("helm uninstall rdma -n kube-system --no-hooks")
 		}
 	})
 	c.t = t

@@ -134,6 +134,8 @@ type host struct {
 	ownSysfs bool
 	// library, if set, is preloaded in a pod in place of today's.
 	library string
+	// keys are those of a pod's network.
+	keys string
 }
 
 func (l *lab) addresses(vf int) *host {
@@ -146,6 +148,7 @@ func (l *lab) pod(t *testing.T, node, vf int, keys string) *host {
 	h.pod = Must(l.nodes[node].NewPod(fmt.Sprint("pod-", vf)))(t)
 	h.ns = h.pod.NS
 	keys = fmt.Sprintf(`"deviceID": %q, %s "ipam": {"type": "static", "addresses": [{"address": "%s/24"}, {"address": "%s/64"}]}`, l.vfs[vf], keys, h.ip, h.ipv6)
+	h.keys = keys
 	Must(h.pod.CNI("ADD", "net1", keys))(t)
 	t.Cleanup(func() { Must(h.pod.CNI("DEL", "net1", keys))(t) })
 	return h

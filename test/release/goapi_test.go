@@ -52,7 +52,9 @@ func TestGoAPI(t *testing.T) {
 		source := r.Source(t)
 		var importable []string
 		for _, p := range withoutCgo.load(t, source, 0, "./...") {
-			if p.Name != "main" && !strings.Contains(p.PkgPath+"/", "/internal/") {
+			// The CNI plugin is documented as a program, and not as a package.
+			isProgram := p.Name == "main" || p.PkgPath == module+"/plugin/cni"
+			if !isProgram && !strings.Contains(p.PkgPath+"/", "/internal/") {
 				importable = append(importable, p.PkgPath)
 			}
 		}

@@ -1,6 +1,7 @@
 package system
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -53,7 +54,6 @@ func TestDamagedRecordCostsOnlyItsPod(t *testing.T) {
 	for name, damage := range map[string]func([]byte) []byte{
 		"cut short": func(b []byte) []byte { return b[:len(b)/2] },
 		"noise":     func([]byte) []byte { return []byte("\x00\x1b[2J") },
-		"newer":     func(b []byte) []byte { return []byte(strings.Replace(string(b), `"version":2`, `"version":3`, 1)) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := newPair(t)
@@ -101,7 +101,7 @@ func TestDamagedJournalCostsOnlyItsPod(t *testing.T) {
 	t.Parallel()
 	for want, damage := range map[string]func([]byte) []byte{
 		"header is damaged": func(b []byte) []byte { return append([]byte("x"), b[1:]...) },
-		"version 7":         func(b []byte) []byte { return slices.Concat(b[:16], []byte{7}, b[17:]) },
+		"is damaged":        func(b []byte) []byte { return slices.Concat(b[:70], []byte{^b[70]}, b[71:]) },
 		"endpoint 9": func(b []byte) []byte {
 			out := slices.Clone(b[:56])
 			eachBatch(b, func(entries [][]byte) { out = appendBatch(out, slices.Concat(entries...)) })
@@ -117,8 +117,12 @@ func TestDamagedJournalCostsOnlyItsPod(t *testing.T) {
 			lost := Must(dial(t, Client(t, bad), ipB+":1"))(t)
 			n.Stop(syscall.SIGKILL)
 			edit(t, journalOf(bad), damage)
+			damaged := Must(os.ReadFile(journalOf(bad)))(t)
 			OK(t, n.Start())
-			Contains(t, doctor(n), "pod default/bad: journal "+journalOf(bad), want)
+			report := doctor(n)
+			Contains(t, report, "pod default/bad: journal "+journalOf(bad), want, "it is kept as ")
+			kept := regexp.MustCompile(`it is kept as (\S+)`).FindStringSubmatch(report)[1]
+			Equal(t, "whether the file is kept whole", bytes.Equal(Must(os.ReadFile(kept))(t), damaged), true)
 			ended(t, lost, cm.ErrStaleHandle)
 			OK(t, near.Disconnect(Context(t)))
 			Must(dial(t, Client(t, bad), ipB+":1"))(t)

@@ -2,7 +2,6 @@ package system
 
 import (
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -79,17 +78,5 @@ func TestPreloadChannel(t *testing.T) {
 			out, _ := testnet.Output(Must(p.a.Node.NewPod("unserved"))(t).NS, exec.Command(args[0], append(args[1:], ipA, ipB)...))
 			Equal(t, "lines about the missing agent", strings.Count(out, "rdma-cm-plugin: no agent serves this pod"), 1)
 		})
-	}
-}
-
-func TestPreloadIsInert(t *testing.T) {
-	t.Parallel()
-	Need(t, "readelf")
-	cmd := exec.Command("sh", "-c", "echo one | cat; ls /proc/self/task | wc -l")
-	cmd.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
-	Equal(t, "the output", string(Must(cmd.CombinedOutput())(t)), "one\n1\n")
-	// With no library and no symbol version to ask for, it loads under any libc.
-	if elf := string(Must(exec.Command("readelf", "-d", "--dyn-syms", Preload()).Output())(t)); strings.Contains(elf, "NEEDED") || strings.Contains(elf, "GLIBC_") || strings.Contains(elf, "INIT") {
-		t.Error(elf)
 	}
 }

@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"net/http"
 
@@ -33,19 +34,29 @@ func (s *Server) metricsHandler(d detail) http.Handler {
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes})
 }
 
-func (s *Server) probeRoutes(mux *http.ServeMux) {
-	mux.Handle("GET /healthz", probe(s.cfg.Node.CheckAlive))
-	mux.Handle("GET /readyz", probe(s.cfg.Node.CheckReady))
+func (s *Server) probeRoutes(mux *http.ServeMux, d detail) {
+	mux.Handle("GET /healthz", probe(s.cfg.Node.CheckAlive, d))
+	mux.Handle("GET /readyz", probe(s.cfg.Node.CheckReady, d))
 }
 
-func probe(check func() error) http.Handler {
+func probe(check func() error, d detail) http.Handler {
 	return answer(func(*http.Request) (string, error) {
-		if err := check(); err != nil {
-			return "", nodeapi.Errorf(http.StatusServiceUnavailable, "%v", err)
+		err := check()
+		if err == nil {
+			return "ok", nil
 		}
-		return "ok", nil
+		reason := err.Error()
+		if ofPod, ok := errors.AsType[*PodError](err); ok && d == nodeOnly {
+			reason = ofPod.Summary + "; rdma-cm-plugin doctor on the node says more"
+		}
+		return "", nodeapi.Errorf(http.StatusServiceUnavailable, "%s", reason)
 	})
 }
+
+// PodError is why a probe fails, if that concerns one pod. The TCP port shows only the summary, which names none.
+type PodError struct{ Summary, Detail string }
+
+func (e *PodError) Error() string { return e.Summary + ": " + e.Detail }
 
 // collector's labels are bounded: a pod's name, and fixed lists.
 type collector struct {

@@ -50,6 +50,7 @@
 {{- define "rdma-cm.checkPolicy" -}}
 {{- range .partitions }}{{ include "rdma-cm.checkPKey" .pkey }}{{ end }}
 {{- range .rules }}{{ range .ports }}{{ if not (kindIs "string" .) }}
+  {{- if eq (int .) 0 }}{{ fail "nothing listens on port 0: leave ports out to match every port" }}{{ end }}
   {{- $meant := printf "%o" (int .) }}
   {{- if has $meant (list "22" "443" "445" "4420" "7174" "7471") }}
     {{- fail (printf "the port %d is how YAML reads 0%s: write %s, or \"%d\" in quotes" (int .) $meant $meant (int .)) }}
