@@ -5,11 +5,25 @@ networks:
   - name: rdma
     namespace: team-a
     resourceName: rdma-cm-plugin.io/roce
-    config: {pkey: "0x8001", vlan: 101, spoofchk: "on", requireRDMA: true, ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 16}}
+    config:
+      pkey: "0x8001"
+      vlan: 101
+      spoofchk: "on"
+      requireRDMA: true
+      ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 16}
+      # Without namespaceIsolation, Multus lets any pod name this network.
+      policy: {default: deny, rules: [{action: allow, namespaces: [team-a]}]}
   - name: rdma
     namespace: team-b
     resourceName: rdma-cm-plugin.io/roce
-    config: {pkey: "0x8002", vlan: 102, spoofchk: "on", requireRDMA: true, ipam: {type: node-blocks, subnet: 198.51.100.0/24, addressesPerNode: 16}}
+    config:
+      pkey: "0x8002"
+      vlan: 102
+      spoofchk: "on"
+      requireRDMA: true
+      ipam: {type: node-blocks, subnet: 198.51.100.0/24, addressesPerNode: 16}
+      # Without namespaceIsolation, Multus lets any pod name this network.
+      policy: {default: deny, rules: [{action: allow, namespaces: [team-b]}]}
 policy:
   default: allow
   # On RoCE a request names its own partition, so tie each to its addresses.

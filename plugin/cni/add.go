@@ -74,6 +74,10 @@ func (c *call) addAllocated(ctx context.Context, pod *netns.NS, result *current.
 		devices, err = c.agent.Devices(ctx, c.pod, c.resourceName)
 		return err
 	})
+	if len(devices) > 0 && c.IPAM.Type == "whereabouts" {
+		return types.NewError(types.ErrInvalidNetworkConfig, "ipam: whereabouts frees every address that is not in a Multus "+
+			"annotation, as those of a network with resourceName are not; use the type "+nodeBlocks, "")
+	}
 	request := c.Request
 	for i := 0; i < len(devices) && err == nil; i++ {
 		c.Request = request

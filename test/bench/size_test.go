@@ -79,8 +79,11 @@ func TestLibrdmacmMemory(t *testing.T) {
 // Twelve pods each take as many librdmacm IDs as they can, connect them all to a peer
 // that never answers, and open channels until they are refused.
 func TestEveryQuotaFull(t *testing.T) {
-	const silent = "198.18.200.1"
+	const silent, serverIP = "198.18.200.1", "198.18.250.2"
 	n := Node(t, Cluster(t), "node", "--response-timeout", "22")
+	small := Must(n.AddPod("small", "", "198.18.250.1/16"))(t)
+	server := Must(Node(t, n.Cluster, "other").AddPod("server", "", serverIP+"/16"))(t)
+	Start(t, server.NS, exec.Command(Binary(), "listen", "--port", "1", "--quiet")).Await(t, "listening")
 	pods, _ := addPods(t, 12, n)
 	for _, pod := range pods {
 		Sh(t, pod.NS, "ip neigh add %s lladdr 02:00:00:00:00:99 dev net1", silent)
@@ -102,46 +105,29 @@ func TestEveryQuotaFull(t *testing.T) {
 	}
 	status := Must(n.Status())(t)
 	fmt.Printf("RESULT every quota full: %d endpoints, %d MiB counted, at most %.0f MiB resident\n", status.Endpoints, status.MemoryBytes>>20, procField(t, n, "VmHWM")/1024)
-	n.Stop(syscall.SIGKILL)
-	began := time.Now()
-	OK(t, n.Start())
-	fmt.Printf("RESULT a restart with those: %.1f s, at most %.0f MiB resident\n", time.Since(began).Seconds(), procField(t, n, "VmHWM")/1024)
+	program := Compile(t, "churn", "cc", "-O2")
+	for range 3 {
+		small, all := timeRestart(t, small, exec.Command(program, "dial", "1", serverIP, "1"))
+		fmt.Printf("RESULT a restart with those: a small pod has a new connection after %.2f s; all are back after %.1f s, at most %.0f MiB resident\n",
+			small.Seconds(), all.Seconds(), procField(t, n, "VmHWM")/1024)
+	}
 }
 
-// The small pod's program makes a call at once after the kill, and waits for the agent in it.
-func TestSmallPodAfterARestart(t *testing.T) {
-	const server, rounds = "198.18.250.2", 5
-	c := Cluster(t)
-	n := Node(t, c, "node", "--max-endpoints", "16000000", "--max-memory", "0")
-	small := Must(n.AddPod("small", "", "198.18.250.1/16"))(t)
-	far := Must(Node(t, c, "other", "--pod-endpoints", "2000000").AddPod("server", "", server+"/16"))(t)
-	Start(t, far.NS, exec.Command(Binary(), "listen", "--port", "1", "--quiet")).Await(t, "listening")
-	pods, addresses := addPods(t, 12, n)
-	for i, pod := range pods {
-		holdConnections(t, pod, addresses[i])
+// timeRestart starts a pod's program after the kill, so that it waits for the agent in its first call.
+func timeRestart(t *testing.T, pod *testnet.Pod, dial *exec.Cmd) (connected, restored time.Duration) {
+	pod.Node.Stop(syscall.SIGKILL)
+	dial.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
+	Must(dial.StdinPipe())(t)
+	dialler, began := Start(t, pod.NS, dial), time.Now()
+	defer dialler.Kill()
+	OK(t, pod.Node.StartUntil(func(nodeapi.Status) bool { return true }))
+	for !strings.Contains(dialler.Output(), "holding") && !dialler.Exited() {
+		time.Sleep(time.Millisecond)
 	}
-	endpoints, program := Must(n.Status())(t).Endpoints, Compile(t, "churn", "cc", "-O2")
-	var first, all []float64
-	for range rounds {
-		n.Stop(syscall.SIGKILL)
-		dial := exec.Command(program, "dial", "1", server, "1")
-		dial.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
-		Must(dial.StdinPipe())(t)
-		dialler, began := Start(t, small.NS, dial), time.Now()
-		OK(t, n.StartUntil(func(nodeapi.Status) bool { return true }))
-		for !strings.Contains(dialler.Output(), "holding") && !dialler.Exited() {
-			time.Sleep(time.Millisecond)
-		}
-		dialler.Await(t, "holding")
-		first = append(first, time.Since(began).Seconds())
-		for Must(n.Status())(t).Restoring > 0 {
-			time.Sleep(10 * time.Millisecond)
-		}
-		all = append(all, time.Since(began).Seconds())
-		dialler.Kill()
+	connected = time.Since(began)
+	dialler.Await(t, "holding")
+	for Must(pod.Node.Status())(t).Restoring > 0 {
+		time.Sleep(50 * time.Millisecond)
 	}
-	slices.Sort(first)
-	slices.Sort(all)
-	fmt.Printf("RESULT a restart beside twelve full pods, with %d endpoints: a small pod has a new connection after %.2f s, and all are back after %.1f s\n",
-		endpoints, first, all)
+	return connected, time.Since(began)
 }

@@ -97,6 +97,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, node: n1}
             exp_annotations: {summary: "The agent cannot write its journal. Free disk space before it restarts."}
+  - name: "RDMAPodsNotServed: not for a restart"
+    interval: 1m
+    input_series:
+      - {series: 'rdma_cm_scopes_unserved{node="n1"}', values: 1x10}
+      - {series: 'rdma_cm_pods_late{node="n2"}', values: 3 0x9}
+    alert_rule_test:
+      - alertname: RDMAPodsNotServed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: n1}
+            exp_annotations: {summary: "The agent cannot serve one of its node's pods. Run doctor."}
   - name: "RDMAPolicyNotLoaded: on one node of two"
     interval: 1m
     input_series:
