@@ -108,7 +108,8 @@ func NewConfig() *Config {
 	f.StringVar(&c.policyFile, "policy", "", "a policy file, reloaded when it changes")
 	f.BoolVar(&c.networkPolicy, "network-policy", false, "enforce the MultiNetworkPolicies that rdma-cm-plugin-controller sends; a pod is closed until it has")
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
-	f.StringVar(&c.metricsToken, "metrics-token-file", "", "a file with the bearer token that /metrics on that address needs for the series of single pods")
+	f.StringVar(&c.metricsToken, "metrics-token-file", "",
+		"a file with the bearer token that /metrics on that address needs for the series of single pods")
 	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
 	f.StringVar(&c.auditLog, "audit-log", "", "a file, or - for standard output, with a JSON line for each connection opened, closed or denied")
 	duration(&c.evidenceRetention, "evidence-retention", time.Minute, 30*24*time.Hour, true, "how long why and describe outlive a pod or an agent; 0 stores nothing")

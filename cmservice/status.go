@@ -102,7 +102,8 @@ func (a *agent) Storage() (s nodeapi.Storage) {
 func (a *agent) CheckAlive() error {
 	for _, w := range a.pods.all() {
 		if stuck := w.StuckFor(); stuck > stuckAfter {
-			return &api.PodError{Summary: fmt.Sprintf("a pod's work has not moved for %v", stuck.Round(time.Second)), Detail: w.Identity().String()}
+			summary := fmt.Sprintf("a pod's work has not moved for %v", stuck.Round(time.Second))
+			return &api.PodError{Summary: summary, Detail: w.Identity().String()}
 		}
 	}
 	return nil

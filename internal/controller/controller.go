@@ -49,7 +49,8 @@ func NewCommand(version string) *cobra.Command {
 	f.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's root, at the path that it has on the host")
 	f.BoolVar(&o.dra, "dra", false, "be the DRA driver "+dra.DriverName)
 	f.BoolVar(&o.networkPolicy, "network-policy", false, "send the agent its MultiNetworkPolicies, and make Events of its pods' failures")
-	f.StringVar(&o.blockNamespace, "node-blocks", "", "give the CNI plugin this node's address blocks, kept as Leases in this `namespace`")
+	f.StringVar(&o.blockNamespace, "node-blocks", "",
+		"give the CNI plugin this node's address blocks, kept as Leases in this `namespace`")
 	cmd.AddCommand(o.checkUnusedCommand())
 	return cmd
 }

@@ -52,7 +52,8 @@ func (c *Config) AddFlags(f *pflag.FlagSet) {
 	f.StringVar(&c.cdiDir, "cdi-dir", "/var/run/cdi", "where the device plugin writes CDI specs")
 	f.StringVar(&c.libDir, "lib-dir", DefaultLibDir, "where install put the preload library on the host")
 	f.StringVar(&c.nriSocket, "nri-socket", "", "the runtime's NRI socket, to inject the preload library without the device plugin")
-	f.StringSliceVar(&c.runtimeSockets, "runtime-sockets", nil, "where the runtime's CRI socket may be, to ask about CDI, and to stop a container without the library")
+	f.StringSliceVar(&c.runtimeSockets, "runtime-sockets", nil,
+		"where the runtime's CRI socket may be, to ask about CDI, and to stop a container without the library")
 	f.BoolVar(&c.injectEnv, "inject-env", false, "through NRI, give containers the variables that the command env prints, unless they have them")
 	f.BoolVar(&c.requireInjection, "require-injection", true, "stop a pod that would start without its VF, its verbs device or the preload library")
 	f.StringVar(&c.claims.Networks, "claim-networks", "", "a file of the networks that DRA claims may use")

@@ -30,7 +30,8 @@ const (
 func (s *Server) metricsHandler(d detail) http.Handler {
 	const maxScrapes = 8
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{&s.cfg, d}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collector{&s.cfg, d},
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes})
 }
 

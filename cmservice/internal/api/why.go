@@ -61,7 +61,8 @@ func (s *Server) listFailures(r *http.Request, f *filter, since, storedSince tim
 	}
 	for _, p := range late {
 		all = append(all, nodeapi.Failure{Time: time.Now(), Identity: p.Identity(), Cause: nodeapi.CauseAgent, Count: 1,
-			Reason: "the agent's work for this pod has not answered in time, so its entries are missing; it is stuck, or still being restored"})
+			Reason: "the agent's work for this pod has not answered in time, so its entries are missing; " +
+				"it is stuck, or still being restored"})
 	}
 	live := map[failureKey]bool{}
 	for i := range all {

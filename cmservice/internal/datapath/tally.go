@@ -106,7 +106,8 @@ func (n *Node) KeepOnly(attachments []*record.Attachment) {
 	entries, _ := os.ReadDir(n.dir) // there may be none yet
 	for _, entry := range entries {
 		if !slices.Contains(names, entry.Name()) {
-			_ = stored.Remove(filepath.Join(n.dir, entry.Name()), tallyVersion) // a later release's stays; for the rest, the next start tries again
+			// A later release's stays; for the rest, the next start tries again.
+			_ = stored.Remove(filepath.Join(n.dir, entry.Name()), tallyVersion)
 		}
 	}
 }

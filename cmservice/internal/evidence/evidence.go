@@ -129,7 +129,8 @@ func (s *Store) Prune() {
 		size += file.Size()
 		expired := time.Since(file.ModTime()) > s.retention && !s.isOpen(file.Name())
 		if expired || count > maxFiles || size > maxBytes {
-			_ = stored.Remove(filepath.Join(s.dir, file.Name()), version) // a later release's stays; for the rest, the next call tries again
+			// A later release's stays; for the rest, the next call tries again.
+			_ = stored.Remove(filepath.Join(s.dir, file.Name()), version)
 		}
 	}
 }

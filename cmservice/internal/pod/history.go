@@ -204,7 +204,8 @@ func (in DataPathFailure) apply(p *Pod) {
 	f.Count, f.Time, f.Identity = 1, p.wallClock(p.now), p.cfg.Identity
 	p.countFailure(f.Cause)
 	for i := range p.history.failed.entries {
-		if old := &p.history.failed.entries[i].failure; old.Cause == f.Cause && old.Interface == f.Interface && f.Time.Sub(old.Time).Abs() < sameFaultWithin {
+		old := &p.history.failed.entries[i].failure
+		if old.Cause == f.Cause && old.Interface == f.Interface && f.Time.Sub(old.Time).Abs() < sameFaultWithin {
 			f.Count += old.Count
 			*old = f
 			return

@@ -73,7 +73,8 @@ func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
 		r.Add(nodeapi.Fail, "state directory", "put that right; until then no pod can be added", "%s", s.WriteError)
 	}
 	for _, problem := range s.Records {
-		r.Add(nodeapi.Fail, "records", "unless a newer release wrote it, delete the record's pod, or if that is gone, the file; then check its VF's settings", "%s", problem)
+		r.Add(nodeapi.Fail, "records", "unless a newer release wrote it, delete the record's pod, or if that is gone, the file; "+
+			"then check its VF's settings", "%s", problem)
 	}
 	for _, problem := range s.Evidence {
 		r.Add(nodeapi.Warn, "evidence", "delete the file, or let it expire; why and describe pass over it", "%s", problem)

@@ -24,7 +24,8 @@ func (c *claim) service() mad.ServiceID { return c.Space.Service(c.Port) }
 // claimOf reports false for a service ID that stands for no port.
 func claimOf(l *cm.Listening) (ports.Claim, bool) {
 	space, port, ok := l.ServiceID.Port()
-	c := ports.Claim{Space: space, Port: port, User: ports.User{Family: unix.AF_INET6, FamilyOnly: l.LocalIP.IsValid(), Filtered: true}}
+	user := ports.User{Family: unix.AF_INET6, FamilyOnly: l.LocalIP.IsValid(), Filtered: true}
+	c := ports.Claim{Space: space, Port: port, User: user}
 	if l.LocalIP.Is4() {
 		c.Family = unix.AF_INET
 	}
