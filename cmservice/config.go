@@ -20,7 +20,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/yamlfile"
 )
 
 // Config is an agent's configuration. Make one with NewConfig.
@@ -162,7 +162,7 @@ func (c *Config) Flags() *pflag.FlagSet { return c.flags }
 // LoadFile reads settings from a YAML or JSON file whose keys are the flags'
 // names. A flag that was given wins over the file.
 func (c *Config) LoadFile(path string) error {
-	b, err := text.ReadYAML(path)
+	b, err := yamlfile.Read(path)
 	var values map[string]json.RawMessage
 	if err == nil && json.Unmarshal(b, &values) != nil {
 		err = errors.New(`write one "name: value" on each line`)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy/policyfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 )
 
@@ -72,7 +73,7 @@ func (a *agent) loadPolicy() {
 	if a.cfg.policyFile == "" {
 		return
 	}
-	p, err := policy.ReadFile(a.cfg.policyFile)
+	p, err := policyfile.Read(a.cfg.policyFile)
 	if err != nil {
 		p = a.readLastGood()
 		a.policy.saved = true
@@ -87,7 +88,7 @@ func (a *agent) loadPolicy() {
 
 // reloadPolicy polls, which also follows the symlinks that a ConfigMap swaps.
 func (a *agent) reloadPolicy() {
-	p, err := policy.ReadFile(a.cfg.policyFile)
+	p, err := policyfile.Read(a.cfg.policyFile)
 	if err == nil && (a.policy.isFallback.Load() || !reflect.DeepEqual(p, a.policy.inForce)) {
 		a.policy.saved = false
 		a.usePolicy(p)

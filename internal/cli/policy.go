@@ -11,6 +11,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy/policyfile"
 )
 
 // sample is a connection to try a policy on.
@@ -39,7 +40,7 @@ func policyCommand() *cobra.Command {
 		if !s.peer.IsValid() && (f.Changed("peer") || f.Changed("direction") || f.Changed("namespace") || f.Changed("pkey")) {
 			return errors.New("a sample connection needs --peer and --port")
 		}
-		p, err := policy.ReadFile(args[0])
+		p, err := policyfile.Read(args[0])
 		if err != nil {
 			return err
 		}

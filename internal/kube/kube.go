@@ -24,7 +24,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/yamlfile"
 )
 
 // Where the preload library is, on the host and in containers.
@@ -112,7 +112,7 @@ func readPools(path string) ([]pools.Pool, error) {
 	if path == "" {
 		return nil, nil
 	}
-	b, err := text.ReadYAML(path)
+	b, err := yamlfile.Read(path)
 	if err != nil {
 		return nil, err
 	}

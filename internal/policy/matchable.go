@@ -3,7 +3,6 @@ package policy
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 )
@@ -38,12 +37,16 @@ func (rule *Rule) checkConditions() error {
 	return checkPeers(rule.Peers)
 }
 
-// namespaceName is an RFC 1123 label, which Kubernetes demands.
-var namespaceName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$`)
+// isLabel reports an RFC 1123 label, which Kubernetes demands of a namespace's name.
+func isLabel(name string) bool {
+	const longest, alphabet = 63, "abcdefghijklmnopqrstuvwxyz0123456789-"
+	hasOnlyAlphabet := strings.Trim(name, alphabet) == ""
+	return hasOnlyAlphabet && name != "" && len(name) <= longest && strings.Trim(name, "-") == name
+}
 
 func checkNamespace(name string) error {
 	switch {
-	case namespaceName.MatchString(name):
+	case isLabel(name):
 		return nil
 	case name == "*":
 		return errors.New("leave namespaces out to match all of them")
@@ -51,7 +54,7 @@ func checkNamespace(name string) error {
 		return errors.New("there are no patterns, so list each namespace")
 	case strings.ContainsAny(name, ", "):
 		return errors.New("give each name an entry of its own, without spaces")
-	case namespaceName.MatchString(strings.ToLower(name)):
+	case isLabel(strings.ToLower(name)):
 		return fmt.Errorf("write %q", strings.ToLower(name))
 	}
 	return errors.New("a name has up to 63 lower-case letters, digits and hyphens")

@@ -11,23 +11,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
-// ReadFile reads a policy in YAML or JSON.
-func ReadFile(path string) (*Policy, error) {
-	source, err := text.ReadYAML(path, "pkey")
-	if err == nil && string(source) == "null" {
-		// An editor that truncates before it writes must not open the doors meanwhile.
-		err = errors.New(`it is empty; write "default: allow" to allow everything`)
-	}
-	var p *Policy
-	if err == nil {
-		p, err = Parse(source)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("policy file %s: %w", path, err)
-	}
-	return p, nil
-}
-
 // Parse reads a policy in JSON. A condition that is left out matches everything, so
 // whatever could be one that got lost is an error: an unknown, repeated or blank key.
 // So is a rule that can match nothing.

@@ -29,7 +29,7 @@ func NewerError(path string, found Version) error {
 func Check(path string, newest Version) error {
 	f, err := os.Open(path)
 	if err != nil {
-		return nil //nolint:nilerr // whoever goes on to use the path meets the same error
+		return nil // whoever goes on to use the path meets the same error
 	}
 	defer f.Close()
 	if found := versionIn(f); found > newest {

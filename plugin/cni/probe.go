@@ -146,7 +146,7 @@ func (p *probe) readQueued(buffer []byte, ended error) (found error) {
 	const most = 256
 	raw, err := p.socket.SyscallConn()
 	if err != nil || !errors.Is(ended, os.ErrDeadlineExceeded) {
-		return nil //nolint:nilerr // the link has gone down, and nobody can answer
+		return nil // the link has gone down, and nobody can answer
 	}
 	_ = raw.Control(func(fd uintptr) { // the socket is open
 		for i := 0; i < most && found == nil; i++ {

@@ -16,7 +16,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/yamlfile"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
@@ -28,8 +28,8 @@ func (c *cluster) checkRendered() {
 	}
 	cfg := cmservice.NewConfig()
 	OK(t, errors.Join(cfg.LoadFile(file("settings")), cfg.Validate()))
-	Must(policy.Parse(Must(text.ReadYAML(file("policy")))(t)))(t)
-	Must(pools.Parse(Must(text.ReadYAML(file("pools")))(t)))(t)
+	Must(policy.Parse(Must(yamlfile.Read(file("policy")))(t)))(t)
+	Must(pools.Parse(Must(yamlfile.Read(file("pools")))(t)))(t)
 	configs := strings.Fields(c.run("kubectl get network-attachment-definitions -A -o jsonpath={.items[*].spec.config}"))
 	for _, network := range Must(claims.ReadNetworks(file("claim-networks")))(t) {
 		configs = append(configs, string(network.Config))

@@ -80,23 +80,27 @@ func TestServersHearAfterARestart(t *testing.T) {
 	}
 }
 
-// The agent is stopped, so that it learns of the exit no sooner than of the successor's bind.
 func TestSuccessorBindsAtOnce(t *testing.T) {
 	t.Parallel()
 	p, program := newPair(t), Compile(t, "habits", "cc")
-	server := Start(t, p.b.NS, preloaded(program, "serve", "none"))
-	for range 10 {
-		server.Await(t, "listening")
-		Must(dial(t, p.ca, ipB+":1"))(t)
-		resume := Stall(t, p.b.Node)
+	succeed := func(server *Process) *Process {
 		server.Kill()
-		server = Start(t, p.b.NS, preloaded(program, "serve", "none"))
-		time.Sleep(20 * time.Millisecond)
-		resume()
+		successor := Start(t, p.b.NS, preloaded(program, "serve", "none"))
+		successor.Await(t, "listening")
+		return successor
 	}
-	server.Await(t, "listening")
-	server.Kill()
-	listen(t, p.cb, ":1")
+	// The agent is still ending these connections when the successor binds.
+	churn := StartChurn(t, Preload(), p.a, p.b, ipB, 5000)
+	server := succeed(churn.Server)
+	// After a restart a sleeping program has no socket to the agent, whose end would tell of its exit.
+	for range 3 {
+		p.b.Node.Stop(syscall.SIGKILL)
+		OK(t, p.b.Node.Start())
+		// The agent looks for its programs once as it starts, and must have found this one.
+		time.Sleep(300 * time.Millisecond)
+		server = succeed(server)
+	}
+	Must(dial(t, p.ca, ipB+":1"))(t)
 }
 
 func TestSourcePortOfAGoDialIsTaken(t *testing.T) {

@@ -35,7 +35,8 @@ static uint32_t bind_port(uint16_t port)
 
 static void *accept_all(void *unused)
 {
-	for (uint32_t qp = 2;; qp++) {
+	enum { ABOVE_CHURNS = 0xff0000 };
+	for (uint32_t qp = ABOVE_CHURNS;; qp++) {
 		struct rdma_ucm_event_resp e;
 		CHECK(get_event(channel, &e) == 0);
 		if (e.event == CONNECT_REQUEST)

@@ -114,7 +114,7 @@ func (d *Dir) CheckVersion(name Name) error { return checkVersion(d.Journal(name
 func checkVersion(path string) error {
 	f, err := os.Open(path)
 	if err != nil {
-		return nil //nolint:nilerr // whoever goes on to use the path meets the same error
+		return nil // whoever goes on to use the path meets the same error
 	}
 	defer f.Close()
 	head := make([]byte, len(magic)+4)

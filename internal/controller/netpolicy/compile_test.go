@@ -116,7 +116,7 @@ func TestWhatPolicyForNames(t *testing.T) {
 		return map[string]string{statuses: fmt.Sprintf(`[{"name": %q, "interface": "net1", "ips": ["192.0.2.1"]}]`, network)}
 	}
 	for entries, want := range map[string]string{
-		"system/rail1": applies, "rail1": applies, "system/rail*": applies, "rail?": applies, "*": applies, " Rail1 , typo": applies,
+		"system/rail1": applies, "rail1": applies, "system/rail*": applies, "rail?": applies, "*": applies, "Rail1 , typo": applies,
 		"system/rail2": untouched, "rail2": untouched, "own": untouched,
 		"typo": closed, "rail2,typo": closed, "a/rail1": closed, "rial*": closed, "[": closed, "b/forged": closed,
 		"":                                      "(for no network",

@@ -9,7 +9,7 @@ import (
 	"github.com/containernetworking/cni/libcni"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/yamlfile"
 )
 
 // Network is one that the administrator offers to claims.
@@ -25,7 +25,7 @@ type Network struct {
 
 // ReadNetworks reads a list in YAML or JSON.
 func ReadNetworks(path string) (networks []Network, err error) {
-	source, err := text.ReadYAML(path)
+	source, err := yamlfile.Read(path)
 	if err == nil {
 		networks, err = parseNetworks(source)
 	}

@@ -158,8 +158,10 @@ func (s *Server) Missing() map[podproto.Token]podqueue.Missing {
 	missing := map[podproto.Token]podqueue.Missing{}
 	for _, c := range s.channels {
 		if c.queue.shared == nil {
-			channels := append(missing[c.queue.token].Channels, c.record.Token)
-			missing[c.queue.token] = podqueue.Missing{PID: c.record.Process.PID, Channels: channels}
+			queue := missing[c.queue.token]
+			queue.PID = c.record.Process.PID
+			queue.Channels = append(queue.Channels, c.record.Token)
+			missing[c.queue.token] = queue
 		}
 	}
 	return missing

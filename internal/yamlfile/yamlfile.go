@@ -1,4 +1,5 @@
-package text
+// Package yamlfile reads configuration files. It is apart from package text, so that the CNI plugin starts without YAML.
+package yamlfile
 
 import (
 	"bytes"
@@ -11,13 +12,15 @@ import (
 
 	goyaml "go.yaml.in/yaml/v3"
 	"sigs.k8s.io/yaml"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
-// ReadYAML reads a YAML or JSON file as JSON. What would be dropped or changed in silence is an error:
+// Read reads a YAML or JSON file as JSON. What would be dropped or changed in silence is an error:
 // a repeated key, a second document, and a number such as 0443, which YAML takes for octal.
 // A hexadecimal number under one of hexKeys becomes a string, so that its reader sees how it was written.
-func ReadYAML(path string, hexKeys ...string) ([]byte, error) {
-	source, err := ReadFile(path)
+func Read(path string, hexKeys ...string) ([]byte, error) {
+	source, err := text.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
