@@ -73,11 +73,13 @@ func TestDashboard(t *testing.T) {
 	r := newRuntime(t)
 	node := r.nodes[0]
 	node.Stop(syscall.SIGTERM)
-	node.Flags = []string{"--http", agentAddress}
-	OK(t, node.Start())
-	// The label is the one that the chart's PodMonitor adds.
 	dir := TempDir(t)
+	OK(t, os.WriteFile(dir+"/token", []byte("0123456789abcdef\n"), 0o600))
+	node.Flags = []string{"--http", agentAddress, "--metrics-token-file", dir + "/token"}
+	OK(t, node.Start())
+	// The token and the label are as the chart's PodMonitor has them.
 	OK(t, os.WriteFile(dir+"/config", []byte(`{scrape_configs: [{job_name: agents, scrape_interval: 2s, honor_labels: true,
+  authorization: {credentials_file: "`+dir+`/token"},
   static_configs: [{targets: ["`+agentAddress+`"], labels: {node: node-1}}]}]}`), 0o600))
 	prometheus := Start(t, r.root, exec.Command(filepath.Join(guest.Cache(), "prometheus/usr/bin/prometheus"),
 		"--config.file", dir+"/config", "--storage.tsdb.path", dir+"/data", "--web.listen-address", prometheusAddress))
