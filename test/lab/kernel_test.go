@@ -123,7 +123,13 @@ func testVerbs(t *testing.T, c *client.Client, pod, k *host) {
 	defer other.Close()
 	conn = Must((&client.Dialer{Client: c, QP: other}).Dial(ctx, k.ip+":7174"))(t)
 	announcement, announced := []byte("\x00\x00\x12\x34\x56\x78\x9a\xbc\x00\x0f\xed\xcb\x00\x00\x00\x2a"), "rkey fedcb addr 123456789abc len 42"
-	OK(t, other.Send(ctx, announcement))
+	// The server then reads that made-up buffer, which fails our QP, at times before the send has completed.
+	announce := func(qp *verbs.QP) {
+		if err := qp.Send(ctx, announcement); !errors.Is(err, io.EOF) {
+			OK(t, err)
+		}
+	}
+	announce(other)
 	server.Await(t, announced)
 	server.Kill()
 	Equal(t, "AfterInit ran", posted, true)
@@ -161,7 +167,7 @@ func testVerbs(t *testing.T, c *client.Client, pod, k *host) {
 	defer conn.Close()
 	Equal(t, "the wrapped QP's number", conn.Info().LocalQPN, offer.QPN)
 	OK(t, wrapped.Close())
-	OK(t, owner.Send(ctx, announcement))
+	announce(owner)
 	server.Await(t, announced)
 }
 

@@ -24,6 +24,9 @@ import (
 
 // These tests are of a stock node, where the kernel's CM carries what cep cannot.
 
+// agentSearch is longer than a request waits for an agent before it would take the kernel's way.
+const agentSearch = 2 * time.Second
+
 // stock is a pod and a kernel peer.
 func stock(t *testing.T, keys string, flags ...string) (pod, k *host) {
 	l := newLab(t, flags...)
@@ -188,8 +191,9 @@ func TestKernelPeerUnderPolicy(t *testing.T) {
 	smuggled, e := Must(route.Request(mad.SpaceTCP, 700, nil))(t), Must(c.NewQueue().Create(ctx, cm.Options{}))(t)
 	smuggled.Path.RemoteGID = mad.GIDFromIP(netip.MustParseAddr("192.0.2.99"))
 	OK(t, e.Connect(ctx, smuggled))
-	pod.awaitWhy(t, "its IP header does not have the path's addresses")
+	time.Sleep(agentSearch)
 	e.Destroy()
+	pod.awaitWhy(t, "its IP header does not have the path's addresses")
 	Equal(t, "what the forbidden listener has seen", strings.Contains(forbidden.Output(), "CONNECT_REQUEST"), false)
 
 	member := pod.trace(t, "create 0 udp; bind 0 own4 0; join 0 239.0.0.1; join 0 239.0.0.2; next")
@@ -234,9 +238,11 @@ func TestKernelPeerAndPartitions(t *testing.T) {
 	ctx, cancel := context.WithCancel(Context(t))
 	dialled := make(chan error)
 	go func() { dialled <- Err((&client.Dialer{Client: c}).Dial(ctx, stranger.ip+":800")) }()
-	tenant.awaitWhy(t, "list the peer under defaultPartitionPeers")
+	Eventually(t, "the request is under way", func() bool { return len(tenant.conns(t, "state=REQ_SENT")) == 1 })
+	time.Sleep(agentSearch)
 	cancel()
 	Is(t, <-dialled, context.Canceled)
+	tenant.awaitWhy(t, "list it under defaultPartitionPeers")
 	Equal(t, "what the unlisted peer has seen", strings.Contains(unlisted.Output(), "CONNECT_REQUEST"), false)
 
 	Serve(t, c, ":800")

@@ -94,8 +94,14 @@ func (at *scopeSnapshot) whyOnlyAgents(ended *cep.Snapshot) string {
 		return ", and the kernel's CM cannot carry the request: it has an alternate path"
 	case !ended.Info.Remote.IsValid():
 		return ", and the kernel's CM cannot carry the request: it is not addressed by IP address and port"
+	case at.link.Ethernet && !headerMatchesPath(&ended.Info):
+		return ", and the kernel's CM cannot carry the request: its IP header does not have the path's addresses"
 	}
 	return ""
+}
+
+func headerMatchesPath(i *cm.Info) bool {
+	return i.Local.Addr().Unmap() == i.Primary.LocalGID.IP() && i.Remote.Addr().Unmap() == i.Primary.RemoteGID.IP()
 }
 
 const mtuFix = "give both interfaces the same MTU"
