@@ -10,12 +10,12 @@ networks:
   - name: rail-0
     namespace: default
     resourceName: rdma-cm-plugin.io/rail-0
-    config: {vlan: 101, spoofchk: "on", mtu: 9000, trafficClass: 104, ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 8}}
+    config: {vlan: 101, spoofchk: "on", mtu: 9000, trafficClass: 104, ipam: {type: node-blocks, subnet: 192.0.2.0/24, addressesPerNode: 16}}
   - name: rail-1
     namespace: default
     resourceName: rdma-cm-plugin.io/rail-1
     # A list chains other plugins after ours.
     config:
       plugins:
-        - {vlan: 101, spoofchk: "on", mtu: 9000, trafficClass: 104, ipam: {type: node-blocks, subnet: 198.51.100.0/24, addressesPerNode: 8}}
+        - {vlan: 101, spoofchk: "on", mtu: 9000, trafficClass: 104, ipam: {type: node-blocks, subnet: 198.51.100.0/24, addressesPerNode: 16}}
         - {type: tuning, sysctl: {net.ipv4.conf.IFNAME.rp_filter: "2"}}
