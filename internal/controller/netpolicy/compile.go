@@ -59,6 +59,8 @@ type compiler struct {
 	used []*policy
 	// sizes has the sum of theirs, by namespace.
 	sizes map[string]int
+	// local has this node's pods.
+	local map[nodeapi.Identity]*pod
 	// peerNetworks are those whose pods are peers.
 	peerNetworks networkSet
 	// peers has the table's, in its order, which keeps each namespace's together.
@@ -94,7 +96,7 @@ func (c *cluster) localPods() map[nodeapi.Identity]*pod {
 // compile makes the table for a node's attachments. It leaves out those of pods that it has not heard of, which so stay closed.
 // The same input, in whatever order, gives the same table.
 func (c *cluster) compile(attachments []nodeapi.Attached) *compiled {
-	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, peerNetworks: networkSet{},
+	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, local: c.localPods(), peerNetworks: networkSet{},
 		sizes: map[string]int{}, inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]int{}, sets: map[setContent]int{}}
 	b.survey(attachments)
 	b.addInterfaces(attachments)
@@ -124,12 +126,12 @@ func (b *compiler) survey(attachments []nodeapi.Attached) {
 			b.directory.noteUse(p.Namespace, network)
 		}
 	}
-	local := b.localPods()
 	for _, at := range attachments {
-		if local[at.Identity] == nil {
+		owner := b.local[at.Identity]
+		if owner == nil {
 			continue
 		}
-		if network, _ := local[at.Identity].networkOf(&at, &b.directory); network != "" {
+		if network, _ := owner.networkOf(&at, &b.directory); network != "" {
 			b.directory.noteUse(at.Namespace, network)
 		}
 	}
@@ -145,9 +147,9 @@ func byInterface(a, b nodeapi.Attached) int {
 
 func (b *compiler) addInterfaces(attachments []nodeapi.Attached) {
 	policiesIn := b.resolvePolicies(attachments)
-	local, places := b.localPods(), map[*policy]int{}
+	places := map[*policy]int{}
 	for _, at := range slices.SortedFunc(slices.Values(attachments), byInterface) {
-		owner := local[at.Identity]
+		owner := b.local[at.Identity]
 		if owner == nil {
 			continue
 		}
