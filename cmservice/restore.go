@@ -34,7 +34,7 @@ type restoration struct {
 	sharedProblem atomic.Pointer[error]
 	// mu guards what follows.
 	mu sync.Mutex
-	// shared has the pods of that journal that are yet to be restored.
+	// shared has the pods of that journal, until it is retired.
 	shared map[journal.Name]*journal.Records
 	// mayRetire means that the journal is this release's to replace, and that this has yet to be done.
 	mayRetire bool
