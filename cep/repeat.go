@@ -108,8 +108,8 @@ func (m *Manager) mayStillBeAsked(e *endpoint) bool {
 // ownStall is how late a timer must be to show that this manager was not running.
 const ownStall = 250 * time.Millisecond
 
-// excuse keeps a time in which we did not run from counting as the peer's silence. It reports whether the timer is set anew.
-func (m *Manager) excuse(e *endpoint, stall time.Duration) (rearmed bool) {
+// allowForStall keeps a time in which we did not run from counting as the peer's silence. It reports whether the timer is set anew.
+func (m *Manager) allowForStall(e *endpoint, stall time.Duration) (rearmed bool) {
 	switch {
 	case e.isAnsweringStandIn():
 		// The peer's next copy may be among what we have yet to read.

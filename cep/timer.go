@@ -77,7 +77,7 @@ func (m *Manager) Expire(limit int) {
 		e := m.slots.at(m.timers[0].slot)
 		stall := time.Duration(m.now - m.timers[0].at)
 		m.disarm(e)
-		if stall > ownStall && m.excuse(e, stall) {
+		if stall > ownStall && m.allowForStall(e, stall) {
 			continue
 		}
 		if m.now < e.giveUp {

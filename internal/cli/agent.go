@@ -54,7 +54,7 @@ func agentCommand(version string) *cobra.Command {
 func newLogger(level zapcore.Level) *zap.Logger {
 	encoding := zap.NewProductionEncoderConfig()
 	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
-	output := text.JSONWriter{To: &impatientWriter{to: os.Stderr}}
+	output := text.JSONWriter{To: &lossyWriter{to: os.Stderr}}
 	core := zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.Lock(zapcore.AddSync(output)), level)
 	if level > zapcore.DebugLevel {
 		core = zapcore.NewSamplerWithOptions(core, time.Second, 20, 0)

@@ -7,19 +7,19 @@ import (
 	"time"
 )
 
-// logPatience is how long a pod's work may wait for the log's reader, once.
-const logPatience = 100 * time.Millisecond
+// maxLogWait is how long a pod's work may wait for the log's reader, once.
+const maxLogWait = 100 * time.Millisecond
 
-// impatientWriter drops lines while its output hangs, as a container's does while its runtime
+// lossyWriter drops lines while its output hangs, as a container's does while its runtime
 // is stopped. The caller serialises the writes.
-type impatientWriter struct {
+type lossyWriter struct {
 	to io.Writer
-	// hanging is closed when the write that outlasted logPatience has ended. It is nil if there is none.
+	// hanging is closed when the write that outlasted maxLogWait has ended. It is nil if there is none.
 	hanging chan struct{}
 	dropped int
 }
 
-func (w *impatientWriter) Write(line []byte) (int, error) {
+func (w *lossyWriter) Write(line []byte) (int, error) {
 	if w.hanging != nil {
 		select {
 		case <-w.hanging:
@@ -42,7 +42,7 @@ func (w *impatientWriter) Write(line []byte) (int, error) {
 	}()
 	select {
 	case <-done:
-	case <-time.After(logPatience):
+	case <-time.After(maxLogWait):
 		w.hanging = done
 	}
 	return len(line), nil

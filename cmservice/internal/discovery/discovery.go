@@ -134,7 +134,7 @@ type search struct {
 	ids  map[mad.CommID]bool
 	// nextProbe comes pause after the last, and the pause doubles.
 	nextProbe, pause cep.Time
-	excused          bool
+	extended         bool
 }
 
 // Table is one port's knowledge of its peers.
@@ -309,7 +309,7 @@ func (t *Table) Expire(now cep.Time) {
 	for _, peer := range slices.SortedFunc(maps.Keys(t.searches), Peer.compare) {
 		s := t.searches[peer]
 		if stall > ownStall {
-			t.excuse(now, s)
+			t.allowForStall(now, s)
 		}
 		t.giveUp(now, s)
 		if len(s.held) == 0 {
@@ -325,13 +325,13 @@ func (t *Table) Expire(now cep.Time) {
 	}
 }
 
-// excuse gives a search one more round after a stall of ours, in which no answer could be read.
+// allowForStall gives a search one more round after a stall of ours, in which no answer could be read.
 // Only one, since on an overloaded node every call is late.
-func (t *Table) excuse(now cep.Time, s *search) {
-	if s.excused {
+func (t *Table) allowForStall(now cep.Time, s *search) {
+	if s.extended {
 		return
 	}
-	s.excused, s.nextProbe = true, now
+	s.extended, s.nextProbe = true, now
 	for i := range s.held {
 		s.held[i].until = max(s.held[i].until, now+cep.Time(t.cfg.FirstWait))
 	}

@@ -25,7 +25,7 @@ type Config struct {
 type Fabric struct {
 	cfg Config
 	// absent counts, by the name of their RDMA device, the attachments that are yet to be back after a restart.
-	absent absentees
+	absent deviceCounts
 	// Unaddressed counts the MADs that were for no scope, and Unsent those that failed on a shared port.
 	Unaddressed, Unsent atomic.Uint64
 	// Tunnelled counts the MADs that were sent in a tunnel.
@@ -48,12 +48,12 @@ func (f *Fabric) Expect(device string) (arrived func()) {
 	return func() { f.absent.add(device, -1) }
 }
 
-type absentees struct {
+type deviceCounts struct {
 	mu       sync.Mutex
 	byDevice map[string]int
 }
 
-func (a *absentees) add(device string, change int) {
+func (a *deviceCounts) add(device string, change int) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.byDevice == nil {
@@ -65,7 +65,7 @@ func (a *absentees) add(device string, change int) {
 	}
 }
 
-func (a *absentees) has(device string) bool {
+func (a *deviceCounts) has(device string) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.byDevice[device] > 0

@@ -12,7 +12,7 @@ import (
 const (
 	drainInterval = 2 * time.Millisecond
 	// After so much silence the window is ignored, and then the peers are given up.
-	drainHurry, drainSilence = time.Second, 20 * time.Second
+	drainIgnoresWindow, drainSilence = time.Second, 20 * time.Second
 	// unansweredPerInterval paces what is sent despite the window.
 	unansweredPerInterval = 32
 	// MaxDrain ends a drain, however it is going.
@@ -73,7 +73,7 @@ func (p *Pod) advanceDrain(s *scope) (done bool) {
 	if left == 0 || d.took > MaxDrain {
 		return true
 	}
-	if d.silence < drainHurry {
+	if d.silence < drainIgnoresWindow {
 		return false
 	}
 	sent := p.cm.SendQueued(s.id, unansweredPerInterval)
