@@ -114,8 +114,8 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session$
           deny: *rest-of-the-agent
-        rdmacm-and-queued:
-          files: ["**/cmservice/internal/session/rdmacm/*.go", "**/cmservice/internal/session/queued/*.go", "!$test"]
+        queued-and-retired:
+          files: ["**/cmservice/internal/session/retired/*.go", "**/cmservice/internal/session/queued/*.go", "!$test"]
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal

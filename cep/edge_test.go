@@ -215,7 +215,7 @@ func TestGlobalPathsOnInfiniBand(t *testing.T) {
 		if back := request.Info.Primary; back.HopLimit != c.want || back.Global != (c.want > 0) {
 			t.Errorf("%+v: the way back is %+v", c, back)
 		}
-		// An earlier release answers a hop limit of 1 without the header.
+		// A peer may answer a hop limit of 1 without the header.
 		_ = b.m.Accept(request.Endpoint, cm.Offer{}, Terms{})
 		a.m.Receive(&Datagram{Port: a.ports[0].ID, MAD: b.m.Ready.Send[0].MAD, Path: cm.Path{LocalGID: req.Path.LocalGID, RemoteLID: 2}})
 		if len(a.m.Ready.Events) != 1 {

@@ -37,7 +37,7 @@ func findAgent(socket string) nodeapi.Client {
 	if podmark.IsSet() {
 		return podproto.APISocket
 	}
-	// An agent of an earlier release leaves no mark.
+	// Before Linux 5.5 no pod has the mark.
 	if c, err := net.Dial("unix", podproto.APISocket); err == nil {
 		_ = c.Close()
 		return podproto.APISocket

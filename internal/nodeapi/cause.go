@@ -25,6 +25,8 @@ const (
 	CauseKernelCM  Cause = "kernel_cm"
 	CauseMulticast Cause = "multicast"
 	CauseNoDevice  Cause = "no_rdma_device"
+	// CauseOldLibrary is a call from a preload library that the agent no longer serves.
+	CauseOldLibrary Cause = "old_library"
 )
 
 // The causes of a connection that was broken.

@@ -23,9 +23,6 @@ const Version = 1
 // MaxFrame bounds a frame's payload, which follows two bytes of length.
 const MaxFrame = 2048
 
-// MaxReply takes MaxFrame's place for the agent's replies in the Commands dialect.
-const MaxReply = 16 << 10
-
 // MaxInFlight is how many unanswered requests a client allows itself.
 const MaxInFlight = 1024
 
@@ -70,9 +67,9 @@ type Dialect uint8
 const (
 	// Verbs is Request and Frame.
 	Verbs Dialect = iota + 1
-	// Commands is the kernel's rdma_user_cm.h, one command at a time. The first release's library speaks it.
-	Commands
-	// Queued is the same commands, queued in memory that the library shares with the agent.
+	// Retired was spoken by the preload library of 0.1.0. The agent refuses its hello.
+	Retired
+	// Queued is the commands of the kernel's rdma_user_cm.h, queued in memory that the library shares with the agent.
 	Queued
 )
 
@@ -86,8 +83,7 @@ type Hello struct {
 	Resume  bool
 	// Token names the session, or for Queued the process's queue.
 	Token Token
-	// Position is, for Verbs, how many frames the client has received. For
-	// Commands it names this connection, of which a forked child has its own.
+	// Position is, for Verbs, how many frames the client has received.
 	Position uint32
 	// Keeper names, as EventSocket does, a socket that the process never reads. It is
 	// optional, and not for Verbs: a Verbs client's event socket is such a socket.
@@ -149,25 +145,4 @@ func (f *Failure) Walk(c *codec.Coder) {
 	if f.Code != 0 {
 		c.String(&f.Detail)
 	}
-}
-
-// Command heads a frame of the Commands dialect; what the program wrote follows.
-// Without that, it says that the library has emptied the event socket and holds no event.
-type Command struct {
-	// Seq counts a line's commands, so that one sent again after a restart runs only once.
-	Seq uint32
-	// From is the channel that MIGRATE_ID names.
-	From Token
-	// Taken counts the prefetched events that the library has ever passed to the program.
-	Taken uint32
-	// Prefetch asks for the events that wait.
-	Prefetch bool
-}
-
-// Walk reads or writes the message.
-func (m *Command) Walk(c *codec.Coder) {
-	codec.Int(c, &m.Seq)
-	codec.Int(c, &m.From)
-	codec.Int(c, &m.Taken)
-	c.Bool(&m.Prefetch)
 }

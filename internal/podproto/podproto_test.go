@@ -22,10 +22,10 @@ func encode(m message) []byte {
 // Released clients send these bytes, so they must not change.
 func TestVersion1Bytes(t *testing.T) {
 	for want, m := range map[string]message{
-		"0f00010201080706050403020109000000":                        &Hello{Version, Commands, true, 0x0102030405060708, 9, 0, false},
-		"170001020108070605040302010900000007" + "00000000000000":   &Hello{Version, Commands, true, 0x0102030405060708, 9, 7, false},
-		"180001020108070605040302010900000007" + "0000000000000001": &Hello{Version, Commands, true, 0x0102030405060708, 9, 7, true},
-		"11000100000002000000000000000300000001":                    &Command{Seq: 1, From: 2, Taken: 3, Prefetch: true},
+		"0f00010301080706050403020109000000":                        &Hello{Version, Queued, true, 0x0102030405060708, 9, 0, false},
+		"170001030108070605040302010900000007" + "00000000000000":   &Hello{Version, Queued, true, 0x0102030405060708, 9, 7, false},
+		"180001030108070605040302010900000007" + "0000000000000001": &Hello{Version, Queued, true, 0x0102030405060708, 9, 7, true},
+		"1500010100000002000000000000000300000000000000":            &Call{Kind: Run, Seq: 1, Channel: 2, Argument: 3},
 		"19001301010000000200000003000000000000000000000001007a":    &Request{Op: OpDisconnect, Quiet: true, Seq: 1, Ack: 2, Handle: 3, Request: cm.Request{Offer: cm.Offer{PrivateData: []byte("z")}}},
 		"110001010000000201007a0300000000000000":                    &Frame{Kind: Reply, Seq: 1, Failure: Failure{cm.ErrState, "z"}, Event: cm.Event{Endpoint: 3}},
 	} {
@@ -42,7 +42,7 @@ func FuzzStream(f *testing.F) {
 	f.Add(encode(&Frame{Kind: Event, Event: cm.Event{MAD: mad.MAD{1}}}))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		for frame, rest, _ := Next(stream); frame != nil; frame, rest, _ = Next(rest) {
-			for _, pair := range [][2]message{{new(Hello), new(Hello)}, {new(Request), new(Request)}, {new(Frame), new(Frame)}, {new(Command), new(Command)}} {
+			for _, pair := range [][2]message{{new(Hello), new(Hello)}, {new(Request), new(Request)}, {new(Frame), new(Frame)}, {new(Call), new(Call)}} {
 				r := codec.Reader(frame)
 				if pair[0].Walk(&r); r.Err() != nil {
 					continue

@@ -139,13 +139,9 @@ func TestWorstNeighbour(t *testing.T) {
 	beside("a pod's whole quota of IDs being made", func() { ids = big.CreateIDs(t, podQuota) })
 	Equal(t, "the IDs", len(ids), podQuota)
 	beside("1,000 channels being opened and closed", func() {
-		var empty []*Channel
-		for range 1000 {
-			empty = append(empty, Must(OpenChannel(t, loud))(t))
-		}
-		for _, c := range empty {
-			c.Close()
-		}
+		empty := Must(OpenChannel(t, loud))(t)
+		empty.OpenMore(t, 999)
+		empty.Close()
 		wait()
 	})
 	beside("100,000 binds, most of which find no port", func() { big.Run(t, commandsFor(ids[:100_000], bindAnyPort)...) })
@@ -203,9 +199,9 @@ func TestIdleNeighbour(t *testing.T) {
 	compare("opening 1,000 channels", "s", func() float64 {
 		defer time.Sleep(time.Second) // for their sessions to end
 		began := time.Now()
-		for range 1000 {
-			defer Must(OpenChannel(t, p.a))(t).Close()
-		}
+		program := Must(OpenChannel(t, p.a))(t)
+		defer program.Close()
+		program.OpenMore(t, 999)
 		return time.Since(began).Seconds()
 	})
 }

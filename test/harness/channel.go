@@ -2,33 +2,30 @@ package harness
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/binary"
+	"fmt"
 	"io"
-	"math/bits"
-	"math/rand/v2"
-	"net"
-	"net/netip"
+	"os"
+	"os/exec"
 	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 )
 
-var le = binary.LittleEndian
-
-// Channel is a librdmacm event channel, as the released preload library speaks for one. It
-// sends many commands at a time, which no program could.
+// Channel is a librdmacm event channel of a process that has the preload library: test/testdata/relay.c.
 type Channel struct {
 	// NoEvents gives new IDs no user ID, so that nothing is reported about them.
-	NoEvents            bool
-	eventSocket, socket net.Conn
-	in                  *bufio.Reader
-	seq                 uint32
+	NoEvents bool
+
+	process *exec.Cmd
+	in      io.WriteCloser
+	out     *bufio.Reader
+	// complaints has what the library has printed. It may be read once the process has ended.
+	complaints bytes.Buffer
 }
 
 // CommandResult is a command's errno and response.
@@ -37,61 +34,61 @@ type CommandResult struct {
 	Response []byte
 }
 
-// OpenChannel fails with the agent's refusal.
+// OpenChannel starts a process in a pod. It fails with the agent's refusal.
 func OpenChannel(t testing.TB, p *testnet.Pod) (*Channel, error) {
-	c, token := &Channel{}, podproto.Token(rand.Uint64())
-	OK(t, p.NS.Do(func() (err error) {
-		c.eventSocket, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: token.EventSocket()})
-		if err == nil {
-			c.socket, err = net.Dial("unix", podproto.Socket)
-		}
-		return err
-	}))
+	c := &Channel{process: exec.Command(Bin("relay"))}
+	c.process.Env = append(os.Environ(), "LD_PRELOAD="+Preload())
+	c.process.Stderr = &c.complaints
+	c.in = Must(c.process.StdinPipe())(t)
+	c.out = bufio.NewReader(Must(c.process.StdoutPipe())(t))
+	OK(t, testnet.Start(p.NS, c.process))
 	t.Cleanup(c.Close)
-	c.in = bufio.NewReader(c.socket)
-	w, at := podproto.Begin(nil)
-	(&podproto.Hello{Version: podproto.Version, Dialect: podproto.Commands, Token: token, Position: 1}).Walk(&w)
-	_, _ = c.socket.Write(podproto.End(&w, at)) // a refusal can be there to read even if this fails
-	var refusal podproto.Failure
-	r := codec.Reader(c.frame(t))
-	refusal.Walk(&r)
-	return c, refusal.Err()
+	if errno := c.Run(t, nil)[0].Errno; errno != 0 {
+		c.Close()
+		return nil, fmt.Errorf("%w: %s", errno, &c.complaints)
+	}
+	return c, nil
 }
 
-// Close is what a program's exit does.
+// OpenMore has the process open further channels. Commands then go to the last.
+func (c *Channel) OpenMore(t testing.TB, count int) {
+	for _, result := range c.Run(t, make([][]byte, count)...) {
+		Equal(t, "the errno of an open", result.Errno, 0)
+	}
+}
+
+// Close has the process exit.
 func (c *Channel) Close() {
-	_ = c.eventSocket.Close()
-	_ = c.socket.Close()
+	_ = c.in.Close()
+	_ = c.process.Wait() // Run has reported any failure
 }
 
-func (c *Channel) frame(t testing.TB) []byte {
-	var size uint16
-	for size == 0 {
-		OK(t, binary.Read(c.in, le, &size))
-	}
-	frame := make([]byte, size)
-	Must(io.ReadFull(c.in, frame))(t)
-	return frame
-}
-
-// Run runs commands, and returns their replies.
-func (c *Channel) Run(t testing.TB, commands ...[]byte) (replies []CommandResult) {
-	for part := range slices.Chunk(commands, 64) {
-		var out []byte
+// Run runs commands, and returns their results. An empty one opens a channel.
+func (c *Channel) Run(t testing.TB, commands ...[]byte) (results []CommandResult) {
+	// A part's requests and its answers each fit a pipe.
+	const partSize, flush = 64, 0xffff
+	for part := range slices.Chunk(commands, partSize) {
+		var requests []byte
 		for _, written := range part {
-			c.seq++
-			w, at := podproto.Begin(out)
-			(&podproto.Command{Seq: c.seq}).Walk(&w)
-			w.Array(written)
-			out = podproto.End(&w, at)
+			requests = append(le.AppendUint16(requests, uint16(len(written))), written...)
 		}
-		Must(c.socket.Write(out))(t)
+		Must(c.in.Write(le.AppendUint16(requests, flush)))(t)
 		for range part {
-			frame := c.frame(t)
-			replies = append(replies, CommandResult{unix.Errno(frame[0]), frame[10 : 10+le.Uint16(frame[8:])]})
+			results = append(results, c.readResult(t))
 		}
 	}
-	return replies
+	return results
+}
+
+func (c *Channel) readResult(t testing.TB) CommandResult {
+	var head struct {
+		Errno uint8
+		Size  uint16
+	}
+	OK(t, binary.Read(c.out, le, &head))
+	response := make([]byte, head.Size)
+	Must(io.ReadFull(c.out, response))(t)
+	return CommandResult{unix.Errno(head.Errno), response}
 }
 
 // CreateIDs returns the IDs that the agent has granted, of those asked for.
@@ -108,48 +105,3 @@ func (c *Channel) CreateIDs(t testing.TB, count int) (ids []uint32) {
 	}
 	return ids
 }
-
-// Command is a write of rdma_user_cm.h: a body of some size, with 32-bit fields at their offsets.
-func Command(number uint32, size, room int, fields map[int]uint32) []byte {
-	b := le.AppendUint16(le.AppendUint16(le.AppendUint32(nil, number), uint16(size)), uint16(room))
-	body := make([]byte, size)
-	for at, value := range fields {
-		le.PutUint32(body[at:], value)
-	}
-	return append(b, body...)
-}
-
-// sockaddr is the first two fields of a struct sockaddr_in.
-func sockaddr(a netip.AddrPort) (familyAndPort, ip uint32) {
-	return unix.AF_INET | uint32(bits.ReverseBytes16(a.Port()))<<16, le.Uint32(a.Addr().AsSlice())
-}
-
-// CreateID is in the TCP port space.
-func CreateID() []byte { return Command(0, 24, 4, map[int]uint32{0: 1, 16: uint32(mad.SpaceTCP)}) }
-
-// DestroyID destroys an ID.
-func DestroyID(id uint32) []byte { return Command(1, 16, 4, map[int]uint32{8: id}) }
-
-// BindID binds to an IPv4 address and a port.
-func BindID(id uint32, address netip.AddrPort) []byte {
-	head, ip := sockaddr(address)
-	return Command(2, 40, 0, map[int]uint32{8: head, 12: ip, 36: id})
-}
-
-// ResolveID resolves an IPv4 address, with a timeout of two seconds.
-func ResolveID(id uint32, address netip.AddrPort) []byte {
-	head, ip := sockaddr(address)
-	return Command(3, 64, 0, map[int]uint32{28: head, 32: ip, 56: id, 60: 2000})
-}
-
-// ResolveRoute follows ResolveID.
-func ResolveRoute(id uint32) []byte { return Command(4, 8, 0, map[int]uint32{0: id, 4: 2000}) }
-
-// ConnectID makes up a QP number.
-func ConnectID(id uint32) []byte {
-	const qpnAt, validAt, idAt = 0, 268, 272
-	return Command(6, 288, 0, map[int]uint32{qpnAt: id + 2, validAt: 1 << 24, idAt: id})
-}
-
-// GetEvent takes a channel's next event.
-func GetEvent() []byte { return Command(12, 8, 336, nil) }

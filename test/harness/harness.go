@@ -53,7 +53,9 @@ func Build(dir string) error {
 	}
 	goBuild := exec.Command("go", "build", flag, "-tags", BuildTags, "-o", dir, "./cmd/rdma-cm-plugin", "./cmd/rdma-cm-plugin-cni")
 	goBuild.Env = env
-	for _, cmd := range []*exec.Cmd{goBuild, exec.Command("./preload/build.sh", filepath.Join(dir, "librdma-cm-preload.so"))} {
+	library := exec.Command("./preload/build.sh", filepath.Join(dir, "librdma-cm-preload.so"))
+	relay := exec.Command("cc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", filepath.Join(dir, "relay"), "test/testdata/relay.c")
+	for _, cmd := range []*exec.Cmd{goBuild, library, relay} {
 		cmd.Dir = Root()
 		if out, err := cmd.CombinedOutput(); err != nil {
 			return fmt.Errorf("%s: %w\n%s", cmd, err, out)

@@ -14,8 +14,8 @@ const (
 	Endpoint Kind = iota + 1
 	Session
 	Frames
-	// Reply is the last reply to one process of a librdmacm channel.
-	Reply
+	// RetiredReply was the last reply to a process of a retired session. A restore deletes it.
+	RetiredReply
 	CMID
 	CMEvent
 	KernelID

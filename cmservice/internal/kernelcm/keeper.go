@@ -19,7 +19,7 @@ const maxKept = 16
 // given: its IDs would live on with nobody to serve them.
 func giveToKeeper(keeper Keeper, f file) error {
 	if keeper == 0 {
-		return errors.New("its preload library is from an earlier release, or the agent cannot see its process")
+		return errors.New("the agent cannot see its process")
 	}
 	if !borrow.Possible() {
 		return errors.New("the agent may not call pidfd_getfd, which takes Linux 5.6")

@@ -11,6 +11,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/retired"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -25,8 +26,6 @@ type client struct {
 	process nodeapi.Process
 	// keeper is zero if a later agent could not take the kernel's IDs back from it.
 	keeper kernelcm.Keeper
-	// hasKeeper is false for a preload library from before there were any.
-	hasKeeper bool
 	// session is nil once the client has closed.
 	session session.Session
 	conns   []*conn
@@ -72,12 +71,11 @@ func (p *Pod) addClient(owner cep.Owner, record session.Record) *client {
 	switch c.dialect {
 	case podproto.Verbs:
 		c.session, c.keeper = p.native.Open(owner, record), record.Token // a Go client never reads its event socket
-	case podproto.Commands:
-		c.session, c.keeper = p.rdmacm.Open(owner, record), record.Keeper
+	case podproto.Retired:
+		c.session, c.keeper = retired.Open(p.cm, host{p}, owner, record), record.Keeper
 	case podproto.Queued:
 		c.session, c.keeper = p.queued.Open(owner, record), record.Keeper
 	}
-	c.hasKeeper = c.keeper != 0
 	if c.process.PID == 0 {
 		c.keeper = 0
 	}

@@ -9,6 +9,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/native"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/retired"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -112,13 +114,19 @@ func (p *Pod) hello(c *conn, frame []byte) error {
 	if r.Err() != nil || !h.Dialect.IsKnown() {
 		return podproto.ErrFrame
 	}
+	if h.Dialect == podproto.Retired {
+		why := retired.Explain(c.process)
+		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseOldLibrary, Reason: why})
+		p.greet(c, cm.ErrUnsupported.With("%s", why))
+		return nil
+	}
 	if h.Dialect == podproto.Queued {
 		p.greet(c, p.connectQueue(c, &h))
 		return nil
 	}
 	owner, err := p.clientFor(&h, c.process)
 	if err == nil {
-		c.stream, err = owner.session.Connect(h.Position, func() { p.markWritable(c) })
+		c.stream, err = owner.session.(*native.Session).Connect(h.Position, func() { p.markWritable(c) })
 	}
 	if err == nil {
 		c.client = owner
@@ -205,10 +213,8 @@ func (p *Pod) dropConn(c *conn) {
 	p.closeConn(c)
 	switch {
 	case owner == nil || len(owner.conns) > 0:
-	case owner.session.EndsWithSocket():
-		p.closeClient(owner)
 	default:
-		p.markAbsent(owner)
+		p.closeClient(owner)
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -36,9 +37,11 @@ func newServer(t *testing.T) *server {
 	s.Step(1, Surveyed{Port: s.port, Survey: fabric.Survey{Link: link}})
 	s.Step(1, PortsOpened{Port: s.port, Standard: true})
 	s.Step(1, Connected{Conn: 1})
+	s.Step(1, Offered{Conn: 1, Shared: &podqueue.Shared{Memory: &podqueue.Memory{}}})
 	w, start := podproto.Begin(nil)
-	(&podproto.Hello{Version: podproto.Version, Dialect: podproto.Commands, Token: 1, Position: 1}).Walk(&w)
+	(&podproto.Hello{Version: podproto.Version, Dialect: podproto.Queued, Token: 1}).Walk(&w)
 	s.send(podproto.End(&w, start))
+	s.call(podproto.OpenChannel, nil)
 	return s
 }
 
@@ -53,11 +56,13 @@ func (s *server) send(frame []byte) (answer []byte) {
 }
 
 // run returns the response of a command, which must succeed.
-func (s *server) run(written []byte) []byte {
-	const errnoAt, responseAt = 2, 12
+func (s *server) run(written []byte) []byte { return s.call(podproto.Run, written) }
+
+func (s *server) call(kind podproto.CallKind, written []byte) []byte {
+	const errnoAt, responseAt = 2, 5
 	s.seq++
 	w, start := podproto.Begin(nil)
-	(&podproto.Command{Seq: s.seq}).Walk(&w)
+	(&podproto.Call{Kind: kind, Seq: s.seq, Channel: 2}).Walk(&w)
 	w.Array(written)
 	reply := s.send(podproto.End(&w, start))
 	Equal(s.t, "errno", reply[errnoAt], 0)

@@ -30,12 +30,11 @@ func (h host) Terms(path *cm.Path) cep.Terms  { return h.pod.terms(path) }
 func (h host) CheckReach(r *cm.Request) error { return h.pod.checkReach(r) }
 
 func (h host) Invalidate(channel cep.Owner) {
-	h.pod.rdmacm.Invalidate(channel)
 	h.pod.queued.Invalidate(channel)
 }
 
-func (h host) Signal(token podproto.Token, epoch uint8) {
-	h.pod.ready.Signals = append(h.pod.ready.Signals, Signal{token, epoch})
+func (h host) Signal(token podproto.Token) {
+	h.pod.ready.Signals = append(h.pod.ready.Signals, token)
 }
 
 func (h host) Resolve(d resolver.Destination, timeout time.Duration, done func(resolver.Route, error)) error {

@@ -44,9 +44,6 @@ func (p *Pod) checkJoin(m *ucma.Membership) error {
 		return unix.ENODEV
 	case s.noKernel != nil:
 		return fmt.Errorf("%w: it takes the kernel's CM, and %w", unix.EOPNOTSUPP, s.noKernel)
-	// A library without a keeper would not pass the join's number on either.
-	case !c.hasKeeper:
-		return fmt.Errorf("%w: the program's preload library is from an earlier release; restart the program", unix.EOPNOTSUPP)
 	}
 	err := judgeJoin(s, m, p.judge)
 	if err != nil {

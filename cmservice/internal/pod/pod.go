@@ -20,7 +20,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/native"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/queued"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/rdmacm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
@@ -79,7 +78,6 @@ type Pod struct {
 	ids    *ucma.Space
 	kernel *kernelCM
 	native *native.Server
-	rdmacm *rdmacm.Server
 	queued *queued.Server
 	// delivered and dispatched count those of cep's events and datagrams that have been passed on.
 	delivered, dispatched int
@@ -144,7 +142,6 @@ func New(cfg Config) *Pod {
 	p.kernel = newKernelCM(p)
 	p.ids = ucma.New(ucma.Config{MaxIDs: limits.MaxEndpoints, MaxOwnEvents: cfg.MaxUnread / 2, V6Only: cfg.V6Only}, p.cm, &p.ports, host{p}, cfg.Rand)
 	p.native = native.NewServer(p.cm, &p.ports, host{p})
-	p.rdmacm = rdmacm.NewServer(p.ids, host{p})
 	p.queued = queued.NewServer(p.ids, host{p})
 	return p
 }

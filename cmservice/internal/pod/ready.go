@@ -29,7 +29,8 @@ type Ready struct {
 	// SendEvents comes next.
 	// Writable have output, for Write. Closed are to be closed after that.
 	Writable, Closed []ConnID
-	Signals          []Signal
+	// Signals are the event sockets to make readable.
+	Signals []podproto.Token
 	// Released are no longer the core's.
 	Released []*podqueue.Shared
 	// Checks are clients without a socket. Answer with EventSocketGone for each that has no event socket either.
@@ -68,12 +69,6 @@ type LinkChange struct {
 	Link *gsi.Link
 	// Removed means that the scope is gone for good.
 	Removed bool
-}
-
-// Signal is a byte for a client's event socket.
-type Signal struct {
-	Token podproto.Token
-	Epoch uint8
 }
 
 // StalePath is a peer that has stopped answering, perhaps because its LID has changed.

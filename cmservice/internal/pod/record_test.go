@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"strings"
 	"testing"
 
 	"go.uber.org/zap"
@@ -12,6 +13,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session/native"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -42,17 +44,17 @@ func TestVersion1SessionsOpenWhole(t *testing.T) {
 	)
 	raw := func(s string) []byte { return Must(hex.DecodeString(s))(t) }
 	saved := &journal.Records{journal.Session: {1: raw(verbs), 2: raw(commands)},
-		journal.Frames: {1<<32 | 10: raw(frames)}, journal.Reply: {2<<32 | 8: raw(lastReply)}}
+		journal.Frames: {1<<32 | 10: raw(frames)}, journal.RetiredReply: {2<<32 | 8: raw(lastReply)}}
 	p := newPod()
 	OK(t, p.Restore(1, saved))
 
 	v, c := p.byToken[0x0102030405060708], p.byToken[0x1112131415161718]
-	Equal(t, "the dialects", []podproto.Dialect{v.dialect, c.dialect}, []podproto.Dialect{podproto.Verbs, podproto.Commands})
+	Equal(t, "the dialects", []podproto.Dialect{v.dialect, c.dialect}, []podproto.Dialect{podproto.Verbs, podproto.Retired})
 	Equal(t, "the processes", []nodeapi.Process{v.process, c.process}, []nodeapi.Process{{PID: 13, UID: 14, Command: "go"}, {PID: 5, UID: 6, Command: "rping"}})
-	Equal(t, "the frames after the tenth", fmt.Sprintf("%x", Must(v.session.Connect(11, func() {}))(t).Output()), "0200bbcc")
-	channel := Must(c.session.Connect(8, func() {}))(t)
-	OK(t, channel.Handle(raw("07000000"+"0000000000000000"+"04000000"+"00"+"ff")))
-	Equal(t, "the last reply, again", fmt.Sprintf("%x", channel.Output()), "0e00"+"16000000"+"00000000"+"0200ddee"+"0000")
+	Equal(t, "the frames after the tenth", fmt.Sprintf("%x", Must(v.session.(*native.Session).Connect(11, func() {}))(t).Output()), "0200bbcc")
+	// The library's last reply, and its count of prefetched events, were of use only to its dialect.
+	saved[journal.RetiredReply] = nil
+	saved[journal.Session][2] = raw(strings.Replace(commands, "0304", "0004", 1))
 	Equal(t, "the records, stored again", snapshotOf(p), saved)
 }
 

@@ -34,7 +34,9 @@ func (p *Pod) Restore(now cep.Time, saved *journal.Records) error {
 		return err
 	}
 	p.native.Restore(saved)
-	p.rdmacm.Restore(saved)
+	for key := range saved[journal.RetiredReply] {
+		p.records.Store(journal.RetiredReply, key, nil)
+	}
 	if err := p.kernel.restore(saved); err != nil {
 		return err
 	}

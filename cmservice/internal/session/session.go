@@ -1,6 +1,6 @@
 // Package session is what a pod's core knows of its clients' protocols. A session is
 // one client: a Go program's Client (package native), or one librdmacm event channel
-// (package queued, or rdmacm for the first release's library). It outlives its sockets when the agent restarts. Nothing here does I/O.
+// (package queued). It outlives its sockets when the agent restarts. Nothing here does I/O.
 package session
 
 import (
@@ -16,13 +16,8 @@ import (
 
 // Session is one client's state in its protocol.
 type Session interface {
-	// Connect takes a socket whose hello had this position. The session calls
-	// hasOutput whenever the stream has gained something to write.
-	Connect(position uint32, hasOutput func()) (Stream, error)
 	// InUse means that a process which has a socket to the agent holds the session.
 	InUse() bool
-	// EndsWithSocket means that nobody can come back for it once its socket has closed.
-	EndsWithSocket() bool
 	// Deliver takes an event of one of its endpoints. detail explains a timeout.
 	Deliver(ev *cm.Event, detail string)
 	// Unread counts the events and replies that it keeps for the client.
@@ -55,6 +50,8 @@ type Host interface {
 	Store(kind journal.Kind, n uint64, record []byte)
 	// MarkDirty asks for Flush at the end of the turn.
 	MarkDirty(cep.Owner)
+	// Signal makes a client's event socket readable, once the journal has the turn's records.
+	Signal(podproto.Token)
 	// Debug is nil unless each message is to be logged.
 	Debug() *zap.Logger
 }
@@ -69,11 +66,9 @@ type Record struct {
 
 	// A native session's: the last request run, and the number of the next frame.
 	LastSeq, NextFrame uint32
-	// An rdmacm session's: the events that the library holds, and all that it has passed on.
-	Prefetched uint8
-	Taken      uint32
-	// A queued session's: its process's queue, its slot there, and whether the process
-	// has closed it. Taken is the number of its first waiting event.
+	// A queued session's: the number of its first waiting event, its process's queue,
+	// its slot there, and whether the process has closed it.
+	Taken    uint32
 	Queue    podproto.Token
 	Slot     uint16
 	Released bool
@@ -85,7 +80,7 @@ func (r *Record) Walk(c *codec.Coder) {
 	codec.Int(c, &r.Dialect)
 	codec.Int(c, &r.LastSeq)
 	codec.Int(c, &r.NextFrame)
-	codec.Int(c, &r.Prefetched)
+	codec.Int(c, new(uint8)) // only a retired session has set this, and it no longer matters
 	codec.Int(c, &r.Taken)
 	codec.Int(c, &r.Process.PID)
 	codec.Int(c, &r.Process.UID)

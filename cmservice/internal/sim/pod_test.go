@@ -399,12 +399,8 @@ func (p *simPod) programWith(token podproto.Token) *program {
 	return nil
 }
 
-func (p *simPod) Signal(s pod.Signal) {
-	p.agent.effect()
-	if program := p.programWith(s.Token); program != nil {
-		program.signals++
-	}
-}
+// Signal needs no model: here a library comes back by itself.
+func (p *simPod) Signal(podproto.Token) { p.agent.effect() }
 
 func (p *simPod) Deliver(d *podqueue.Delivery) (sent int, gone bool) {
 	program := p.programWith(d.To)
@@ -423,7 +419,10 @@ func (p *simPod) Deliver(d *podqueue.Delivery) (sent int, gone bool) {
 	return sent, false
 }
 
-func (*simPod) Release(*podqueue.Shared)                   {}
+func (*simPod) Release(*podqueue.Shared) {}
+
 func (p *simPod) HasEventSocket(token podproto.Token) bool { return p.programWith(token) != nil }
-func (p *simPod) LookUp(l *resolver.LookUp)                { p.lookUps = append(p.lookUps, *l) }
-func (*simPod) Observe(*pod.Ready)                         {}
+
+func (p *simPod) LookUp(l *resolver.LookUp) { p.lookUps = append(p.lookUps, *l) }
+
+func (*simPod) Observe(*pod.Ready) {}

@@ -117,9 +117,7 @@ type program struct {
 	// socket is nil while it has none. greeted means that the agent has taken its hello, and known that one ever has.
 	socket         *socket
 	greeted, known bool
-	// signals counts the bytes in its event socket.
-	signals int
-	ends    []*end
+	ends           []*end
 	// owed is what it will do about the events that it has had, when it gets round to it.
 	owed []func()
 }
@@ -148,12 +146,9 @@ func (w *world) useProgram() {
 
 func (w *world) startProgram() {
 	p := &program{world: w, pod: pick(w, w.pods), token: podproto.Token(w.dice.Uint64())}
-	switch w.dice.IntN(3) {
-	case 0:
+	if w.oneIn(2) {
 		p.kind, p.protocol = "native", &nativeClient{program: p}
-	case 1:
-		p.kind, p.protocol = "rdmacm", &rdmacmClient{program: p, prefetch: !w.oneIn(4)}
-	default:
+	} else {
 		p.library = newQueuedClient(p)
 		p.kind, p.protocol = "queued", p.library
 	}
@@ -257,7 +252,6 @@ func (p *program) moves() (all []func()) {
 	return all
 }
 
-// hasFrame knows no limit, as librdmacm's replies are longer than podproto.Next allows.
 func hasFrame(stream []byte) bool { return len(stream) >= 2 && len(stream) >= 2+int(le.Uint16(stream)) }
 
 func (p *program) connect() {

@@ -13,9 +13,10 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
-// queuedClient is the same program on the library that queues commands, with one channel.
+// queuedClient is the preload library under librdmacm, with one channel, as docs/pod-protocol.md describes it.
 type queuedClient struct {
-	*rdmacmClient
+	*librdmacm
+	seq    uint32
 	memory *podqueue.Memory
 	// recoverable means that an agent may take its descriptors.
 	recoverable bool
@@ -39,7 +40,7 @@ type grant struct {
 }
 
 func newQueuedClient(p *program) *queuedClient {
-	return &queuedClient{rdmacmClient: &rdmacmClient{program: p}, memory: &podqueue.Memory{}, recoverable: !p.world.oneIn(5),
+	return &queuedClient{librdmacm: &librdmacm{program: p}, memory: &podqueue.Memory{}, recoverable: !p.world.oneIn(5),
 		grants: map[uint32]*grant{}, eventsOf: map[uint32]uint32{}, listeners: map[uint32]bool{}}
 }
 
@@ -55,6 +56,9 @@ func (c *queuedClient) hello() podproto.Hello {
 
 func (c *queuedClient) resume() {
 	c.wake()
+	if c.awaited != nil && c.slot != nil {
+		c.world.reached["command repeated"]++
+	}
 	c.send(c.awaited)
 }
 

@@ -32,7 +32,7 @@ func TestSimulation(t *testing.T) {
 	}
 	t.Log(reached)
 	// A simulation that no longer gets anywhere would pass every check.
-	for _, what := range []string{"native up", "rdmacm up", "queued up", "queued without an agent", "event withdrawn", "ID made by the library",
+	for _, what := range []string{"native up", "queued up", "queued without an agent", "event withdrawn", "ID made by the library",
 		"up on InfiniBand", "up after a kernel's refusal", "up with a kernel", "killed in a flush",
 		"restart with the link down", "request repeated", "command repeated", "ended by policy", "told by DEL", "away for long"} {
 		if reached[what] == 0 && *histories >= 100 {

@@ -39,20 +39,15 @@ func (c *call) respond(size int) []byte {
 type Result struct {
 	Errno    unix.Errno
 	Response []byte
-	// Changed is the ID, if any, whose prefetched answers the command has made invalid.
-	Changed IDNumber
 	// Subject is the ID, if any, that the command was about and that still exists.
 	Subject IDNumber
 	// Rule is empty, or lets any ID of its class queue the same command.
 	Rule []byte
-	// Events and Answers are prefetched, before the program asks;
-	// docs/pod-protocol.md has their form.
-	Events, Answers []byte
 }
 
 // Reset empties the result, and keeps its buffers.
 func (r *Result) Reset() {
-	*r = Result{Response: r.Response[:0], Rule: r.Rule[:0], Events: r.Events[:0], Answers: r.Answers[:0]}
+	*r = Result{Response: r.Response[:0], Rule: r.Rule[:0]}
 }
 
 const noID = -1
@@ -82,13 +77,14 @@ var commands = [ucmabi.NumCommands]struct {
 	ucmabi.Disconnect:      {0, true, 0, (*Space).disconnect},
 	ucmabi.Notify:          {0, true, 0, (*Space).notify},
 	ucmabi.SetOption:       {8, false, 0, (*Space).setOption},
-	ucmabi.GetEvent:        {noID, false, eventSize - optionalTail - 4, (*Space).getEvent},
 	ucmabi.MigrateID:       {noID, false, 0, (*Space).migrateID},
 	ucmabi.GetOption:       {noID, false, 0, fails(unix.ENOSYS)},
 	ucmabi.JoinIPMulticast: {44, true, 4, (*Space).joinIP},
 	ucmabi.JoinMulticast:   {16, true, 4, (*Space).joinAny},
 	ucmabi.LeaveMulticast:  {noID, false, 4, (*Space).leave},
 	ucmabi.WriteEvent:      {0, false, 0, (*Space).writeEvent},
+	// Events go to the library as datagrams, so it never asks for one.
+	ucmabi.GetEvent: {noID, false, 0, fails(unix.EINVAL)},
 	// As on a kernel from before this command.
 	ucmabi.ResolveIBService: {noID, false, 0, fails(unix.EINVAL)},
 }
@@ -132,10 +128,9 @@ func (s *Space) execute(given call, written []byte) {
 	if cmd == ucmabi.Query || cmd == ucmabi.QueryRoute || cmd == ucmabi.InitQPAttr {
 		return
 	}
-	if c.id.hasPrefetched {
-		r.Changed = c.id.number
-		// An option leaves the library its rules.
-		c.id.hasPrefetched = cmd == ucmabi.SetOption
+	// An option leaves the library its rules.
+	if cmd != ucmabi.SetOption {
+		c.id.hasPrefetched = false
 	}
 	if r.Subject != 0 {
 		s.save(c.id)

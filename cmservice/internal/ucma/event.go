@@ -31,17 +31,6 @@ func (s *Space) post(about, subject *id, kind ucmabi.Event, status int32, fill f
 	s.enqueue(e)
 }
 
-func (s *Space) getEvent(c *call) unix.Errno {
-	if s.Queued(c.channel) == 0 {
-		return unix.EAGAIN
-	}
-	e := s.dequeue(c.channel)
-	s.save(e.about)
-	s.prepareEvent(e, c.result)
-	copy(c.respond(eventSize), e.bytes[:])
-	return 0
-}
-
 // writeEvent queues an event of the program's own. librdmacm reports with one, too,
 // that rdma_resolve_addrinfo has finished.
 func (s *Space) writeEvent(c *call) unix.Errno {

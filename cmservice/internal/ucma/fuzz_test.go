@@ -21,6 +21,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
 // loopback is a pod whose every route leads to itself. The lab compares this
@@ -43,18 +44,30 @@ func newLoopback() *loopback {
 	return l
 }
 
-func (l *loopback) Devices() []Device                              { return l.devices }
-func (*loopback) IsLocal(ip netip.Addr) bool                       { return ip.IsLoopback() }
-func (*loopback) Terms(*cm.Path) cep.Terms                         { return cep.Terms{} }
-func (*loopback) HasRoom() bool                                    { return true }
-func (*loopback) StartExpecting(cep.Owner, mad.ServiceID)          {}
-func (*loopback) StopExpecting(mad.ServiceID)                      {}
-func (*loopback) WouldConnect(*cep.Admission) bool                 { return true }
-func (*loopback) Removed(cep.Owner, EventSerial)                   {}
-func (*loopback) Pending(cep.Owner)                                {}
-func (*loopback) Invalidate(cep.Owner)                             {}
-func (*loopback) Leave(GroupNumber)                                {}
-func (*loopback) Transfer(GroupNumber, cep.Owner)                  {}
+func (l *loopback) Devices() []Device { return l.devices }
+
+func (*loopback) IsLocal(ip netip.Addr) bool { return ip.IsLoopback() }
+
+func (*loopback) Terms(*cm.Path) cep.Terms { return cep.Terms{} }
+
+func (*loopback) HasRoom() bool { return true }
+
+func (*loopback) StartExpecting(cep.Owner, mad.ServiceID) {}
+
+func (*loopback) StopExpecting(mad.ServiceID) {}
+
+func (*loopback) WouldConnect(*cep.Admission) bool { return true }
+
+func (*loopback) Removed(cep.Owner, EventSerial) {}
+
+func (*loopback) Pending(cep.Owner) {}
+
+func (*loopback) Invalidate(cep.Owner) {}
+
+func (*loopback) Leave(GroupNumber) {}
+
+func (*loopback) Transfer(GroupNumber, cep.Owner) {}
+
 func (*loopback) ServiceLevel(cep.PortID, netip.Addr, uint8) uint8 { return 0 }
 
 func (l *loopback) Join(m *Membership) error {
@@ -107,7 +120,7 @@ func FuzzCommands(f *testing.F) {
 		create := written(ucmabi.CreateID, 24, map[int]uint32{0: 1, 16: space})
 		f.Add(slices.Concat(create, create, written(ucmabi.BindIP, 40, map[int]uint32{8: inet7, 36: 1}), written(ucmabi.Listen, 8, map[int]uint32{0: 1}),
 			written(ucmabi.ResolveIP, 64, map[int]uint32{28: inet7, 32: le.Uint32(own.AsSlice()), 56: 2}), written(ucmabi.ResolveRoute, 8, map[int]uint32{0: 2, 4: 1}),
-			written(ucmabi.Connect, 288, map[int]uint32{0: 5, 268: valid, 272: 2}), bytes.Repeat(written(ucmabi.GetEvent, 8, nil), 3),
+			written(ucmabi.Connect, 288, map[int]uint32{0: 5, 268: valid, 272: 2}),
 			written(ucmabi.Accept, 296, map[int]uint32{0: 1, 8: 6, 276: valid, 280: 3}), written(ucmabi.Accept, 296, map[int]uint32{280: 2}),
 			written(ucmabi.QueryRoute, 16, map[int]uint32{8: 2}), written(ucmabi.MigrateID, 16, map[int]uint32{8: 2}), written(ucmabi.Disconnect, 4, map[int]uint32{0: 3})))
 	}
@@ -124,11 +137,14 @@ func FuzzCommands(f *testing.F) {
 			// Two channels, for MIGRATE_ID to have a way to go. The seeds stay on the first.
 			l.Execute(cep.Owner(1+len(frame)%2), 1, frame, &r)
 			l.settle()
-			l.Prefetch(1, 0, &r)
-			l.Taken(1, len(frame)%2)
-			if len(r.Response)+len(r.Events)+len(r.Answers) > podproto.MaxReply-16 {
-				t.Fatal("the reply does not fit a frame")
+			var g podqueue.Grant
+			for event := range l.Waiting(1) {
+				l.GrantWith(event, &g)
+				if eventSize+len(g.Rules)+len(g.Answers) > podproto.MaxFrame-32 {
+					t.Fatal("an event and its grant do not fit a frame")
+				}
 			}
+			l.Taken(1, len(frame)%2)
 		}
 		// What was stored must come back, and closing the channels must free it all.
 		before, live := l.describe(), l.Space

@@ -2,6 +2,7 @@ package ucma
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
@@ -26,7 +27,10 @@ func TestConnectOverAFIB(t *testing.T) {
 		l.settle()
 		return r.Response
 	}
-	next := func() *eventBytes { return (*eventBytes)(run(ucmabi.GetEvent, 8, nil, nil)) }
+	next := func() *eventBytes {
+		defer l.Taken(1, 1)
+		return (*eventBytes)(slices.Collect(l.Waiting(1))[0].Bytes())
+	}
 	address := ibAddress(own.As16(), mad.DefaultPKey, mad.SpaceIB.Service(7))
 	addressAt := func(offset int) func([]byte) []byte {
 		return func(in []byte) []byte { address.put(in[offset:]); return nil }

@@ -23,7 +23,7 @@ type World interface {
 	// Write returns how much the socket has taken.
 	Write(pod.ConnID, []byte) int
 	Close(pod.ConnID)
-	Signal(pod.Signal)
+	Signal(podproto.Token)
 	HasEventSocket(podproto.Token) bool
 	LookUp(*resolver.LookUp)
 	// Observe takes the rest of Ready, which no peer or client depends on.

@@ -176,8 +176,8 @@ func (w *Worker) accept(listener int, welcome func(fd int)) {
 }
 
 // signal fails only if the event socket is gone, or is full of signals already.
-func (w *Worker) signal(s pod.Signal) {
-	rawSendTo(w.sockets.signals, []byte{s.Epoch}, abstractAddress(s.Token.EventSocket()))
+func (w *Worker) signal(token podproto.Token) {
+	rawSendTo(w.sockets.signals, []byte{0}, abstractAddress(token.EventSocket()))
 }
 
 func (w *Worker) hasEventSocket(token podproto.Token) bool {

@@ -24,7 +24,7 @@ func (o world) Store(batch *journal.Batch)                   { o.worker.commit(b
 func (o world) ChangeLink(change pod.LinkChange) []pod.Input { return o.worker.changeLink(change) }
 func (o world) Write(id pod.ConnID, b []byte) int            { return o.worker.writeClient(id, b) }
 func (o world) Close(id pod.ConnID)                          { o.worker.closeClient(id) }
-func (o world) Signal(s pod.Signal)                          { o.worker.signal(s) }
+func (o world) Signal(token podproto.Token)                  { o.worker.signal(token) }
 func (o world) HasEventSocket(token podproto.Token) bool     { return o.worker.hasEventSocket(token) }
 
 func (o world) Release(shared *podqueue.Shared) { o.worker.release(shared) }

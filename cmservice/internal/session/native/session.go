@@ -23,7 +23,8 @@ type Session struct {
 	closed    bool
 }
 
-// Connect starts writing after the frames that the client has received.
+// Connect takes a socket, and starts writing after the frames that the client has received.
+// It calls hasOutput whenever the stream has gained something to write.
 func (s *Session) Connect(received uint32, hasOutput func()) (session.Stream, error) {
 	if s.hasOutput != nil {
 		return nil, cm.ErrInvalid.With("the session already has a socket")
@@ -41,9 +42,6 @@ func (s *Session) Connect(received uint32, hasOutput func()) (session.Stream, er
 
 // InUse implements session.Session.
 func (s *Session) InUse() bool { return s.hasOutput != nil }
-
-// EndsWithSocket is true: a Go client closes its socket only to end the session.
-func (*Session) EndsWithSocket() bool { return true }
 
 // Deliver implements session.Session.
 func (s *Session) Deliver(ev *cm.Event, detail string) {
@@ -135,7 +133,11 @@ func (s *Session) Close() {
 type stream struct{ session *Session }
 
 func (s stream) Handle(frame []byte) error { return s.session.handle(frame) }
-func (s stream) Owner() cep.Owner          { return s.session.owner }
-func (s stream) Output() []byte            { return s.session.frames.bytes[s.session.frames.written:] }
-func (s stream) Wrote(n int)               { s.session.frames.written += n }
-func (s stream) Close()                    { s.session.hasOutput = nil }
+
+func (s stream) Owner() cep.Owner { return s.session.owner }
+
+func (s stream) Output() []byte { return s.session.frames.bytes[s.session.frames.written:] }
+
+func (s stream) Wrote(n int) { s.session.frames.written += n }
+
+func (s stream) Close() { s.session.hasOutput = nil }

@@ -10,7 +10,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -33,11 +32,6 @@ func (q *queue) channel(token podproto.Token) *Channel {
 	return nil
 }
 
-// isCommand leaves out GET_EVENT, since events go as datagrams.
-func isCommand(call *podproto.Call, written []byte) bool {
-	return call.Kind == podproto.Run && ucma.CommandOf(written) != ucmabi.GetEvent
-}
-
 func (q *queue) runQueued(call *podproto.Call, written []byte) {
 	s, c := q.server, q.channel(call.Channel)
 	q.record.seq, q.record.reply = call.Seq, q.record.reply[:0]
@@ -45,7 +39,7 @@ func (q *queue) runQueued(call *podproto.Call, written []byte) {
 	case c == nil:
 	case call.Kind == podproto.CloseChannel:
 		c.release()
-	case isCommand(call, written):
+	case call.Kind == podproto.Run:
 		command := ucma.Queued{Channel: c.owner, Written: written, Number: ucma.IDNumber(call.Argument)}
 		if command.Number != 0 && q.credit > 0 {
 			q.credit--
@@ -77,8 +71,10 @@ type conn struct {
 }
 
 func (c *conn) Owner() cep.Owner { return c.owner }
-func (c *conn) Output() []byte   { return c.out }
-func (c *conn) Wrote(n int)      { c.out = c.out[:copy(c.out, c.out[n:])] }
+
+func (c *conn) Output() []byte { return c.out }
+
+func (c *conn) Wrote(n int) { c.out = c.out[:copy(c.out, c.out[n:])] }
 
 // Handle takes a call, or the empty frame that wakes the agent.
 func (c *conn) Handle(frame []byte) error {
@@ -140,10 +136,8 @@ func (c *conn) run(call *podproto.Call, written []byte) {
 		if log := s.host.Debug(); log != nil {
 			log.Debug("wait for the queue", zap.Uint32("client", uint32(channel.owner)), zap.Uint32("seq", call.Seq), zap.Bool("queued", false))
 		}
-	case isCommand(call, written):
-		s.execute(channel, call, written)
 	default:
-		s.result.Errno = unix.EINVAL
+		s.execute(channel, call, written)
 	}
 }
 

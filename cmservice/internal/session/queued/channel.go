@@ -132,16 +132,8 @@ func (c *Channel) release() {
 	c.queue.server.host.Unused(c.owner)
 }
 
-// Connect is never right: a socket names a queue, and not one of its channels.
-func (*Channel) Connect(uint32, func()) (session.Stream, error) {
-	return nil, cm.ErrInvalid.With("the token is a channel's")
-}
-
 // InUse implements session.Session.
 func (c *Channel) InUse() bool { return !c.record.Released && len(c.queue.conns) > 0 }
-
-// EndsWithSocket is false: a forked child may have the channel, and no socket yet.
-func (*Channel) EndsWithSocket() bool { return false }
 
 // Deliver implements session.Session.
 func (c *Channel) Deliver(ev *cm.Event, _ string) { c.queue.server.ids.Deliver(ev) }
@@ -157,7 +149,7 @@ func (c *Channel) Flush() {
 	c.activate()
 	if c.queue.shared == nil && c.Unread() > 0 && !c.signalled {
 		c.signalled = true
-		c.queue.server.host.Signal(c.record.Token, 0)
+		c.queue.server.host.Signal(c.record.Token)
 	}
 }
 

@@ -31,8 +31,6 @@ type Host interface {
 	Ran()
 	// HasPlenty reports that the quotas are far enough away for room to be promised.
 	HasPlenty() bool
-	// Signal makes an event socket readable, without the process's sender.
-	Signal(token podproto.Token, value uint8)
 	// Release says that the server will not touch what a process has shared again.
 	Release(*podqueue.Shared)
 }
