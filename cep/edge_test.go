@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"os"
 	"strings"
@@ -32,7 +33,7 @@ func TestInspection(t *testing.T) {
 	_, request := s.endpoint("b2")
 	b.Claim(request)
 	b.Transfer(request, 2)
-	b.DestroyAll(1)
+	b.DestroySome(1, math.MaxInt)
 	if got := fmt.Sprint(b.Owners(), b.OwnerOf(request), b.PortOf(request), b.OwnerOf(0), b.PortOf(0), b.Slots()); got != "[2] 2 1 0 0 2" {
 		t.Errorf("owners and ports are %s", got)
 	}
@@ -124,13 +125,9 @@ func TestBadRequests(t *testing.T) {
 			t.Errorf("%s is not refused by name", name)
 		}
 	}
-	a.m.cfg.Node.Max = 1
+	a.m.cfg.Room = func() error { return cm.ErrLimit }
 	if _, err := a.m.Create(1, cm.Options{}); !errors.Is(err, cm.ErrLimit) {
 		t.Errorf("over the node's limit: %v", err)
-	}
-	a.m.cfg.Node.Share = 2
-	if _, err := a.m.Create(1, cm.Options{}); err != nil {
-		t.Errorf("within the pod's share: %v", err)
 	}
 }
 
@@ -151,7 +148,7 @@ func FuzzRestore(f *testing.F) {
 		n.m.RemovePort(1)
 		n.m.RemovePort(2)
 		for _, owner := range n.m.Owners() {
-			n.m.DestroyAll(owner)
+			n.m.DestroySome(owner, math.MaxInt)
 		}
 		if u := n.m.Usage(); u.Timers+u.Listeners+u.Peers+u.Datagrams > 0 {
 			t.Errorf("left over: %+v", u)

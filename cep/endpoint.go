@@ -115,8 +115,6 @@ func (m *Manager) room() error {
 	switch {
 	case m.slots.used >= m.cfg.MaxEndpoints:
 		return cm.ErrLimit.With("the pod has its %d endpoints (setting pod-endpoints)", m.cfg.MaxEndpoints)
-	case m.cfg.Node.Used >= m.cfg.Node.Max && m.slots.used >= m.cfg.Node.Share:
-		return cm.ErrLimit.With("the node has its %d endpoints (setting max-endpoints)", m.cfg.Node.Max)
 	case m.cfg.Room != nil:
 		return m.cfg.Room()
 	}
@@ -127,7 +125,6 @@ func (m *Manager) allocate(owner Owner) *endpoint {
 	slot := m.slots.take()
 	e := m.slots.at(slot)
 	*e = endpoint{slot: slot, serial: m.nextSerial(), changed: e.changed}
-	m.cfg.Node.Used++
 	m.census[cm.Idle]++
 	m.own(e, owner)
 	m.markChanged(e)
@@ -205,7 +202,6 @@ func (m *Manager) reset(e *endpoint) {
 	if e.owner == 0 {
 		e.serial = 0
 		m.census[cm.Idle]--
-		m.cfg.Node.Used--
 		m.slots.put(e.slot)
 	}
 }

@@ -66,8 +66,6 @@ type Config struct {
 	// ReuseQP lets a QP connect while it is in a connection or in time-wait.
 	ReuseQP bool
 
-	// Node, if set, is shared with other managers that run on the same goroutine.
-	Node *Node
 	// OthersQueueTime, if set, sums the QueueTime of the node's managers on other goroutines.
 	// Early retries wait that much longer.
 	OthersQueueTime func() time.Duration
@@ -87,15 +85,6 @@ func DefaultConfig() Config {
 		TurnaroundInitial: 500 * time.Millisecond, TurnaroundMin: 250 * time.Millisecond, TurnaroundMax: 8 * time.Second,
 		MaxEndpoints: 1 << 18, MaxListeners: 1024, MaxBacklog: 1024,
 	}
-}
-
-// Node is what the managers of one node share.
-type Node struct {
-	// Used counts their endpoints, and Max is the limit. Each may have Share of them whatever the others
-	// hold, so that no crowd of pods can shut one out.
-	Used, Max, Share int
-
-	load load
 }
 
 // Admission is a request as policy sees it.
@@ -181,14 +170,13 @@ type Manager struct {
 
 	turnaround time.Duration
 	in         arguments
+	// load paces early retries.
+	load load
 }
 
 // New makes a manager without ports.
 func New(cfg Config, rand Rand) *Manager {
 	m := &Manager{cfg: cfg, rand: rand, turnaround: cfg.TurnaroundInitial, serial: uint32(rand.Uint64())}
-	if cfg.Node == nil {
-		m.cfg.Node = &Node{Max: math.MaxInt}
-	}
 	m.resetTables(0)
 	return m
 }

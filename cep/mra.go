@@ -8,9 +8,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
-// Turnaround is the running average of how long consumers take to answer.
-func (m *Manager) Turnaround() time.Duration { return m.turnaround }
-
 func (m *Manager) sampleTurnaround(e *endpoint) {
 	average := (103*m.turnaround + 25*time.Duration(m.now-e.since)) / 128
 	m.turnaround = min(max(average, m.cfg.TurnaroundMin), m.cfg.TurnaroundMax)

@@ -2,7 +2,6 @@ package cep
 
 import (
 	"maps"
-	"math"
 	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -43,9 +42,6 @@ func (m *Manager) unlinkOwned(e *endpoint) {
 	m.slots.at(e.nextOwned).previousOwned = e.previousOwned
 	e.previousOwned, e.nextOwned = 0, 0
 }
-
-// DestroyAll destroys everything that an owner holds.
-func (m *Manager) DestroyAll(owner Owner) { m.DestroySome(owner, math.MaxInt) }
 
 // DestroySome destroys up to limit of an owner's endpoints, oldest first, and
 // reports whether the owner has none left.

@@ -143,9 +143,6 @@ func (m *Manager) ClosePort(id PortID) {
 	}
 }
 
-// Draining reports whether any DREQ on the port is still unanswered.
-func (m *Manager) Draining(id PortID) (draining bool) { return m.Disconnecting(id) > 0 }
-
 // Disconnecting counts the port's DREQs that are unanswered, sent or not.
 func (m *Manager) Disconnecting(id PortID) int { return m.disconnecting[id] }
 

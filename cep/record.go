@@ -199,7 +199,6 @@ func (m *Manager) restoreOne(r Saved) error {
 	}
 	e.state, e.owner = cm.Idle, 0
 	m.slots.used++
-	m.cfg.Node.Used++
 	m.census[cm.Idle]++
 	m.own(e, owner)
 	if e.port != 0 {

@@ -12,7 +12,7 @@ const (
 	eachUnanswered = time.Millisecond
 )
 
-// load is that of the managers that share a Node.
+// load is how busy the manager's requests are.
 type load struct {
 	unanswered int
 	roundTrip  time.Duration
@@ -21,12 +21,12 @@ type load struct {
 
 // QueueTime estimates how long the unanswered requests make another one wait.
 func (m *Manager) QueueTime() time.Duration {
-	return time.Duration(m.cfg.Node.load.unanswered) * eachUnanswered
+	return time.Duration(m.load.unanswered) * eachUnanswered
 }
 
 // loadExplains is until when the load accounts for a request's going unanswered.
 func (m *Manager) loadExplains(asked Time) Time {
-	l := &m.cfg.Node.load
+	l := &m.load
 	flowing := min(asked.add(busyTrips*l.roundTrip), l.answeredAt.add(max(m.cfg.RetryFloor, l.roundTrip)))
 	queueTime := m.QueueTime()
 	if m.cfg.OthersQueueTime != nil {
@@ -50,7 +50,7 @@ func retry(m *Manager, e *endpoint, _ *arguments) error {
 
 // answered notes word from the peer about our request.
 func (m *Manager) answered(e *endpoint) {
-	if l, took := &m.cfg.Node.load, min(time.Duration(m.now-e.since), e.responseTimeout); e.tries > 0 && !e.delegated() {
+	if l, took := &m.load, min(time.Duration(m.now-e.since), e.responseTimeout); e.tries > 0 && !e.delegated() {
 		// After a retry we cannot tell which send was answered. Counting none of the
 		// time would keep a slow peer's retries early for ever, and counting all of
 		// it would let losses put them off further and further.

@@ -2,6 +2,7 @@ package cep
 
 import (
 	"fmt"
+	"math"
 	"testing"
 	"time"
 
@@ -47,7 +48,7 @@ func TestShrinkAfterABurst(t *testing.T) {
 	if m.Slots() != 2 || m.Footprint() > full/1000 {
 		t.Errorf("%d slots and %d of %d bytes are left", m.Slots(), m.Footprint(), full)
 	}
-	m.DestroyAll(1)
+	m.DestroySome(1, math.MaxInt)
 	if h, _ := m.Create(1, cm.Options{}); Slot(h) > 3 {
 		t.Errorf("the next endpoint got slot %d", Slot(h))
 	}

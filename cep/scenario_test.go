@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -149,7 +150,7 @@ func (s *scenario) act(command string, a args) error {
 		clear(s.node(a[""]).journal)
 		return s.boot(s.node(a[""]))
 	case "exit":
-		s.node(a[""]).m.DestroyAll(1)
+		s.node(a[""]).m.DestroySome(1, math.MaxInt)
 	case "remove-port", "close-port", "readdress":
 		s.changePort(command, s.node(a[""]), a.number("number", 0))
 	case "watch":
@@ -159,7 +160,7 @@ func (s *scenario) act(command string, a args) error {
 	case "usage":
 		s.printf("%+v", s.node(a[""]).m.Usage())
 	case "turnaround":
-		s.printf("%v", s.node(a[""]).m.Turnaround())
+		s.printf("%v", s.node(a[""]).m.turnaround)
 	default:
 		return s.verb(command, a)
 	}
@@ -172,7 +173,7 @@ func (s *scenario) changePort(command string, n *node, i int) {
 		n.m.RemovePort(id)
 	case "close-port":
 		n.m.ClosePort(id)
-		s.printf("draining: %v", n.m.Draining(id))
+		s.printf("draining: %v", n.m.Disconnecting(id) > 0)
 	default:
 		n.ports[i].Addresses = []Address{{GID: n.gid(9), IP: n.ip(9)}}
 		_ = n.m.SetPort(n.ports[i])

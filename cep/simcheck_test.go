@@ -2,6 +2,7 @@ package cep
 
 import (
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 	"time"
@@ -231,7 +232,7 @@ func (w *world) quiesce() {
 	}
 	w.note("every consumer exits")
 	for _, n := range w.nodes {
-		n.m.DestroyAll(1)
+		n.m.DestroySome(1, math.MaxInt)
 		// Destroying a listener tells its pending requests, whose owner is going too.
 		n.m.Ready.Events = nil
 	}

@@ -29,7 +29,7 @@ func (m *Manager) occupyWindow(e *endpoint) {
 	if p.inWindow == 1 {
 		m.peers.asked++
 	}
-	m.cfg.Node.load.unanswered++
+	m.load.unanswered++
 	e.set(inWindow, true)
 }
 
@@ -39,7 +39,7 @@ func (m *Manager) leaveWindow(e *endpoint) {
 		return
 	}
 	e.set(inWindow, false)
-	m.cfg.Node.load.unanswered--
+	m.load.unanswered--
 	p := m.peers.at(e.peer)
 	p.inWindow--
 	if p.inWindow == 0 {

@@ -2,6 +2,7 @@ package cep
 
 import (
 	"fmt"
+	"math"
 	"testing"
 	"time"
 
@@ -34,8 +35,8 @@ func TestPeersShareWindows(t *testing.T) {
 		if got := len(asker.m.Ready.Send); got != want {
 			t.Errorf("with %d peers %d REQs went at once, want %d", peers, got, want)
 		}
-		asker.m.DestroyAll(1)
-		if left := fmt.Sprint(asker.m.peers.asked, asker.m.cfg.Node.load.unanswered); left != "0 0" {
+		asker.m.DestroySome(1, math.MaxInt)
+		if left := fmt.Sprint(asker.m.peers.asked, asker.m.load.unanswered); left != "0 0" {
 			t.Errorf("with %d peers the counts end at %s", peers, left)
 		}
 	}

@@ -140,15 +140,17 @@ func TestAgainstOpenSM(t *testing.T) {
 	queries := func() int { return strings.Count(full.process.Output(), "query") }
 	var askers errgroup.Group
 	for range 20 {
-		askers.Go(func() error { return Err(sa.Path(ctx, full.gid, limited.gid, 0x8001)) })
+		askers.Go(func() error {
+			return Err(sa.PathFor(ctx, mad.PathRequest{SGID: full.gid, DGID: limited.gid, PKey: 0x8001}))
+		})
 	}
 	OK(t, askers.Wait())
-	r := Must(sa.Path(ctx, full.gid, limited.gid, 0x8001))(t)
+	r := Must(sa.PathFor(ctx, mad.PathRequest{SGID: full.gid, DGID: limited.gid, PKey: 0x8001}))(t)
 	Equal(t, "the path", fmt.Sprint(r.SLID, r.DLID, r.DGID, r.PKey.Partition(), r.MTU.Valid(), r.Reversible), fmt.Sprint(full.link.LID, limited.link.LID, limited.gid, mad.PKey(1), true, true))
 	// This asker missed the cache, and got to ask only after the others' query had ended.
 	Equal(t, "a latecomer's path", Must(sa.query(mad.PathRequest{SGID: full.gid, DGID: limited.gid, PKey: 0x8001}, sa.epoch))(t), r)
 	Equal(t, "queries for 22 askers", sa.nextTID, 1)
-	Is(t, Err(sa.Path(ctx, full.gid, other.gid, 0x8001)), ErrNoPath)
+	Is(t, Err(sa.PathFor(ctx, mad.PathRequest{SGID: full.gid, DGID: other.gid, PKey: 0x8001})), ErrNoPath)
 
 	// The QoS policy chooses a service level by the service, and by the class.
 	for level, q := range map[uint8]mad.PathRequest{0: {ServiceID: mad.SpaceTCP.Service(1)}, 2: {ServiceID: mad.SpaceTCP.Service(4420)}, 3: {QoSClass: 104, HasQoSClass: true}} {
@@ -158,9 +160,9 @@ func TestAgainstOpenSM(t *testing.T) {
 
 	// With the SM gone only the cache answers, until the port's LID changes.
 	manager.Kill()
-	Must(sa.Path(ctx, full.gid, limited.gid, 0x8001))(t)
+	Must(sa.PathFor(ctx, mad.PathRequest{SGID: full.gid, DGID: limited.gid, PKey: 0x8001}))(t)
 	full.link.LID++
 	sa.Follow(&full.link)
-	Fails(t, Err(sa.Path(ctx, full.gid, limited.gid, 0x8001)), "did not answer 4 queries")
+	Fails(t, Err(sa.PathFor(ctx, mad.PathRequest{SGID: full.gid, DGID: limited.gid, PKey: 0x8001})), "did not answer 4 queries")
 	Eventually(t, "all were sent", func() bool { return queries() == 5+saTries })
 }

@@ -113,7 +113,7 @@ func TestAdministratorBehindAGRH(t *testing.T) {
 	sa := newSA(port, 0, Must(activePort().describe(Spec{PKey: 0x8001}, 0, nil))(t), time.Minute)
 	defer sa.Close()
 	for peer := range byte(2) {
-		Must(sa.Path(Context(t), mad.GID{1}, mad.GID{peer}, 0x8001))(t)
+		Must(sa.PathFor(Context(t), mad.PathRequest{SGID: mad.GID{1}, DGID: mad.GID{peer}, PKey: 0x8001}))(t)
 	}
 	Equal(t, "the writes", port.writes, []string{"refused", "fec0::200:0:0:2", "fec0::200:0:0:2"})
 }
@@ -125,7 +125,7 @@ func TestFullPathCacheKeepsWhatIsInUse(t *testing.T) {
 	defer sa.Close()
 	queriesFor := func(peer int) int {
 		before := len(port.writes)
-		Must(sa.Path(t.Context(), mad.GID{1}, mad.GID{byte(peer >> 8), byte(peer)}, 0x8001))(t)
+		Must(sa.PathFor(t.Context(), mad.PathRequest{SGID: mad.GID{1}, DGID: mad.GID{byte(peer >> 8), byte(peer)}, PKey: 0x8001}))(t)
 		return len(port.writes) - before
 	}
 	for peer := range maxSAPaths {

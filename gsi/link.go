@@ -107,12 +107,9 @@ func (l *Link) InterfaceOf(ip netip.Addr) VLAN {
 	return VLAN{l.IfName, l.IfIndex, l.MTU}
 }
 
-// Describe reads the present state of a link. An InfiniBand port must be active.
-func Describe(ns *netns.NS, spec Spec) (*Link, error) { return Refresh(ns, spec, nil) }
-
-// Refresh is Describe for a link that was once as known says, if that is not nil.
-// It reads less, follows a renamed interface, and while an InfiniBand port is down, it keeps what the subnet
-// manager had given it.
+// Refresh reads the present state of a link. known is how it was last seen, or nil.
+// A known link may have been renamed, and while its InfiniBand port is down it keeps what
+// the subnet manager had given it. A new one's port must be active.
 func Refresh(ns *netns.NS, spec Spec, known *Link) (*Link, error) {
 	link := &Link{Spec: spec, Transport: UDP, Ethernet: true, PortNum: 1, Granted: spec.PKey}
 	var nic netdev

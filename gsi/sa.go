@@ -130,12 +130,7 @@ func (sa *SA) read() {
 	}
 }
 
-// Path finds a reversible path. Concurrent askers share one query.
-func (sa *SA) Path(ctx context.Context, from, to mad.GID, pkey mad.PKey) (mad.PathRecord, error) {
-	return sa.PathFor(ctx, mad.PathRequest{SGID: from, DGID: to, PKey: pkey})
-}
-
-// PathFor is Path with a service and a QoS class.
+// PathFor finds a reversible path. Concurrent askers share one query.
 func (sa *SA) PathFor(ctx context.Context, key mad.PathRequest) (mad.PathRecord, error) {
 	record, epoch, ok := sa.known(key)
 	if ok {

@@ -34,16 +34,7 @@ func FreeName(link netlink.Link, name string) error {
 	return nil
 }
 
-// TakeRDMA moves an RDMA device of the calling thread's namespace here.
-func (ns *NS) TakeRDMA(device string) error {
-	link, err := netlink.RdmaLinkByName(device)
-	if err != nil {
-		return err
-	}
-	return ns.TakeRDMAByIndex(link.Attrs.Index)
-}
-
-// TakeRDMAByIndex is TakeRDMA for a device that udev may rename meanwhile.
+// TakeRDMAByIndex moves an RDMA device of the calling thread's namespace here. udev may rename it meanwhile.
 func (ns *NS) TakeRDMAByIndex(index uint32) error {
 	link := &netlink.RdmaLink{Attrs: netlink.RdmaLinkAttrs{Index: index}}
 	return ns.control(func(fd int) error { return netlink.RdmaLinkSetNsFd(link, uint32(fd)) })

@@ -89,10 +89,5 @@ func (q PathRequest) Query(tid TID) (m MAD) {
 	return m
 }
 
-// PathQuery builds the Get for a PathRequest without a service or a class.
-func PathQuery(tid TID, sgid, dgid GID, pkey PKey) MAD {
-	return PathRequest{SGID: sgid, DGID: dgid, PKey: pkey}.Query(tid)
-}
-
 // PathRecord reads the record of an SA MAD.
 func (m *MAD) PathRecord() PathRecord { return ParsePathRecord([PathRecordSize]byte(m[saData:])) }

@@ -37,9 +37,6 @@ type Budget struct {
 // New makes a budget of which nothing is used.
 func New(limits Limits) *Budget { return &Budget{limits: limits} }
 
-// Limits are those that the node was made with.
-func (n *Budget) Limits() Limits { return n.limits }
-
 // Usage is the sum of what the pods last reported.
 func (n *Budget) Usage() Usage {
 	return Usage{Endpoints: int(n.endpoints.Load()), Memory: int(n.memory.Load()), Descriptors: int(n.descriptors.Load()),

@@ -71,9 +71,6 @@ func (b *Batch) Reset() {
 	}
 }
 
-// Footprint is the size of the batch's buffer.
-func (b *Batch) Footprint() int { return cap(b.bytes) }
-
 // Bytes is the batch as the file has it. It is valid until the next change.
 func (b *Batch) Bytes() []byte {
 	if !b.Empty() {
