@@ -177,7 +177,8 @@ func TestVFWithoutAUsableDevice(t *testing.T) {
 	f.iWARP, f.noRDMA = false, true
 	Fails(t, Err(f.add(Request{Isolate: true})), "rdmaIsolation: VF "+string(vfAddress)+" has no RDMA device")
 	Fails(t, Err(f.add(Request{RequireRDMA: true})), "requireRDMA: VF "+string(vfAddress)+" has no RDMA device")
-	a := Must(f.add(Request{}))(t)
+	Fails(t, Err(f.add(Request{})), "VF "+string(vfAddress)+" has no RDMA device", `"allowUDP": true`)
+	a := Must(f.add(Request{AllowUDP: true}))(t)
 	Equal(t, "the device without either key", a.rec.RDMADevice, "")
 	a.del()
 }

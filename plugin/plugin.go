@@ -58,6 +58,8 @@ type Request struct {
 	Isolate bool
 	// RequireRDMA refuses an interface that would get the udp transport.
 	RequireRDMA bool
+	// AllowUDP lets a VF without an RDMA device have that transport. Other interfaces always may.
+	AllowUDP bool
 	// RDMAName is the device's name inside the pod.
 	RDMAName string
 

@@ -7,7 +7,6 @@ import (
 	"fmt"
 
 	"github.com/vishvananda/netlink"
-	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
@@ -207,21 +206,23 @@ func (j *job) planRDMA() error {
 	return nil
 }
 
-// planUDP deals with an interface that has no RDMA device.
+// planUDP deals with an interface that has no RDMA device. Whoever asks for a VF
+// expects QPs, so one gets the udp transport only if its network says so.
 func (j *job) planUDP() error {
-	function := j.rec.VF != nil || j.ownsDevice
+	const cure = `load its RDMA driver, use an adapter whose VFs have RDMA, or set "softRoCE"`
+	isVF := j.rec.VF != nil || j.ownsDevice
 	what := j.rec.IfName
-	if function {
+	if isVF {
 		what = "VF " + j.rec.DeviceID
 	}
-	const cure = `load its RDMA driver, use an adapter whose VFs have RDMA, or set "softRoCE"`
 	switch {
 	case j.RequireRDMA:
 		return misconfigured("requireRDMA: %s has no RDMA device; %s", what, cure)
-	case j.Isolate && function:
+	case isVF && j.Isolate:
 		return misconfigured("rdmaIsolation: %s has no RDMA device; %s", what, cure)
-	case function:
-		j.log.Warn(`the VF has no RDMA device, so the pod gets the udp transport and no QPs; "requireRDMA" makes this an error`, zap.String("vf", j.rec.DeviceID))
+	case isVF && !j.AllowUDP:
+		return misconfigured(`%s has no RDMA device, so the pod could make no QP; %s. `+
+			`To set connections up without QPs, on the udp transport, set "allowUDP": true`, what, cure)
 	}
 	return nil
 }

@@ -30,7 +30,7 @@ devicePlugin:
   enabled: true
   # Each pool has a name, and either software or any of pfs, vendors, drivers, linkType and requireRDMA.
   # pfs may name some of a port's VFs: ["ens1f0#0,2-7"]. requireRDMA leaves out VFs without an RDMA
-  # device; auto does that unless one of the pool's networks has softRoCE.
+  # device; auto does that unless one of the pool's networks has softRoCE or allowUDP.
   pools:
     - name: rdma-cm-plugin.io/roce
       linkType: ethernet

@@ -53,7 +53,8 @@ func (c *call) add(ctx context.Context) error {
 	case c.resourceName != "" && c.deviceID == "":
 		err = c.addAllocated(ctx, pod, result)
 	case c.isChained(pod, result):
-		c.Request = plugin.Request{Chained: true, SoftRoCE: c.SoftRoCE, Isolate: c.Isolate, RequireRDMA: c.RequireRDMA, RDMAName: c.RDMAName, GrantedPKey: c.GrantedPKey}
+		c.Request = plugin.Request{Chained: true, SoftRoCE: c.SoftRoCE, Isolate: c.Isolate,
+			RequireRDMA: c.RequireRDMA, AllowUDP: c.AllowUDP, RDMAName: c.RDMAName, GrantedPKey: c.GrantedPKey}
 		fallthrough
 	case c.Device != "" || c.Bridge != "" || len(c.Masters) > 0:
 		err = c.attach(ctx, pod, c.args.IfName, result)

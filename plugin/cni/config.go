@@ -147,7 +147,10 @@ func (c *config) readLogging(top, cniArgs *object) {
 func (c *config) readDevice(top, runtime *object) {
 	c.Bridge, c.CreateBridge = parsed(top, "bridge", parseName), top.isOn("createBridge")
 	c.SoftRoCE, c.Isolate = top.isOn("softRoCE"), top.isOn("rdmaIsolation")
-	c.RequireRDMA = top.isOn("requireRDMA")
+	c.RequireRDMA, c.AllowUDP = top.isOn("requireRDMA"), top.isOn("allowUDP")
+	if c.RequireRDMA && c.AllowUDP {
+		top.fail("allowUDP", `a network has either "allowUDP" or "requireRDMA"`)
+	}
 	c.MTU, _ = top.number("mtu", 0, 65520)
 	c.resourceName, c.interfacePrefix = top.text("resourceName"), cmp.Or(parsed(top, "interfacePrefix", parseName), "rdma")
 	if v := top.raw("master"); json.Unmarshal(v, &c.Masters) != nil {

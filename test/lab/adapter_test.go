@@ -141,7 +141,7 @@ func TestGIDIndexOfADownedLink(t *testing.T) {
 
 func TestVFWithoutRDMAIsLoud(t *testing.T) {
 	l := newLab(t)
-	pod := l.pod(t, 0, 0, "")
+	pod := l.pod(t, 0, 0, onUDP)
 	linked(t, pod)
 	const warning = "has no RDMA device, so it uses the udp transport"
 	for _, says := range []string{pod.run(t, "doctor"), pod.run(t, "why"), l.doctor(0), l.nodes[0].Log()} {

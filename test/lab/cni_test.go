@@ -98,9 +98,10 @@ func TestVerbs(t *testing.T) {
 	}
 
 	_, conf := r.newPod(t, "refused")
-	for keys, want := range map[string]string{`"link_state": "disable"`: "link_state: the driver of pf0 refused it", `"rdmaIsolation": true, "softRoCE": true`: "rdma system set netns exclusive",
-		`"ipam": {"type": "missing"}`: "missing", `"mtu": 65000`: "mtu 65000",
-		`"requireRDMA": true`: "requireRDMA: VF", `"rdmaIsolation": true`: "has no RDMA device"} {
+	for keys, want := range map[string]string{onUDP + `"link_state": "disable"`: "link_state: the driver of pf0 refused it", `"rdmaIsolation": true, "softRoCE": true`: "rdma system set netns exclusive",
+		onUDP + `"ipam": {"type": "missing"}`: "missing", onUDP + `"mtu": 65000`: "mtu 65000",
+		`"requireRDMA": false`: "allowUDP",
+		`"requireRDMA": true`:  "requireRDMA: VF", `"rdmaIsolation": true`: "has no RDMA device"} {
 		network := r.network(t, "1.1.0", "", fmt.Sprintf(`"deviceID": %q, "vlan": 9, %s`, r.vfs[0], keys))
 		Fails(t, Err(r.cni.AddNetworkList(ctx, network, conf)), want)
 		Equal(t, "the host after a failed ADD", r.state(t), start)
@@ -141,7 +142,7 @@ func TestCycles(t *testing.T) {
 	r := newRuntime(t)
 	_, conf := r.newPod(t, "pod")
 	start := r.state(t)
-	plain := r.network(t, "1.1.0", "", fmt.Sprintf(`"deviceID": %q, "vlan": 7, "mtu": 1400`, r.vfs[0]))
+	plain := r.network(t, "1.1.0", "", onUDP+fmt.Sprintf(`"deviceID": %q, "vlan": 7, "mtu": 1400`, r.vfs[0]))
 	full := r.network(t, "1.1.0", "", fmt.Sprintf(`"deviceID": %q, %s`, r.vfs[0], everySetting+r.ipam()))
 	for i := range *cycles {
 		network := map[bool]*libcni.NetworkConfigList{true: full, false: plain}[i%20 == 0]
@@ -155,7 +156,7 @@ func TestCycles(t *testing.T) {
 func TestAddAndDelAskForNoModule(t *testing.T) {
 	r := newRuntime(t)
 	_, conf := r.newPod(t, "pod")
-	network := r.network(t, "1.1.0", "", fmt.Sprintf(`"deviceID": %q`, r.vfs[0]))
+	network := r.network(t, "1.1.0", "", onUDP+fmt.Sprintf(`"deviceID": %q`, r.vfs[0]))
 	addAndDel := func() {
 		Must(r.cni.AddNetworkList(t.Context(), network, conf))(t)
 		OK(t, r.cni.DelNetworkList(t.Context(), network, conf))

@@ -268,7 +268,7 @@ func TestCompareCNI(t *testing.T) {
 			return time.Since(began).Seconds()
 		}
 	}
-	ours := l.nodes[0].Config(fmt.Sprintf(`"deviceID": %q`, l.vfs[0]))
+	ours := l.nodes[0].Config(onUDP + fmt.Sprintf(`"deviceID": %q`, l.vfs[0]))
 	Compare(t, "ADD and DEL of a VF", "s", 15,
 		Side{Name: "host-device", Run: cycle("host-device", fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "rdma", "type": "host-device", "pciBusID": %q}`, l.vfs[0]))},
 		Side{Name: "as installed", Run: cycle("rdma-cm-plugin-cni", ours)}, Side{Name: "whole program", Run: cycle("rdma-cm-plugin", ours)})

@@ -56,7 +56,7 @@ const dialScript = "create 0 %s; resolve 0 %s %d; next; route 0; next; connect 0
 // With the standard class, cep itself talks to the kernel's CM.
 func TestAgainstTheKernel(t *testing.T) {
 	l := newStandardLab(t)
-	pod, udp := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, "")
+	pod, udp := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, onUDP)
 	k := l.kernel(t, 2)
 	linked(t, pod, udp, k)
 	c := Client(t, pod.pod)

@@ -142,6 +142,9 @@ func (l *lab) addresses(vf int) *host {
 	return &host{ip: fmt.Sprintf("192.0.2.%d", vf+1), ipv6: fmt.Sprintf("2001:db8::%d", vf+1)}
 }
 
+// onUDP is for a VF that gets no Soft-RoCE device.
+const onUDP = `"allowUDP": true, `
+
 // pod gives a pod a VF through ADD; keys are more config keys.
 func (l *lab) pod(t *testing.T, node, vf int, keys string) *host {
 	h := l.addresses(vf)

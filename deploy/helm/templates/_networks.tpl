@@ -16,7 +16,7 @@
     {{- $_ := set $pool "requireRDMA" true }}
     {{- range $.Values.networks }}{{ if eq (.resourceName | default "") $pool.name }}
       {{- range append ((.config).plugins | default list) (.config | default dict) }}
-        {{- if .softRoCE }}{{ $_ := set $pool "requireRDMA" false }}{{ end }}
+        {{- if or .softRoCE .allowUDP }}{{ $_ := set $pool "requireRDMA" false }}{{ end }}
       {{- end }}
     {{- end }}{{ end }}
   {{- end }}

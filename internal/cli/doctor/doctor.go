@@ -205,7 +205,7 @@ func (r *report) scope(pod string, s *nodeapi.Scope) {
 			cmp.Or(s.RDMADevice, "no RDMA device"), s.Transport, s.WireMode, s.PKey, s.PKeyIndex, strings.Join(addresses, ", "))
 	}
 	if s.Fallback != "" {
-		r.Add(nodeapi.Warn, name, `load the VF's RDMA driver, or set "softRoCE"; "requireRDMA" stops such pods from starting`, "%s", s.Fallback)
+		r.Add(nodeapi.Warn, name, `load the VF's RDMA driver, or set "softRoCE"; without "allowUDP" no such pod starts`, "%s", s.Fallback)
 	}
 	if s.OtherPeers == nodeapi.NoCM {
 		r.Add(nodeapi.Fail, name, "put that right on the node", "it can use neither the standard CM class nor the kernel's CM, and so reaches only peers that have an agent: %s", s.NoKernelCM)
