@@ -25,6 +25,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
 // ErrNoAgent means that no agent serves this network namespace.
@@ -90,25 +91,31 @@ func OpenContext(ctx context.Context, cfg Config) (*Client, error) {
 	return c, nil
 }
 
-func (c *Client) attachFirst(ctx context.Context) (net.Conn, error) {
+// attachPace is for a client that waits for an agent.
+var attachPace = retry.Pace{First: time.Millisecond, Longest: 50 * time.Millisecond}
+
+func (c *Client) attachFirst(ctx context.Context) (socket net.Conn, err error) {
 	waiting, cancel := context.WithTimeout(ctx, restartWait)
 	defer cancel()
-	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
-		socket, err := c.attach(waiting, false)
-		if !errors.Is(err, ErrNoAgent) {
-			return socket, err
-		}
-		if ctx.Err() != nil {
-			return nil, fmt.Errorf("%w while the node's agent did not answer", ctx.Err())
-		}
-		if waiting.Err() != nil || !c.expectsAgent() {
-			return nil, err
-		}
-		select {
-		case <-time.After(pause):
-		case <-waiting.Done():
-		}
+	isRestarting := func(err error) bool { return errors.Is(err, ErrNoAgent) && c.expectsAgent() }
+	err = attachPace.While(waiting, isRestarting, func() error {
+		socket, err = c.attach(waiting, false)
+		return err
+	})
+	if errors.Is(err, ErrNoAgent) && ctx.Err() != nil {
+		return nil, fmt.Errorf("%w while the node's agent did not answer", ctx.Err())
 	}
+	return socket, err
+}
+
+// attachAgain waits for the next agent for as long as the session lasts.
+func (c *Client) attachAgain() (socket net.Conn, err error) {
+	isRestarting := func(err error) bool { return errors.Is(err, ErrNoAgent) && c.Err() == nil }
+	err = attachPace.While(context.Background(), isRestarting, func() error {
+		socket, err = c.attach(context.Background(), true)
+		return err
+	})
+	return socket, err
 }
 
 func (c *Client) expectsAgent() (served bool) {
@@ -225,17 +232,13 @@ func greet(ctx context.Context, socket net.Conn, hello *podproto.Hello) (err err
 
 // read serves the session's sockets, one after another, until the session ends.
 func (c *Client) read(socket net.Conn) {
-	var err error
-	for pause := time.Millisecond; c.Err() == nil; pause = min(2*pause, 50*time.Millisecond) {
-		if socket != nil {
-			err, pause = c.consume(socket), time.Millisecond
-			_ = socket.Close()
-		} else {
-			time.Sleep(pause)
-		}
+	for c.Err() == nil {
+		err := c.consume(socket)
+		_ = socket.Close()
 		if err == nil || errors.Is(err, ErrNoAgent) {
-			socket, err = c.attach(context.Background(), true)
+			socket, err = c.attachAgain()
 		}
+		// ErrNoAgent is left only if the session has ended meanwhile.
 		if err != nil && !errors.Is(err, ErrNoAgent) {
 			c.fail(err)
 		}

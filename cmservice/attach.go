@@ -18,6 +18,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -78,17 +79,16 @@ func (a *agent) checkNoneUnserved(id netns.ID, at *record.Attachment) error {
 }
 
 // awaitLink looks until the link is complete, or has had its time.
-func (a *agent) awaitLink(ctx context.Context, ns *netns.NS, at *record.Attachment) fabric.Survey {
+func (a *agent) awaitLink(ctx context.Context, ns *netns.NS, at *record.Attachment) (found fabric.Survey) {
 	began := time.Now()
-	for pause := time.Millisecond; ; pause = min(2*pause, time.Second/4) {
-		found, waited := a.shared.Fabric.Survey(ns, at, nil), time.Since(began)
+	retry.Pace{First: time.Millisecond, Longest: time.Second / 4}.Until(ctx, func() bool {
+		found = a.shared.Fabric.Survey(ns, at, nil)
+		waited := time.Since(began)
 		awaitsFabric := errors.Is(found.Err, gsi.ErrNotReady) && waited <= fabricWait
 		awaitsGID := found.Err == nil && len(found.Link.Missing) > 0 && waited <= gidWait
-		if !awaitsFabric && !awaitsGID || ctx.Err() != nil {
-			return found
-		}
-		time.Sleep(pause)
-	}
+		return !awaitsFabric && !awaitsGID
+	})
+	return found
 }
 
 func (a *agent) attachToWorker(ctx context.Context, ns *netns.NS, at *record.Attachment, found fabric.Survey) (nodeapi.Scope, error) {

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -182,13 +183,7 @@ func readHopLimit(setting string) uint8 {
 
 // readAddresses lists the link's own addresses, and then those of its VLANs.
 func (l *Link) readAddresses() (ips []netip.Addr, err error) {
-	var all []netlink.Addr
-	for range 5 {
-		all, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
-		if !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
+	all, err := netdump.Addresses(nil)
 	var onVLANs []netip.Addr
 	vlans := map[int]*VLAN{}
 	for _, a := range all {

@@ -13,6 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -58,25 +60,33 @@ func FindNeighbour(ctx context.Context, ns *netns.NS, hop Hop) (net.HardwareAddr
 	if hop.Next.Is4() {
 		want.Family = netlink.FAMILY_V4
 	}
-	for pause, asked := time.Duration(0), false; ; pause = min(2*pause+time.Millisecond/4, 50*time.Millisecond) {
-		// An interrupted dump is as good as any: we look again.
-		neighbours, _ := h.NeighList(hop.IfIndex, want.Family)
+	var hardware net.HardwareAddr
+	asked := false
+	pace := retry.Pace{First: time.Millisecond / 4, Longest: 50 * time.Millisecond}
+	done := pace.Until(ctx, func() bool {
+		var neighbours []netlink.Neigh
+		neighbours, err = netdump.Whole(func() ([]netlink.Neigh, error) { return h.NeighList(hop.IfIndex, want.Family) })
+		if err != nil {
+			return true
+		}
 		i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return n.IP.Equal(want.IP) })
 		if i >= 0 && neighbours[i].State&valid != 0 {
-			return neighbours[i].HardwareAddr, nil
+			hardware = neighbours[i].HardwareAddr
+			return true
 		}
 		if !asked || i < 0 || neighbours[i].State&netlink.NUD_FAILED != 0 {
-			if err := h.NeighSet(&want); err != nil {
-				return nil, fmt.Errorf("resolving %v: %w", hop.Next, err)
-			}
 			asked = true
+			err = h.NeighSet(&want)
 		}
-		select {
-		case <-ctx.Done():
-			return nil, fmt.Errorf("%v does not answer ARP or neighbour discovery: %w", hop.Next, unix.ETIMEDOUT)
-		case <-time.After(pause):
-		}
+		return err != nil
+	})
+	switch {
+	case !done:
+		return nil, fmt.Errorf("%v does not answer ARP or neighbour discovery: %w", hop.Next, unix.ETIMEDOUT)
+	case err != nil:
+		return nil, fmt.Errorf("resolving %v: %w", hop.Next, err)
 	}
+	return hardware, nil
 }
 
 // GIDOfNeighbour takes the GID out of an IPoIB hardware address (RFC 4391).

@@ -1,6 +1,7 @@
 package gsi
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
 // A write to umad can sleep: on RoCE for up to a second while the kernel resolves
@@ -294,18 +296,19 @@ func (s *sender) sendFirst(w writer, q *queue) bool {
 // writePatiently repeats a write that the kernel refuses because an earlier one
 // with its transaction ID is in flight.
 func writePatiently(w writer, d *Datagram) (unreachable bool, err error) {
-	for pause := 100 * time.Microsecond; ; pause *= 2 {
+	write := func() (done bool) {
 		began := time.Now()
 		err = w.Write(d)
 		// A write that failed slowly was a neighbour that did not answer.
-		if err != nil && time.Since(began) > time.Second/2 {
-			return true, err
-		}
-		if !errors.Is(err, unix.EINVAL) || pause > time.Second/8 {
-			return false, err
-		}
-		time.Sleep(pause)
+		unreachable = err != nil && time.Since(began) > time.Second/2
+		return unreachable || !errors.Is(err, unix.EINVAL)
 	}
+	// Nearly every first write is the last, and must not pay for the loop.
+	if !write() {
+		pace := retry.Pace{First: 100 * time.Microsecond, Longest: time.Second / 8, Limit: time.Second / 4}
+		pace.Until(context.Background(), write)
+	}
+	return unreachable, err
 }
 
 func (s *sender) drop(q *queue) {

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 )
 
 // childGroup is the interface group of the children that we make. The kernel
@@ -64,7 +65,7 @@ func (j *job) deleteChildHere() error {
 	if parent == nil {
 		return err
 	}
-	links, err := netlink.LinkList()
+	links, err := netdump.Whole(netlink.LinkList)
 	failures := []error{err}
 	for _, link := range links {
 		if a := link.Attrs(); a.Group == childGroup && a.ParentIndex == parent.Attrs().Index {

@@ -6,6 +6,7 @@ package plugin
 
 import (
 	"cmp"
+	"context"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
@@ -34,7 +36,8 @@ var (
 // configError is ErrConfig without a prefix in its message.
 type configError string
 
-func (e configError) Error() string      { return string(e) }
+func (e configError) Error() string { return string(e) }
+
 func (configError) Is(target error) bool { return target == ErrConfig }
 
 func misconfigured(format string, args ...any) error {
@@ -240,11 +243,6 @@ func (j *job) shortName(prefix string) string {
 
 // await retries f until it succeeds or the time is up.
 func await(limit time.Duration, f func() error) error {
-	deadline := time.Now().Add(limit)
-	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		if err := f(); err == nil || time.Now().After(deadline) {
-			return err
-		}
-		time.Sleep(pause)
-	}
+	pace := retry.Pace{First: time.Millisecond, Longest: 100 * time.Millisecond, Limit: limit}
+	return pace.While(context.Background(), retry.Any, f)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"go.uber.org/zap"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
@@ -86,7 +87,7 @@ func (j *job) configureVF() error {
 
 // linkHere finds a device's interface in the calling thread's namespace, or gives nil.
 func (j *job) linkHere(pci sysfs.PCI) (netlink.Link, error) {
-	links, err := netlink.LinkList()
+	links, err := netdump.Whole(netlink.LinkList)
 	for _, link := range links {
 		if j.hw.busAddress(link) == pci {
 			return link, nil

@@ -2,6 +2,20 @@
 
 package verbs
 
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"sync"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
+)
+
 /*
 #include <stdlib.h>
 #include <infiniband/verbs.h>
@@ -21,19 +35,6 @@ static int post_send(struct ibv_qp *qp, struct ibv_mr *mr, uint32_t size) {
 }
 */
 import "C"
-
-import (
-	"bytes"
-	"context"
-	"fmt"
-	"io"
-	"sync"
-	"syscall"
-	"time"
-	"unsafe"
-
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-)
 
 // resources are what a QP from New is made of. The first message's room in
 // memory is for sending, and the rest for receiving.
@@ -152,8 +153,11 @@ func (q *QP) postReceives() error {
 // complete polls for one completion, less and less often, and passes it to then.
 func (q *QP) complete(ctx context.Context, receive bool, then func(*resources, *C.struct_ibv_wc) error) error {
 	var wc C.struct_ibv_wc
-	for pause, found := time.Microsecond, false; ; pause = min(2*pause, time.Millisecond) {
-		err := q.with(func(r *resources) error {
+	var found bool
+	var err error
+	// Each try looks at ctx itself, so that a completion which has come still counts.
+	retry.Pace{First: time.Microsecond, Longest: time.Millisecond}.Until(context.Background(), func() bool {
+		err = q.with(func(r *resources) error {
 			cq := r.sent
 			if receive {
 				cq = r.heard
@@ -169,11 +173,9 @@ func (q *QP) complete(ctx context.Context, receive bool, then func(*resources, *
 			}
 			return then(r, &wc)
 		})
-		if found || err != nil {
-			return err
-		}
-		time.Sleep(pause)
-	}
+		return found || err != nil
+	})
+	return err
 }
 
 // Send sends one message and waits for its completion. It returns io.EOF once

@@ -23,6 +23,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/yamlfile"
 )
@@ -147,22 +148,19 @@ func (s *Services) Routes(mux *http.ServeMux) {
 
 // keep starts a part again whenever its peer has restarted or was not there.
 func (s *Services) keep(ctx context.Context, name part, serve func(context.Context) error) {
-	for last := ""; ; {
+	var last string
+	retry.Pace{First: time.Second, Longest: time.Second}.Until(ctx, func() bool {
 		err := serve(ctx)
 		if ctx.Err() != nil {
-			return
+			return true
 		}
 		s.health.set(name, err)
 		if err.Error() != last {
 			last = err.Error()
 			s.log.Warn("will try again", zap.String("part", string(name)), zap.Error(err))
 		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(time.Second):
-		}
-	}
+		return false
+	})
 }
 
 func dial(path string) (*grpc.ClientConn, error) {

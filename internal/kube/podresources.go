@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"path/filepath"
 	"slices"
 	"time"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
 // kubeletWait is how long a question is repeated to a kubelet that is over its rate.
@@ -33,17 +33,9 @@ func (s *Services) askKubelet(ctx context.Context, ask func(context.Context, pod
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(ctx, kubeletWait)
 	defer cancel()
-	for pause := 20 * time.Millisecond; ; pause = min(2*pause, time.Second) {
-		err := ask(ctx, podresources.NewPodResourcesListerClient(conn))
-		if status.Code(err) != codes.ResourceExhausted {
-			return err
-		}
-		select {
-		case <-time.After(rand.N(pause)):
-		case <-ctx.Done():
-			return err
-		}
-	}
+	isOverRate := func(err error) bool { return status.Code(err) == codes.ResourceExhausted }
+	pace := retry.Pace{First: 10 * time.Millisecond, Longest: time.Second / 2, Jitter: 1}
+	return pace.While(ctx, isOverRate, func() error { return ask(ctx, podresources.NewPodResourcesListerClient(conn)) })
 }
 
 // allocated is one device of one pod.

@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 )
 
@@ -46,18 +47,13 @@ func (s *Services) CheckPod(ctx context.Context, namespace, pod, deviceID string
 
 // awaitNRI gives an agent that has just started the time to register. otherwise is what follows if it does not.
 func (s *Services) awaitNRI(ctx context.Context, otherwise string) error {
-	const patience, pause = 2 * time.Second, 50 * time.Millisecond
-	deadline := time.Now().Add(patience)
-	for {
-		err := s.health.check(nriPart)
-		if err == nil {
-			return nil
-		}
-		if time.Now().After(deadline) || ctx.Err() != nil {
-			return nodeapi.Errorf(http.StatusServiceUnavailable, "%s, since the agent is not registered with the runtime (%v): %s", otherwise, err, nriCure)
-		}
-		time.Sleep(pause)
+	pace := retry.Pace{First: 10 * time.Millisecond, Longest: 50 * time.Millisecond, Limit: 2 * time.Second}
+	err := pace.While(ctx, retry.Any, func() error { return s.health.check(nriPart) })
+	if err != nil {
+		return nodeapi.Errorf(http.StatusServiceUnavailable, "%s, since the agent is not registered with the runtime (%v): %s",
+			otherwise, err, nriCure)
 	}
+	return nil
 }
 
 // checkContainer says why a container would lack a VF of the device plugin's, or what goes with it. Its pod's ADDs are over.

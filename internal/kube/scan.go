@@ -6,10 +6,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/pools"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 )
@@ -87,7 +87,7 @@ func (s *Services) findUsers(ctx context.Context, users *pools.Users) {
 
 // addressedLinks leaves out the addresses that any interface gets by being up: link-local ones, and those from router advertisements.
 func addressedLinks() (map[int]bool, error) {
-	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	addresses, err := netdump.Addresses(nil)
 	links := map[int]bool{}
 	for _, a := range addresses {
 		if !a.IP.IsLinkLocalUnicast() && (a.IP.To4() != nil || a.Flags&unix.IFA_F_PERMANENT != 0) {

@@ -13,6 +13,8 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 )
 
 // Change is what has been done, or is about to be, for one interface.
@@ -46,8 +48,8 @@ func prefixOf(n *net.IPNet) netip.Prefix {
 
 // read lists the interfaces that have a routable address.
 func read() ([]*rail, error) {
-	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+	addresses, err := netdump.Addresses(nil)
+	if err != nil {
 		return nil, fmt.Errorf("listing addresses: %w", err)
 	}
 	byIndex := map[int]*rail{}

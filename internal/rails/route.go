@@ -8,6 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 )
 
 // Table is the number of a routing table.
@@ -23,8 +25,8 @@ const (
 
 // mainRoutes gives each next hop of the main table as a route of its own.
 func mainRoutes() (single []netlink.Route, err error) {
-	routes, err := netlink.RouteList(nil, netlink.FAMILY_ALL)
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+	routes, err := netdump.Routes(nil, netlink.FAMILY_ALL)
+	if err != nil {
 		return nil, fmt.Errorf("listing routes: %w", err)
 	}
 	for _, route := range routes {
@@ -44,8 +46,8 @@ func mainRoutes() (single []netlink.Route, err error) {
 }
 
 func listRules() ([]netlink.Rule, error) {
-	rules, err := netlink.RuleList(netlink.FAMILY_ALL)
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+	rules, err := netdump.Whole(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
+	if err != nil {
 		return nil, fmt.Errorf("listing routing rules: %w", err)
 	}
 	return rules, nil
@@ -109,7 +111,10 @@ func (t Table) remove() error {
 			failures = append(failures, netlink.RuleDel(&rule))
 		}
 	}
-	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: int(t)}, netlink.RT_FILTER_TABLE)
+	routes, err := netdump.Whole(func() ([]netlink.Route, error) {
+		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: int(t)}, netlink.RT_FILTER_TABLE)
+	})
+
 	failures = append(failures, err)
 	for _, route := range routes {
 		route.Flags = 0

@@ -11,6 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 )
 
 // Index is the kernel's number for a device. It lasts through renames and moves,
@@ -37,7 +39,7 @@ func ByIndex(index Index) (Device, error) {
 }
 
 func find(match func(*netlink.RdmaLinkAttrs) bool) (Device, error) {
-	links, err := netlink.RdmaLinkList()
+	links, err := netdump.Whole(netlink.RdmaLinkList)
 	if err != nil {
 		return Device{}, fmt.Errorf("listing RDMA devices: %w", err)
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin"
@@ -94,18 +95,15 @@ func (c *call) addAllocated(ctx context.Context, pod *netns.NS, result *current.
 	return nil
 }
 
+// agentPace is for an agent that may be starting, or stopping.
+var agentPace = retry.Pace{First: 20 * time.Millisecond, Longest: 20 * time.Millisecond, Limit: agentWait}
+
 func (c *call) withAgent(f func() error) error {
-	deadline := time.Now().Add(agentWait)
-	for {
-		err := f()
-		if !errors.Is(err, nodeapi.ErrNoAgent) {
-			return err
-		}
-		if time.Now().After(deadline) {
-			return fmt.Errorf("try again later: %w", err)
-		}
-		time.Sleep(20 * time.Millisecond)
+	err := agentPace.While(context.Background(), retry.Is(nodeapi.ErrNoAgent), f)
+	if errors.Is(err, nodeapi.ErrNoAgent) {
+		return fmt.Errorf("try again later: %w", err)
 	}
+	return err
 }
 
 // attach makes one attachment, or leaves nothing.

@@ -10,6 +10,7 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
@@ -63,7 +64,7 @@ func checkInterface(name string, result *current.Result) error {
 	if err != nil {
 		return fmt.Errorf("%s in the pod: %w", name, err)
 	}
-	addresses, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+	addresses, err := netdump.Addresses(link)
 	if err != nil {
 		return err
 	}

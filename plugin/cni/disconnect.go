@@ -13,6 +13,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
 // StandIn tells an attachment's peers in the agent's place. Unless that has declined, it
@@ -31,29 +32,28 @@ func (c *call) detach(ctx context.Context, key record.Key) error {
 // disconnect has the peers told, by the agent or else by this process. It fails only while an agent
 // has the pod and does not answer: the runtime then calls DEL again, and nothing has been taken apart.
 func (c *call) disconnect(ctx context.Context, rec *record.Record) error {
-	var deadline time.Time
-	for {
-		silence := c.detach(ctx, rec.Key)
+	var silence error
+	tell := func() error {
+		silence = c.detach(ctx, rec.Key)
 		if silence == nil {
 			return nil
 		}
 		refusal, _ := errors.AsType[*nodeapi.Error](silence)
 		declined := refusal != nil && refusal.Status == http.StatusConflict
-		err := c.standIn(c.store, rec, declined, c.log)
-		if !errors.Is(err, record.ErrAgentRuns) {
-			if err != nil {
-				c.log.Warn("the pod's peers cannot be told", zap.NamedError("agent", silence), zap.Error(err))
-			}
-			return nil
-		}
-		// It may be starting, or stopping.
-		if deadline.IsZero() {
-			deadline = time.Now().Add(agentWait)
-		} else if time.Now().After(deadline) {
-			return fmt.Errorf("try again later: an agent is running, and has yet to disconnect the pod's connections: %w", silence)
-		}
-		time.Sleep(20 * time.Millisecond)
+		return c.standIn(c.store, rec, declined, c.log)
 	}
+	// The wait starts after the first try, which a stalled agent makes long.
+	err := tell()
+	if errors.Is(err, record.ErrAgentRuns) {
+		err = agentPace.While(context.Background(), retry.Is(record.ErrAgentRuns), tell)
+	}
+	if errors.Is(err, record.ErrAgentRuns) {
+		return fmt.Errorf("try again later: an agent is running, and has yet to disconnect the pod's connections: %w", silence)
+	}
+	if err != nil {
+		c.log.Warn("the pod's peers cannot be told", zap.NamedError("agent", silence), zap.Error(err))
+	}
+	return nil
 }
 
 // withdraw has any agent let go of an attachment whose peers need not be told.

@@ -9,6 +9,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 )
 
 // setHopLimit runs in the pod. A RoCE QP takes its hop limit from the route,
@@ -23,7 +25,7 @@ func setHopLimit(ifName string, limit uint8) error {
 		return err
 	}
 	// IPv4 has no such setting for an interface.
-	routes, err := netlink.RouteList(link, netlink.FAMILY_V4)
+	routes, err := netdump.Routes(link, netlink.FAMILY_V4)
 	if err != nil {
 		return fmt.Errorf("hopLimit: listing the routes of %s: %w", ifName, err)
 	}
