@@ -3,34 +3,16 @@
 package text
 
 import (
-	"bytes"
-	"encoding/binary"
 	"fmt"
 	"io"
 	"os"
 	"strconv"
 	"strings"
-	"unicode/utf16"
 	"unicode/utf8"
-)
 
-// Decode gives UTF-8 without a byte-order mark, from that or from UTF-16.
-func Decode(b []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(b, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(b, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	default:
-		return bytes.TrimPrefix(b, []byte("\ufeff"))
-	}
-	units := make([]uint16, len(b)/2-1)
-	for i := range units {
-		units[i] = order.Uint16(b[2+2*i:])
-	}
-	return []byte(string(utf16.Decode(units)))
-}
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
 
 // Safe returns s if it is all printable, and else s with escapes.
 func Safe(s string) string {
@@ -44,16 +26,27 @@ func Safe(s string) string {
 // MaxFile bounds a configuration file.
 const MaxFile = 1 << 20
 
-// ReadFile reads a configuration file through Decode.
+// ReadFile reads a configuration file as it is.
 func ReadFile(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	b, err := io.ReadAll(io.LimitReader(f, MaxFile+1))
+	return ReadAll(f, path)
+}
+
+// ReadAll reads a configuration of up to MaxFile bytes. name is for the error.
+func ReadAll(r io.Reader, name string) ([]byte, error) {
+	b, err := io.ReadAll(io.LimitReader(r, MaxFile+1))
 	if len(b) > MaxFile {
-		return nil, fmt.Errorf("%s is over the limit of %d bytes", path, MaxFile)
+		return nil, fmt.Errorf("%s is over the limit of %d bytes", name, MaxFile)
 	}
-	return Decode(b), err
+	return b, err
+}
+
+// UTF8 follows a byte-order mark, and drops it. It is for what no parser does that for, as YAML's does.
+func UTF8(b []byte) ([]byte, error) {
+	b, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), b)
+	return b, err
 }

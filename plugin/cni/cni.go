@@ -3,12 +3,9 @@
 package cni
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
 	"io/fs"
 	"net/http"
 	"os"
@@ -22,7 +19,6 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
-	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -40,9 +36,11 @@ func Main(about string, standIn StandIn) int {
 	verb := func(run func(*call, context.Context) error, strict bool) func(*skel.CmdArgs) error {
 		return prepare(run, strict, standIn)
 	}
-	var cniVersion string
-	failure := cleanStdin(&cniVersion)
-	if failure == nil {
+	var failure *types.Error
+	cniVersion, err := readConfig()
+	if err != nil {
+		failure = types.NewError(types.ErrDecodingFailure, err.Error(), "")
+	} else {
 		failure = skel.PluginMainFuncsWithError(skel.CNIFuncs{
 			Add: verb((*call).add, true), Check: verb((*call).check, true), Status: verb((*call).status, true),
 			Del: verb((*call).del, false), GC: verb((*call).gc, false),
@@ -58,30 +56,30 @@ func Main(about string, standIn StandIn) int {
 	return 1
 }
 
-// cleanStdin takes a byte-order mark off the config before skel, which reads
-// os.Stdin itself, can refuse it.
-func cleanStdin(cniVersion *string) *types.Error {
+// readConfig reads ahead of skel, which sets no limit, refuses a byte-order mark, and leaves
+// the version out of its errors. skel reads only os.Stdin, so that is replaced.
+func readConfig() (cniVersion string, err error) {
 	if os.Getenv("CNI_COMMAND") == "VERSION" {
-		return nil
+		return "", nil
 	}
-	raw, err := io.ReadAll(io.LimitReader(os.Stdin, text.MaxFile+1))
-	if len(raw) > text.MaxFile {
-		return types.NewError(types.ErrDecodingFailure, fmt.Sprintf("the network config is over the limit of %d bytes", text.MaxFile), "")
-	}
-	raw = text.Decode(raw)
-	var head struct{ CNIVersion string }
-	_ = json.Unmarshal(raw, &head) // skel reports what is wrong with it
-	*cniVersion = head.CNIVersion
-	fd, memErr := unix.MemfdCreate("config", unix.MFD_CLOEXEC)
-	err = cmp.Or(err, memErr)
+	config, err := text.ReadAll(os.Stdin, "the network config")
 	if err == nil {
-		os.Stdin = os.NewFile(uintptr(fd), "config")
-		_, err = os.Stdin.WriteAt(raw, 0)
+		config, err = text.UTF8(config)
 	}
 	if err != nil {
-		return types.NewError(types.ErrIOFailure, "reading the network config: "+err.Error(), "")
+		return "", err
 	}
-	return nil
+	cniVersion, _ = new(version.ConfigDecoder).Decode(config) // skel reports what is wrong with it
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return "", err
+	}
+	os.Stdin = reader
+	go func() {
+		defer writer.Close()
+		_, _ = writer.Write(config) // the reader stays open
+	}()
+	return cniVersion, nil
 }
 
 // call is one run of the plugin.

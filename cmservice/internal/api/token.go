@@ -17,6 +17,9 @@ const shortestToken = 16
 
 func readToken(path string) (string, error) {
 	content, err := text.ReadFile(path)
+	if err == nil {
+		content, err = text.UTF8(content)
+	}
 	if err != nil {
 		return "", err
 	}
