@@ -54,7 +54,15 @@ type Config struct {
 	peerTimeout, modeProbe, agentProbe      time.Duration
 	evidenceRetention                       time.Duration
 
-	flags *pflag.FlagSet
+	// flags has those of every group.
+	flags  *pflag.FlagSet
+	groups []Group
+}
+
+// Group is some settings that help and the docs list under one title.
+type Group struct {
+	Title string
+	Flags *pflag.FlagSet
 }
 
 // ranged is a flag that refuses values outside its range.
@@ -92,8 +100,7 @@ func NewConfig() *Config {
 		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000,
 		modeProbe: 400 * time.Millisecond, agentProbe: 30 * time.Millisecond, evidenceRetention: 24 * time.Hour}
 	c.responseTimeout, c.reqRetries, c.repRetries = int(c.cm.ResponseTimeout), int(c.cm.REQRetries), int(c.cm.REPRetries)
-	f := c.flags
-	f.SortFlags = false
+	var f *pflag.FlagSet
 	number := func(v *int, name string, low, high int, help string) {
 		r := ranged[int]{v, low, high, false, strconv.Atoi}
 		f.Var(r, name, help+" ("+r.allowed()+")")
@@ -103,46 +110,76 @@ func NewConfig() *Config {
 		f.Var(r, name, help+" ("+r.allowed()+")")
 	}
 	const ms = time.Millisecond
-	f.StringVar(&c.socket, "socket", nodeapi.DefaultSocket, "the node socket")
-	f.StringVar(&c.stateDir, "state-dir", record.DefaultDir, "where the attachment records and the journals are")
+
+	f = c.addGroup("Common")
 	f.StringVar(&c.policyFile, "policy", "", "a policy file, reloaded when it changes")
-	f.BoolVar(&c.networkPolicy, "network-policy", false, "enforce the MultiNetworkPolicies that rdma-cm-plugin-controller sends; a pod is closed until it has")
+	f.StringVar(&c.auditLog, "audit-log", "",
+		"a file, or - for standard output, with a JSON line for each connection opened, closed or denied")
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
 	f.StringVar(&c.metricsToken, "metrics-token-file", "",
 		"a file with the bearer token that /metrics on that address needs for the series of single pods")
-	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
-	f.StringVar(&c.auditLog, "audit-log", "", "a file, or - for standard output, with a JSON line for each connection opened, closed or denied")
-	duration(&c.evidenceRetention, "evidence-retention", time.Minute, 30*24*time.Hour, true, "how long why and describe outlive a pod or an agent; 0 stores nothing")
-	f.StringVar(&c.wireMode, "wire-mode", "auto", "auto takes the standard CM class where the kernel has not; private never does")
-	f.BoolVar(&c.kernelCM, "kernel-cm", true, "use the kernel's CM for multicast, and for peers without an agent where it has the standard class")
-	f.BoolVar(&c.udpTunnels, "udp-tunnels", true, "on RoCE, send bursts of messages to other agents in plain UDP, where that gets through")
-	duration(&c.agentProbe, "agent-probe", ms, 10*time.Second, false, "how long the first request to a peer waits to learn if it has an agent")
-	duration(&c.modeProbe, "mode-probe", 10*ms, 10*time.Second, false, "how long to look for an agent behind a kernel's reject")
-	number(&c.responseTimeout, "response-timeout", 10, 22, "time to answer a message, as n in 4.096 µs × 2^n")
-	number(&c.reqRetries, "req-retries", 0, 15, "retries of a REQ, DREQ or LAP")
-	number(&c.repRetries, "rep-retries", 0, 15, "retries of a REP, if the peer's REQ allows as many")
-	duration(&c.cm.RetryFloor, "retry-floor", ms, time.Minute, true, "the earliest retry; 0 retries only at the response timeout")
-	number(&c.cm.Window, "window", 0, 1<<16, "unanswered REQs and DREQs towards one peer, less beyond four peers; 0 is no limit")
-	duration(&c.cm.SIDRTimeout, "sidr-timeout", 10*ms, 10*time.Minute, false, "time for a SIDR query")
-	duration(&c.cm.TurnaroundInitial, "turnaround-initial", ms, time.Minute, false, "the first guess at a consumer's time to answer")
-	duration(&c.cm.TurnaroundMin, "turnaround-min", ms, time.Minute, false, "the least that the guess becomes")
-	duration(&c.cm.TurnaroundMax, "turnaround-max", ms, time.Minute, false, "the most that the guess becomes")
-	f.BoolVar(&c.cm.ReuseQP, "reuse-qp", false, "let a QP connect while it is in a connection or in time-wait")
-	duration(&c.peerTimeout, "peer-timeout", time.Second, time.Hour, true, "break connections to a peer that is silent this long; 0 is never")
-	number(&c.cm.MaxBacklog, "max-backlog", 1, 1<<20, "unanswered requests on one listener")
+	duration(&c.peerTimeout, "peer-timeout", time.Second, time.Hour, true,
+		"break connections to a peer that is silent this long; 0 is never")
+	duration(&c.evidenceRetention, "evidence-retention", time.Minute, 30*24*time.Hour, true,
+		"how long why and describe outlive a pod or an agent; 0 stores nothing")
+	number(&c.maxMemory, "max-memory", 0, 1<<20,
+		"MiB that the node's pods may hold in the agent; 0 is 1,536, or more in step with max-endpoints")
+	number(&c.cm.MaxEndpoints, "pod-endpoints", 1, 1<<24, "endpoints of one pod, and its librdmacm IDs")
+
+	f = c.addGroup("Limits")
 	number(&c.maxPods, "max-pods", 1, 1<<14, "pods on the node")
 	number(&c.maxEndpoints, "max-endpoints", 16, 1<<24, "endpoints on the node")
-	number(&c.maxMemory, "max-memory", 0, 1<<20, "MiB that the node's pods may hold in the agent; 0 is 1,536, or more in step with max-endpoints")
-	number(&c.cm.MaxEndpoints, "pod-endpoints", 1, 1<<24, "endpoints of one pod, and its librdmacm IDs")
+	number(&c.cm.MaxBacklog, "max-backlog", 1, 1<<20, "unanswered requests on one listener")
 	number(&c.cm.MaxListeners, "pod-listeners", 1, 1<<16, "listeners of one pod")
 	number(&c.podClients, "pod-clients", 1, 1<<16, "client sockets of one pod")
 	number(&c.podEvents, "pod-events", 64, 1<<24, "unread events and replies of one pod")
 	number(&c.podRate, "pod-rate", 10, 100_000_000, "requests a second from one pod")
-	number(&c.sharedPodRate, "shared-pod-rate", 0, 100_000_000, "the same, while another pod of the node has a client; 0 is no lower")
+	number(&c.sharedPodRate, "shared-pod-rate", 0, 100_000_000,
+		"the same, while another pod of the node has a client; 0 is no lower")
+
+	f = c.addGroup("Reaching peers")
+	f.StringVar(&c.wireMode, "wire-mode", "auto",
+		"auto takes the standard CM class where the kernel has not; private never does")
+	f.BoolVar(&c.kernelCM, "kernel-cm", true,
+		"use the kernel's CM for multicast, and for peers without an agent where it has the standard class")
+	f.BoolVar(&c.udpTunnels, "udp-tunnels", true,
+		"on RoCE, send bursts of messages to other agents in plain UDP, where that gets through")
+	duration(&c.agentProbe, "agent-probe", ms, 10*time.Second, false,
+		"how long the first request to a peer waits to learn if it has an agent")
+	duration(&c.modeProbe, "mode-probe", 10*ms, 10*time.Second, false,
+		"how long to look for an agent behind a kernel's reject")
+
+	f = c.addGroup("Timers and retries")
+	number(&c.responseTimeout, "response-timeout", 10, 22, "time to answer a message, as n in 4.096 µs × 2^n")
+	number(&c.reqRetries, "req-retries", 0, 15, "retries of a REQ, DREQ or LAP")
+	number(&c.repRetries, "rep-retries", 0, 15, "retries of a REP, if the peer's REQ allows as many")
+	duration(&c.cm.RetryFloor, "retry-floor", ms, time.Minute, true,
+		"the earliest retry; 0 retries only at the response timeout")
+	number(&c.cm.Window, "window", 0, 1<<16,
+		"unanswered REQs and DREQs towards one peer, less beyond four peers; 0 is no limit")
+	duration(&c.cm.SIDRTimeout, "sidr-timeout", 10*ms, 10*time.Minute, false, "time for a SIDR query")
+	duration(&c.cm.TurnaroundInitial, "turnaround-initial", ms, time.Minute, false,
+		"the first guess at a consumer's time to answer")
+	duration(&c.cm.TurnaroundMin, "turnaround-min", ms, time.Minute, false, "the least that the guess becomes")
+	duration(&c.cm.TurnaroundMax, "turnaround-max", ms, time.Minute, false, "the most that the guess becomes")
+	f.BoolVar(&c.cm.ReuseQP, "reuse-qp", false, "let a QP connect while it is in a connection or in time-wait")
+
+	f = c.addGroup("Buffers and profiling")
 	number(&c.pool.Preallocated, "pool-preallocated", 0, 1<<22, "outgoing datagrams made at start")
 	number(&c.pool.LowWater, "pool-low-water", 0, 1<<22, "free datagrams below which the pool grows")
 	number(&c.pool.Increment, "pool-increment", 1, 1<<22, "datagrams that the pool grows by")
 	number(&c.pool.Maximum, "pool-maximum", 64, 1<<22, "the most datagrams that the pool holds")
+	f.BoolVar(&c.pprof, "pprof", false, "serve /debug/pprof on the node socket")
+
+	f = c.addGroup("Installation, which the chart sets")
+	f.StringVar(&c.socket, "socket", nodeapi.DefaultSocket, "the node socket")
+	f.StringVar(&c.stateDir, "state-dir", record.DefaultDir, "where the attachment records and the journals are")
+	f.BoolVar(&c.networkPolicy, "network-policy", false,
+		"enforce the MultiNetworkPolicies that rdma-cm-plugin-controller sends; a pod is closed until it has")
+
+	for _, group := range c.groups {
+		c.flags.AddFlagSet(group.Flags)
+	}
 	return c
 }
 
@@ -155,6 +192,16 @@ func (c *Config) memoryLimit() int {
 	}
 	return max(least, c.maxEndpoints*eachEndpoint)
 }
+
+func (c *Config) addGroup(title string) *pflag.FlagSet {
+	flags := pflag.NewFlagSet(title, pflag.ContinueOnError)
+	flags.SortFlags = false
+	c.groups = append(c.groups, Group{title, flags})
+	return flags
+}
+
+// Groups has the settings by subject. The first are those that most operators need, and the last the chart's own.
+func (c *Config) Groups() []Group { return c.groups }
 
 // Flags has one flag for each setting.
 func (c *Config) Flags() *pflag.FlagSet { return c.flags }

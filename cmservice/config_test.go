@@ -22,17 +22,22 @@ var rewriteDocs = flag.Bool("rewrite", false, "rewrite the settings table in doc
 func TestSettingsAreDocumented(t *testing.T) {
 	const page, begin, end = "../docs/operations.md", "<!-- settings -->\n", "<!-- end -->"
 	schema := string(harness.Must(os.ReadFile("../deploy/helm/values.schema.json"))(t))
-	table := "| setting | default | meaning and range |\n|---|---|---|\n"
-	NewConfig().Flags().VisitAll(func(f *pflag.Flag) {
-		if slices.Contains([]string{"socket", "state-dir", "policy", "network-policy", "http", "metrics-token-file"}, f.Name) {
-			return
-		}
-		table += fmt.Sprintf("| `%s` | %s | %s |\n", f.Name, f.DefValue, f.Usage)
-		if r, ok := f.Value.(ranged[int]); ok {
-			harness.Contains(t, schema, fmt.Sprintf(`%q: {"type": "integer", "minimum": %d, "maximum": %d}`, f.Name, r.min, r.max))
-		}
-		harness.Contains(t, schema, strconv.Quote(f.Name))
-	})
+	var table string
+	groups := NewConfig().Groups()
+	for _, group := range groups[:len(groups)-1] {
+		table += "\n### " + group.Title + "\n\n| setting | default | meaning and range |\n|---|---|---|\n"
+		group.Flags.VisitAll(func(f *pflag.Flag) {
+			table += fmt.Sprintf("| `%s` | %s | %s |\n", f.Name, f.DefValue, f.Usage)
+			// The chart has values of its own for these.
+			if slices.Contains([]string{"policy", "http", "metrics-token-file"}, f.Name) {
+				return
+			}
+			if r, ok := f.Value.(ranged[int]); ok {
+				harness.Contains(t, schema, fmt.Sprintf(`%q: {"type": "integer", "minimum": %d, "maximum": %d}`, f.Name, r.min, r.max))
+			}
+			harness.Contains(t, schema, strconv.Quote(f.Name))
+		})
+	}
 	have := string(harness.Must(os.ReadFile(page))(t))
 	want := have[:strings.Index(have, begin)] + begin + table + have[strings.Index(have, end):] //nolint:gocritic // a missing marker should panic
 	if *rewriteDocs {

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"io"
 	"os"
 	"os/signal"
 	"runtime"
@@ -28,9 +29,14 @@ func agentCommand(version string) *cobra.Command {
 	var file string
 	var node kube.Config
 	level := zapcore.InfoLevel
-	f := cfg.Flags()
-	f.TextVar(&level, "log-level", level, "debug, info, warn or error")
-	node.AddFlags(f)
+	groups := cfg.Groups()
+	common, installation := groups[0].Flags, groups[len(groups)-1].Flags
+	common.TextVar(&level, "log-level", level, "debug, info, warn or error")
+	node.AddFlags(installation)
+	// A settings file may have these too, but cannot name another file.
+	cfg.Flags().AddFlagSet(common)
+	cfg.Flags().AddFlagSet(installation)
+	common.StringVar(&file, "config", "", "a YAML or JSON `file` of settings, named as these flags are")
 	cmd := &cobra.Command{Use: "agent", Short: "Run the connection manager for every pod of this node", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if file != "" {
@@ -43,10 +49,20 @@ func agentCommand(version string) *cobra.Command {
 			}
 			return runAgent(cmd.Context(), cfg, &node, newLogger(level))
 		}}
-	cmd.Flags().SortFlags = false
-	cmd.Flags().StringVar(&file, "config", "", "a YAML or JSON `file` of settings, named as these flags are")
-	cmd.Flags().AddFlagSet(f)
+	for _, group := range groups {
+		cmd.Flags().AddFlagSet(group.Flags)
+	}
+	cmd.SetUsageFunc(func(cmd *cobra.Command) error { return printGroups(cmd, groups) })
 	return cmd
+}
+
+func printGroups(cmd *cobra.Command, groups []cmservice.Group) error {
+	usage := "Usage:\n  " + cmd.UseLine() + "\n"
+	for _, group := range groups {
+		usage += "\n" + group.Title + ":\n" + group.Flags.FlagUsages()
+	}
+	_, err := io.WriteString(cmd.OutOrStderr(), usage)
+	return err
 }
 
 // newLogger samples, so that a pod or a peer cannot fill the disk by repeating itself.
