@@ -92,7 +92,7 @@ func OpenContext(ctx context.Context, cfg Config) (*Client, error) {
 }
 
 // attachPace is for a client that waits for an agent.
-var attachPace = retry.Pace{First: time.Millisecond, Longest: 50 * time.Millisecond}
+var attachPace = retry.Pace{First: time.Millisecond, Longest: 50 * time.Millisecond, Limit: retry.NoLimit}
 
 func (c *Client) attachFirst(ctx context.Context) (socket net.Conn, err error) {
 	waiting, cancel := context.WithTimeout(ctx, restartWait)

@@ -81,7 +81,7 @@ func (a *agent) checkNoneUnserved(id netns.ID, at *record.Attachment) error {
 // awaitLink looks until the link is complete, or has had its time.
 func (a *agent) awaitLink(ctx context.Context, ns *netns.NS, at *record.Attachment) (found fabric.Survey) {
 	began := time.Now()
-	retry.Pace{First: time.Millisecond, Longest: time.Second / 4}.Until(ctx, func() bool {
+	retry.Pace{First: time.Millisecond, Longest: time.Second / 4, Limit: retry.NoLimit}.Until(ctx, func() bool {
 		found = a.shared.Fabric.Survey(ns, at, nil)
 		waited := time.Since(began)
 		awaitsFabric := errors.Is(found.Err, gsi.ErrNotReady) && waited <= fabricWait

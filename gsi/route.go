@@ -62,7 +62,7 @@ func FindNeighbour(ctx context.Context, ns *netns.NS, hop Hop) (net.HardwareAddr
 	}
 	var hardware net.HardwareAddr
 	asked := false
-	pace := retry.Pace{First: time.Millisecond / 4, Longest: 50 * time.Millisecond}
+	pace := retry.Pace{First: time.Millisecond / 4, Longest: 50 * time.Millisecond, Limit: retry.NoLimit}
 	done := pace.Until(ctx, func() bool {
 		var neighbours []netlink.Neigh
 		neighbours, err = netdump.Whole(func() ([]netlink.Neigh, error) { return h.NeighList(hop.IfIndex, want.Family) })

@@ -156,7 +156,7 @@ func (q *QP) complete(ctx context.Context, receive bool, then func(*resources, *
 	var found bool
 	var err error
 	// Each try looks at ctx itself, so that a completion which has come still counts.
-	retry.Pace{First: time.Microsecond, Longest: time.Millisecond}.Until(context.Background(), func() bool {
+	retry.Pace{First: time.Microsecond, Longest: time.Millisecond, Limit: retry.NoLimit}.Until(context.Background(), func() bool {
 		err = q.with(func(r *resources) error {
 			cq := r.sent
 			if receive {

@@ -149,7 +149,7 @@ func (s *Services) Routes(mux *http.ServeMux) {
 // keep starts a part again whenever its peer has restarted or was not there.
 func (s *Services) keep(ctx context.Context, name part, serve func(context.Context) error) {
 	var last string
-	retry.Pace{First: time.Second, Longest: time.Second}.Until(ctx, func() bool {
+	retry.Pace{First: time.Second, Longest: time.Second, Limit: retry.NoLimit}.Until(ctx, func() bool {
 		err := serve(ctx)
 		if ctx.Err() != nil {
 			return true

@@ -34,7 +34,7 @@ func (s *Services) askKubelet(ctx context.Context, ask func(context.Context, pod
 	ctx, cancel := context.WithTimeout(ctx, kubeletWait)
 	defer cancel()
 	isOverRate := func(err error) bool { return status.Code(err) == codes.ResourceExhausted }
-	pace := retry.Pace{First: 10 * time.Millisecond, Longest: time.Second / 2, Jitter: 1}
+	pace := retry.Pace{First: 10 * time.Millisecond, Longest: time.Second / 2, Jitter: 1, Limit: retry.NoLimit}
 	return pace.While(ctx, isOverRate, func() error { return ask(ctx, podresources.NewPodResourcesListerClient(conn)) })
 }
 

@@ -4,6 +4,7 @@ package retry
 import (
 	"context"
 	"errors"
+	"math"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -12,11 +13,14 @@ import (
 // Pace says how long the pauses between tries are. Each is twice the last.
 type Pace struct {
 	First, Longest time.Duration
-	// Limit is when the last try may start, counted from the first. Zero is no limit.
+	// Limit is when the last try may start, counted from the first. Zero allows one try.
 	Limit time.Duration
 	// Jitter changes each pause at random by up to this part of it, for callers that come in crowds.
 	Jitter float64
 }
+
+// NoLimit leaves the end to the context.
+const NoLimit = time.Duration(math.MaxInt64)
 
 var errNotYet = errors.New("not yet")
 
@@ -30,7 +34,7 @@ func (p Pace) Until(ctx context.Context, try func() (done bool)) bool {
 			err = errNotYet
 		}
 		return none, err
-	}, backoff.WithBackOff(pauses), backoff.WithMaxElapsedTime(p.Limit))
+	}, backoff.WithBackOff(pauses), backoff.WithMaxElapsedTime(max(p.Limit, time.Nanosecond))) // its zero is no limit
 	return err == nil
 }
 

@@ -39,3 +39,14 @@ func TestWhile(t *testing.T) {
 		})
 	}
 }
+
+func TestNoTimeMeansOneTry(t *testing.T) {
+	tries := 0
+	Pace{First: time.Millisecond, Longest: time.Millisecond}.Until(t.Context(), func() bool {
+		tries++
+		return tries > 1
+	})
+	if tries != 1 {
+		t.Errorf("%d tries", tries)
+	}
+}

@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
@@ -63,7 +62,7 @@ func TestErrorsNameTheKey(t *testing.T) {
 func FuzzConfig(f *testing.F) {
 	f.Add(harness.Must(os.ReadFile("../../examples/chained.json"))(f), "guid=0200000000000007;K8S_POD_NAME=a")
 	f.Fuzz(func(t *testing.T, stdin []byte, args string) {
-		if c, err := parseConfig(text.Decode(stdin), args); c.store == "" || err == nil && c.pkey.Partition() == 0 {
+		if c, err := parseConfig(stdin, args); c.store == "" || err == nil && c.pkey.Partition() == 0 {
 			t.Errorf("%+v", c)
 		}
 	})
