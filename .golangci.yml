@@ -32,7 +32,7 @@ linters:
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/netns, desc: cep does no I/O}
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/gsi$, desc: cep does no I/O}
         core:
-          files: ["**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/tunnel/*.go", "!$test"]
+          files: ["**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/carrier/discovery/*.go", "**/cmservice/internal/tunnel/*.go", "!$test"]
           deny:
             - {pkg: os, desc: the core does no I/O}
             - {pkg: net$, desc: the core does no I/O}
@@ -48,7 +48,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/audit
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
-            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
@@ -95,7 +95,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
-            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
@@ -161,7 +161,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
           deny: *rest-of-the-agent
         agent-leaves:
-          files: ["**/cmservice/internal/audit/*.go", "**/cmservice/internal/datapath/*.go", "**/cmservice/internal/evidence/*.go", "**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
+          files: ["**/cmservice/internal/audit/*.go", "**/cmservice/internal/datapath/*.go", "**/cmservice/internal/evidence/*.go", "**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/carrier/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
           deny: *rest-of-the-agent
         leaves:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]

@@ -1,8 +1,6 @@
 package kernelcm
 
 import (
-	"errors"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
@@ -10,8 +8,6 @@ import (
 
 // maxWaitingEvents ends the reading of old events, should new requests keep coming.
 const maxWaitingEvents = 1 << 20
-
-var errNotKept = errors.New("no client kept it while the agent was away")
 
 // adopt moves the last agent's IDs to files of our own, since only a file's
 // opener can write to it. Each keeper holds both files until the old one is empty.
@@ -54,7 +50,7 @@ func (w *worker) adopt(kept []KeptFile) {
 
 func (w *worker) takeBack(keeper Keeper, id KeptID, former []file) (*entry, error) {
 	if len(former) == 0 {
-		return nil, errNotKept
+		return nil, ErrNotKept
 	}
 	f, err := w.fileOf(keeper)
 	if err != nil {
@@ -65,7 +61,7 @@ func (w *worker) takeBack(keeper Keeper, id KeptID, former []file) (*entry, erro
 			return w.add(id, f), nil
 		}
 	}
-	return nil, errNotKept
+	return nil, ErrNotKept
 }
 
 // progress stands in for an event that the last agent read, and died before storing.
@@ -75,7 +71,7 @@ func (e *entry) progress() Progress {
 	}
 	toReceive, err := e.file.attributes(e.ID, ucmabi.StateRTR)
 	switch {
-	case err == nil && toReceive.mask&ucmabi.MaskAV != 0:
+	case err == nil && toReceive.Mask&ucmabi.MaskAV != 0:
 		return Agreeing
 	case err == nil:
 		return NotAsked

@@ -29,14 +29,14 @@ func QueryClasses(ns *netns.NS, from netip.Addr, ifIndex int) (classes qos.Class
 		if err != nil {
 			return err
 		}
-		classes.Default = path.trafficClass
+		classes.Default = path.TrafficClass
 		for group := range classes.Levels {
 			class := qos.FirstClassOf(group)
 			path, err = f.routeToSelf(from, ifIndex, &class)
 			if err != nil {
 				return err
 			}
-			classes.Levels[group] = path.sl
+			classes.Levels[group] = path.SL
 		}
 		return nil
 	})
@@ -44,7 +44,7 @@ func QueryClasses(ns *netns.NS, from netip.Addr, ifIndex int) (classes qos.Class
 }
 
 // routeToSelf sends no packet. Without a class, the device's default applies.
-func (f file) routeToSelf(from netip.Addr, ifIndex int, class *uint8) (*pathRecord, error) {
+func (f file) routeToSelf(from netip.Addr, ifIndex int, class *uint8) (*ucmabi.UserPath, error) {
 	id, err := f.create(1, mad.SpaceUDP, ucmabi.QPUD)
 	if err != nil {
 		return nil, err
@@ -68,20 +68,20 @@ func (f file) routeToSelf(from netip.Addr, ifIndex int, class *uint8) (*pathReco
 	if err := f.await(ucmabi.AddrResolved); err != nil {
 		return nil, err
 	}
-	if err := send(f, ucmabi.ResolveRoute, order{id, resolveTimeoutMS}); err != nil {
+	if err := send(f, ucmabi.ResolveRoute, ucmabi.Order{ID: id, Argument: resolveTimeoutMS}); err != nil {
 		return nil, err
 	}
 	if err := f.await(ucmabi.RouteResolved); err != nil {
 		return nil, err
 	}
 	queried, err := f.route(id)
-	return &queried.path, err
+	return &queried.Path, err
 }
 
 func (f file) await(kind ucmabi.Event) error {
 	ev, err := f.nextEvent()
-	if err == nil && ev.kind != kind {
-		return fmt.Errorf("event %d came in place of %d", ev.kind, kind)
+	if err == nil && ev.Kind != kind {
+		return fmt.Errorf("event %d came in place of %d", ev.Kind, kind)
 	}
 	return err
 }

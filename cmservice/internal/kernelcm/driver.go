@@ -1,12 +1,10 @@
 package kernelcm
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"sync"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -39,39 +37,6 @@ type Driver struct {
 	queue []Op
 	// closing is set by Close; wake is closed once done is.
 	closing bool
-}
-
-// worker is the part of a Driver that only its thread touches.
-type worker struct {
-	DriverConfig
-	epoll int
-	// files has one for each keeper; byDescriptor finds them for epoll.
-	files        map[Keeper]*keptFile
-	byDescriptor map[file]*keptFile
-	entries      map[Key]*entry
-	// former has the last agent's files, while they are being emptied.
-	former []file
-	// discarded is a file that no client sees, where IDs go to be destroyed.
-	discarded  file
-	destroying errgroup.Group
-	reports    []Report
-}
-
-// keptFile is a file of ours, of which a keeper may have a copy.
-type keptFile struct {
-	file
-	keeper Keeper
-	ids    int
-	// abandoned means that the keeper's clients are gone.
-	abandoned bool
-}
-
-// entry is one ID.
-type entry struct {
-	KeptID
-	file *keptFile
-	// dial is kept until the REQ is sent.
-	dial *Op
 }
 
 // NewDriver opens the kernel's CM for a pod. The namespace must stay open until Close returns.
@@ -178,10 +143,6 @@ func (w *worker) close() {
 	_ = unix.Close(w.epoll)
 }
 
-func (w *worker) watch(operation, fd int) error {
-	return unix.EpollCtl(w.epoll, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
-}
-
 func (w *worker) run(d *Driver) {
 	for {
 		ops, last := d.take()
@@ -197,88 +158,9 @@ func (w *worker) run(d *Driver) {
 	}
 }
 
-func (w *worker) report(r Report) { w.reports = append(w.reports, r) }
-
-func (w *worker) fail(key Key, doing string, err error) {
-	w.report(Report{Kind: Failed, Key: key, Err: fmt.Errorf("%s: %w", doing, err)})
-}
-
 func (w *worker) flush() {
 	if len(w.reports) > 0 {
 		w.Report(w.reports)
 		w.reports = nil
 	}
-}
-
-// readEvents handles about limit events, or as many as there are. With wait, it
-// first sleeps until there is an event or an Op.
-func (w *worker) readEvents(limit int, wait bool) {
-	var ready [16]unix.EpollEvent
-	timeout := 0
-	if wait {
-		timeout = -1
-	}
-	for limit > 0 {
-		count, err := unix.EpollWait(w.epoll, ready[:], timeout)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		before := limit
-		for _, r := range ready[:max(count, 0)] {
-			if f := w.byDescriptor[file(r.Fd)]; f != nil {
-				w.readEvent(f)
-				limit--
-			}
-		}
-		if limit == before {
-			return
-		}
-		timeout = 0
-	}
-}
-
-// fileOf opens a keeper's file if need be, and gives the keeper its copy.
-func (w *worker) fileOf(keeper Keeper) (*keptFile, error) {
-	if f := w.files[keeper]; f != nil {
-		f.abandoned = false
-		return f, nil
-	}
-	opened, err := openFile()
-	if err != nil {
-		return nil, err
-	}
-	if err := w.watch(unix.EPOLL_CTL_ADD, int(opened)); err != nil {
-		opened.close()
-		return nil, err
-	}
-	if err := giveToKeeper(keeper, opened); err != nil {
-		w.report(Report{Kind: Unkept, Keeper: keeper, Err: err})
-	}
-	f := &keptFile{file: opened, keeper: keeper}
-	w.files[keeper], w.byDescriptor[opened] = f, f
-	return f, nil
-}
-
-func (w *worker) add(id KeptID, f *keptFile) *entry {
-	e := &entry{KeptID: id, file: f}
-	w.entries[id.Key] = e
-	f.ids++
-	return e
-}
-
-// leave notes that an ID is no longer on a file.
-func (w *worker) leave(f *keptFile) {
-	f.ids--
-	w.closeIfUnused(f)
-}
-
-func (w *worker) closeIfUnused(f *keptFile) {
-	if f.ids > 0 || !f.abandoned {
-		return
-	}
-	// Closing would not take it out of the set while the keeper's copy exists.
-	_ = unix.EpollCtl(w.epoll, unix.EPOLL_CTL_DEL, int(f.file), nil)
-	delete(w.files, f.keeper)
-	delete(w.byDescriptor, f.file)
-	f.close()
 }

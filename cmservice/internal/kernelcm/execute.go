@@ -42,11 +42,11 @@ func (w *worker) proceed(e *entry, op *Op) {
 	case OpEstablish:
 		_ = e.file.notify(e.ID) // the RTU may have come meanwhile
 	case OpReject:
-		command := reject{id: e.ID, reason: uint8(op.Reason)}
-		command.privateSize = uint8(copy(command.private[:], op.Offer.PrivateData))
+		command := ucmabi.RejectArgs{ID: e.ID, Reason: uint8(op.Reason)}
+		command.PrivateSize = uint8(copy(command.Private[:], op.Offer.PrivateData))
 		_ = send(e.file.file, ucmabi.Reject, command) // the peer may have given up
 	case OpDisconnect:
-		err = send(e.file.file, ucmabi.Disconnect, order{id: e.ID})
+		err = send(e.file.file, ucmabi.Disconnect, ucmabi.Order{ID: e.ID})
 	case OpMove:
 		err = w.move(e, op.Keeper)
 	case OpDestroy:
@@ -105,16 +105,6 @@ func (w *worker) dial(e *entry, op *Op) error {
 	return f.resolve(e.ID, netip.AddrPortFrom(op.Remote, port), op.IfIndex)
 }
 
-// addressResolved gives the kernel the very path that policy has judged.
-func (w *worker) addressResolved(e *entry) error {
-	op := e.dial
-	e.dial = nil
-	if err := e.file.setPath(e.ID, &op.Path); err != nil {
-		return err
-	}
-	return send(e.file.file, ucmabi.Connect, connect{param: newConnParam(&op.Offer, op.RetryCount), id: e.ID, ece: op.Offer.ECE})
-}
-
 // listen hears every address of both families. cep picks the listener, by its finer rules.
 func (w *worker) listen(e *entry, op *Op) error {
 	f := e.file.file
@@ -125,22 +115,24 @@ func (w *worker) listen(e *entry, op *Op) error {
 	if err := f.bind(e.ID, netip.AddrPortFrom(netip.IPv6Unspecified(), port), 0); err != nil {
 		return err
 	}
-	return send(f, ucmabi.Listen, order{id: e.ID})
+	return send(f, ucmabi.Listen, ucmabi.Order{ID: e.ID})
 }
 
 func (w *worker) join(e *entry, op *Op) error {
 	if err := e.file.bind(e.ID, op.Local, op.IfIndex); err != nil {
 		return err
 	}
-	command := joinMulticast{key: e.Key, id: e.ID, size: unix.SizeofSockaddrInet6, group: newSocketAddress(netip.AddrPortFrom(op.Remote, 0), 0)}
+	command := ucmabi.JoinArgs{User: e.Key, ID: e.ID, GroupSize: unix.SizeofSockaddrInet6}
+	group := newAddress(netip.AddrPortFrom(op.Remote, 0), 0)
+	copy(command.Group[:], group[:])
 	if op.Remote.Is4() {
-		command.size = unix.SizeofSockaddrInet4
+		command.GroupSize = unix.SizeofSockaddrInet4
 	}
 	if op.SendOnly {
-		command.flags = ucmabi.SendOnly
+		command.Flags = ucmabi.SendOnly
 	}
-	_, err := ask[uint32](e.file.file, ucmabi.JoinMulticast, func(response pointer) joinMulticast {
-		command.response = response
+	_, err := ask[uint32](e.file.file, ucmabi.JoinMulticast, func(response ucmabi.Pointer) ucmabi.JoinArgs {
+		command.Response = response
 		return command
 	})
 	return err
@@ -157,49 +149,9 @@ func (w *worker) accept(e *entry, op *Op) error {
 			return nil
 		}
 	}
-	command := accept{key: e.Key, connect: connect{id: e.ID}}
+	command := ucmabi.AcceptArgs{User: e.Key, ID: e.ID}
 	if op.Kind == OpAccept {
-		command.param, command.ece = newConnParam(&op.Offer, 0), op.Offer.ECE
+		command.Param, command.ECE = newConnParam(&op.Offer, 0), op.Offer.ECE
 	}
 	return send(e.file.file, ucmabi.Accept, command)
-}
-
-func (w *worker) move(e *entry, keeper Keeper) error {
-	from := e.file
-	to, err := w.fileOf(keeper)
-	if err != nil || to == from {
-		return err
-	}
-	if err := w.migrate(e.ID, from.file, to); err != nil {
-		return err
-	}
-	e.file = to
-	to.ids++
-	w.leave(from)
-	return nil
-}
-
-// migrate moves an ID and its unread events. The kernel wakes nobody for those,
-// so epoll is made to look at the file again.
-func (w *worker) migrate(id ID, from file, to *keptFile) error {
-	if err := to.take(id, from); err != nil {
-		return err
-	}
-	return w.watch(unix.EPOLL_CTL_MOD, int(to.file))
-}
-
-// destroy frees a listener's port at once, as the pod may want it again. Any other
-// ID may take long, and so goes to another thread. It first leaves its file, whose
-// events only this thread may take away; see nextEvent.
-func (w *worker) destroy(e *entry) {
-	delete(w.entries, e.Key)
-	defer w.leave(e.file)
-	if e.Role != Connection || w.discarded.take(e.ID, e.file.file) != nil {
-		e.file.destroy(e.ID)
-		return
-	}
-	w.destroying.Go(func() error {
-		w.discarded.destroy(e.ID)
-		return nil
-	})
 }

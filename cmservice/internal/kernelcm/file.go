@@ -1,7 +1,6 @@
 package kernelcm
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -39,12 +38,11 @@ func send[In any](f file, command ucmabi.Command, in In) error { return write(f,
 
 func write[In any](f file, command ucmabi.Command, in In, responseSize uintptr) error {
 	message := struct {
-		command ucmabi.Command
-		in, out uint16
-		body    In
-	}{command, uint16(unsafe.Sizeof(in)), uint16(responseSize), in}
+		header ucmabi.Header
+		body   In
+	}{ucmabi.Header{Command: command, Size: uint16(unsafe.Sizeof(in)), Room: uint16(responseSize)}, in}
 	for {
-		_, err := unix.Write(int(f), unsafe.Slice((*byte)(unsafe.Pointer(&message)), unsafe.Sizeof(message)))
+		_, err := unix.Write(int(f), ucmabi.Bytes(&message))
 		if !errors.Is(err, unix.EINTR) {
 			return err
 		}
@@ -52,29 +50,33 @@ func write[In any](f file, command ucmabi.Command, in In, responseSize uintptr) 
 }
 
 // ask writes the command that build makes, given the address for its response.
-func ask[Out, In any](f file, command ucmabi.Command, build func(pointer) In) (*Out, error) {
+func ask[Out, In any](f file, command ucmabi.Command, build func(ucmabi.Pointer) In) (*Out, error) {
 	out := new(Out)
 	var pin runtime.Pinner
 	pin.Pin(out)
 	defer pin.Unpin()
-	return out, write(f, command, build(pointer(uintptr(unsafe.Pointer(out)))), unsafe.Sizeof(*out))
+	return out, write(f, command, build(ucmabi.Pointer(uintptr(unsafe.Pointer(out)))), unsafe.Sizeof(*out))
 }
 
 func askAbout[Out any](f file, command ucmabi.Command, id ID, argument uint32) (*Out, error) {
-	return ask[Out](f, command, func(response pointer) question { return question{response, id, argument} })
+	return ask[Out](f, command, func(response ucmabi.Pointer) ucmabi.Question {
+		return ucmabi.Question{Response: response, ID: id, Argument: argument}
+	})
 }
 
 func option[Value any](f file, id ID, level, name uint32, value Value) error {
 	var pin runtime.Pinner
 	pin.Pin(&value)
 	defer pin.Unpin()
-	return send(f, ucmabi.SetOption, setOption{pointer(uintptr(unsafe.Pointer(&value))), id, level, name, uint32(unsafe.Sizeof(value))})
+	address := ucmabi.Pointer(uintptr(unsafe.Pointer(&value)))
+	return send(f, ucmabi.SetOption,
+		ucmabi.SetOptionArgs{Value: address, ID: id, Level: level, Name: name, Size: uint32(unsafe.Sizeof(value))})
 }
 
 // create makes an ID in the calling thread's network namespace.
 func (f file) create(key Key, space mad.PortSpace, qpType ucmabi.QPType) (ID, error) {
-	id, err := ask[ID](f, ucmabi.CreateID, func(response pointer) createID {
-		return createID{key: key, response: response, space: space, qpType: qpType}
+	id, err := ask[ID](f, ucmabi.CreateID, func(response ucmabi.Pointer) ucmabi.CreateIDArgs {
+		return ucmabi.CreateIDArgs{User: key, Response: response, Space: space, QPType: qpType}
 	})
 	return *id, err
 }
@@ -91,50 +93,35 @@ func (f file) take(id ID, from file) error {
 }
 
 func (f file) bind(id ID, address netip.AddrPort, ifIndex int) error {
-	return send(f, ucmabi.BindIP, bindIP{address: newSocketAddress(address, ifIndex), id: id})
+	return send(f, ucmabi.BindIP, ucmabi.BindIPArgs{Address: newAddress(address, ifIndex), ID: id})
 }
 
 // resolve is for an ID that is bound.
 func (f file) resolve(id ID, to netip.AddrPort, ifIndex int) error {
-	return send(f, ucmabi.ResolveIP, resolveIP{to: newSocketAddress(to, ifIndex), id: id, timeoutMS: resolveTimeoutMS})
+	return send(f, ucmabi.ResolveIP, ucmabi.ResolveIPArgs{To: newAddress(to, ifIndex), ID: id, TimeoutMS: resolveTimeoutMS})
 }
 
 // setPath takes the place of resolving a route.
 func (f file) setPath(id ID, p *cm.Path) error {
 	record := p.Record()
-	return option(f, id, ucmabi.LevelIB, ucmabi.OptionPath, pathOption{flags: ucmabi.PrimaryPath, record: record.Bytes()})
+	return option(f, id, ucmabi.LevelIB, ucmabi.OptionPath, ucmabi.PathData{Flags: ucmabi.PrimaryPath, Record: record.Bytes()})
 }
 
-func (f file) route(id ID) (*routeResponse, error) {
-	return askAbout[routeResponse](f, ucmabi.QueryRoute, id, 0)
+func (f file) route(id ID) (*ucmabi.RouteResponse, error) {
+	return askAbout[ucmabi.RouteResponse](f, ucmabi.QueryRoute, id, 0)
 }
 
-func (f file) attributes(id ID, state uint32) (*qpAttributes, error) {
-	return askAbout[qpAttributes](f, ucmabi.InitQPAttr, id, state)
+func (f file) attributes(id ID, state uint32) (*ucmabi.QPAttributes, error) {
+	return askAbout[ucmabi.QPAttributes](f, ucmabi.InitQPAttr, id, state)
 }
 
 // notify fails with EISCONN if the connection is established, and with EINVAL unless a REP awaits its RTU.
 func (f file) notify(id ID) error {
-	return send(f, ucmabi.Notify, order{id, ucmabi.CommunicationEstablished})
+	return send(f, ucmabi.Notify, ucmabi.Order{ID: id, Argument: ucmabi.CommunicationEstablished})
 }
 
 // nextEvent is for a file that polls readable. It might otherwise block, since a
 // client that holds a copy of the file can clear its O_NONBLOCK.
-func (f file) nextEvent() (*event, error) {
-	return ask[event](f, ucmabi.GetEvent, func(response pointer) pointer { return response })
-}
-
-// offer reads a connected ID's event. The kernel has swapped the read depths to
-// our point of view, and an Offer has them as the peer sent them.
-func (e *event) offer() (_ cm.Offer, retryCount uint8) {
-	p := (*connParam)(unsafe.Pointer(&e.datagram))
-	return cm.Offer{QPN: p.qpn, ResponderResources: p.initiatorDepth, InitiatorDepth: p.responderResources,
-		RNRRetryCount: p.rnrRetryCount, FlowControl: p.flowControl != 0, SRQ: p.srq, ECE: e.ece,
-		PrivateData: bytes.Clone(p.private[:p.privateSize])}, p.retryCount
-}
-
-// datagramOffer reads a datagram ID's event.
-func (e *event) datagramOffer() cm.Offer {
-	p := &e.datagram
-	return cm.Offer{QPN: p.qpn, ECE: e.ece, PrivateData: bytes.Clone(p.private[:p.privateSize])}
+func (f file) nextEvent() (*ucmabi.EventResponse, error) {
+	return ask[ucmabi.EventResponse](f, ucmabi.GetEvent, func(response ucmabi.Pointer) ucmabi.Pointer { return response })
 }

@@ -1,28 +1,25 @@
-// Package kernelcm makes the kernel's connection manager a second way to a peer,
-// for ports whose standard CM class the kernel has taken. It knows nothing of
-// clients, policy or wire modes.
-//
-// cep still has an endpoint for each such connection, so that policy, quotas and
-// inspection apply as to any other. A Bridge turns that endpoint's messages into
-// Ops, and Reports into messages for it; like cep, it does no I/O. A Driver runs
-// the Ops on /dev/infiniband/rdma_cm, on a thread of its own inside the pod.
+// Package kernelcm drives the kernel's connection manager, for ports whose standard CM class the
+// kernel has taken. A Driver runs Ops on /dev/infiniband/rdma_cm, on a thread of its own inside the
+// pod, and answers with Reports. Package bridge decides on the Ops; this one knows nothing of endpoints.
 package kernelcm
 
 import (
+	"errors"
 	"net/netip"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
 
 // Key names a kernel ID between bridge and driver, also before the ID exists.
 // The kernel hands it back in each event, after a restart too. It is never zero.
-type Key uint64
+type Key = ucmabi.UserID
 
 // ID is the kernel's number for an rdma_cm_id. The kernel reuses it at once.
-type ID uint32
+type ID = ucmabi.ID
 
 // Keeper names a client's socket that holds a copy of the file that its IDs are
 // on, which keeps them alive while no agent runs. Zero is a client without one.
@@ -182,3 +179,6 @@ func FailAll(ops []Op, err error) (reports []Report) {
 	}
 	return reports
 }
+
+// ErrNotKept is why an ID of the last agent's could not be taken back.
+var ErrNotKept = errors.New("no client kept it while the agent was away")

@@ -197,6 +197,6 @@ func (p *Pod) continueClosing() {
 func (p *Pod) destroySlice(c *client) (done bool) {
 	p.history.lastClosed = c
 	done = p.ids.CloseChannel(c.owner, p.cfg.Slice) && p.cm.DestroySome(c.owner, p.cfg.Slice)
-	p.kernel.bridge.ClientClosed()
+	p.kernel.bridge.Listeners.ClientClosed()
 	return done
 }

@@ -175,7 +175,7 @@ func (p *Pod) Write(id ConnID, write func(ConnID, []byte) int) {
 		return
 	}
 	// Listening is not done until the kernel's CM listens too.
-	if p.kernel.bridge.Starting(c.stream.Owner()) {
+	if p.kernel.bridge.Listeners.Starting(c.stream.Owner()) {
 		p.holdBack(c)
 		return
 	}

@@ -2,7 +2,7 @@ package pod
 
 import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -12,11 +12,11 @@ const maxEarly = 64
 // StartExpecting has the kernel's CM listen ahead of the program, as it would refuse an early request itself.
 func (h host) StartExpecting(owner cep.Owner, service mad.ServiceID) {
 	if h.pod.kernel.active {
-		h.pod.kernel.bridge.ListenAhead(owner, service)
+		h.pod.kernel.bridge.Listeners.ListenAhead(owner, service)
 	}
 }
 
-func (h host) StopExpecting(service mad.ServiceID) { h.pod.kernel.bridge.Review(service) }
+func (h host) StopExpecting(service mad.ServiceID) { h.pod.kernel.bridge.Listeners.Review(service) }
 
 // isEarly reports a request for a port that a librdmacm program may be about to listen on.
 func (p *Pod) isEarly(d *cep.Datagram) bool {
@@ -25,7 +25,7 @@ func (p *Pod) isEarly(d *cep.Datagram) bool {
 
 func (p *Pod) holdEarly(d *cep.Datagram) {
 	p.early = append(p.early, *d)
-	p.arm(releaseEarlyTimer, kernelcm.ListenGrace)
+	p.arm(releaseEarlyTimer, bridge.ListenGrace)
 }
 
 // releaseEarly passes on the requests whose listener has come or will not, or all of them.

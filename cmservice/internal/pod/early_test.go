@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -119,13 +119,13 @@ func TestEarlyRequests(t *testing.T) {
 	for name, prepare := range map[string]func(*server) (uint32, uint16){"a chosen port": chosen, "a closed port": closed} {
 		for want, then := range map[string]func(*server, uint32){
 			"reported": (*server).listen,
-			"refused":  func(s *server, _ uint32) { s.Step(s.now+cep.Time(kernelcm.ListenGrace), Tick{}) },
+			"refused":  func(s *server, _ uint32) { s.Step(s.now+cep.Time(bridge.ListenGrace), Tick{}) },
 		} {
 			t.Run(name+" is "+want, func(t *testing.T) {
 				s := newServer(t)
 				id, port := prepare(s)
 				s.takeRequest(port)
-				Equal(t, "at first", s.outcome(kernelcm.ListenGrace/2), "held")
+				Equal(t, "at first", s.outcome(bridge.ListenGrace/2), "held")
 				then(s, id)
 				Equal(t, "in the end", s.outcome(0), want)
 			})

@@ -20,18 +20,19 @@ type host struct{ pod *Pod }
 
 func (h host) Store(kind journal.Kind, n uint64, record []byte) { h.pod.records.Store(kind, n, record) }
 
-func (h host) Debug() *zap.Logger             { return h.pod.debug }
-func (h host) MarkDirty(owner cep.Owner)      { h.pod.markDirty(owner) }
-func (h host) Pending(channel cep.Owner)      { h.pod.markDirty(channel) }
-func (h host) Devices() []ucma.Device         { return h.pod.devices }
-func (h host) HasRoom() bool                  { return h.pod.cfg.Budget.HasMemory(h.pod.footprint()) }
-func (h host) IsLocal(ip netip.Addr) bool     { return h.pod.isLocal(ip) }
-func (h host) Terms(path *cm.Path) cep.Terms  { return h.pod.terms(path) }
-func (h host) CheckReach(r *cm.Request) error { return h.pod.checkReach(r) }
+func (h host) Debug() *zap.Logger { return h.pod.debug }
 
-func (h host) Invalidate(channel cep.Owner) {
-	h.pod.queued.Invalidate(channel)
-}
+func (h host) MarkDirty(owner cep.Owner) { h.pod.markDirty(owner) }
+
+func (h host) Devices() ucma.Devices { return h.pod.devices }
+
+func (h host) HasRoom() bool { return h.pod.cfg.Budget.HasMemory(h.pod.footprint()) }
+
+func (h host) IsLocal(ip netip.Addr) bool { return h.pod.isLocal(ip) }
+
+func (h host) Terms(path *cm.Path) cep.Terms { return h.pod.terms(path) }
+
+func (h host) CheckReach(r *cm.Request) error { return h.pod.checkReach(r) }
 
 func (h host) Signal(token podproto.Token) {
 	h.pod.ready.Signals = append(h.pod.ready.Signals, token)

@@ -74,7 +74,7 @@ func (p *Pod) Listeners() (all []nodeapi.Listener) {
 	for _, l := range p.cm.Listeners() {
 		v := nodeapi.Listener{Identity: p.cfg.Identity, State: cm.Listen, ServiceID: l.ServiceID, Service: l.ServiceID.String(),
 			Address: "*", Backlog: l.Backlog, Pending: l.Pending, Process: p.processOf(l.Owner), CMs: []nodeapi.CM{nodeapi.CEP}}
-		if p.kernel.bridge.Hears(l.ServiceID) {
+		if p.kernel.bridge.Listeners.Hears(l.ServiceID) {
 			v.CMs = append(v.CMs, nodeapi.Kernel)
 		}
 		if l.Datagram {

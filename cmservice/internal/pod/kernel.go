@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
@@ -18,7 +19,7 @@ import (
 // kernelCM is a pod's use of the kernel's CM, and the pod as the bridge sees it.
 type kernelCM struct {
 	pod    *Pod
-	bridge *kernelcm.Bridge
+	bridge *bridge.Bridge
 	// active means that the bridge follows cep. It stays so once any scope has needed it.
 	active bool
 	// keepers counts the clients of each keeper.
@@ -29,7 +30,7 @@ type kernelCM struct {
 
 func newKernelCM(p *Pod) *kernelCM {
 	k := &kernelCM{pod: p, keepers: map[kernelcm.Keeper]int{}}
-	k.bridge = kernelcm.NewBridge(p.cm, k, p.cfg.Rand)
+	k.bridge = bridge.New(p.cm, k, p.cfg.Rand)
 	return k
 }
 
@@ -88,14 +89,14 @@ func (k *kernelCM) releaseKeeper(keeper kernelcm.Keeper) {
 	}
 }
 
-func (k *kernelCM) PortOf(local netip.Addr, pkey mad.PKey) (kernelcm.Port, bool) {
+func (k *kernelCM) PortOf(local netip.Addr, pkey mad.PKey) (bridge.Port, bool) {
 	s, _ := k.pod.findAddress(func(s *scope, a gsi.Address) bool {
 		return s.usesKernel() && a.IP == local && (s.link.Ethernet || s.link.Granted.Partition() == pkey.Partition())
 	})
 	if s == nil {
-		return kernelcm.Port{}, false
+		return bridge.Port{}, false
 	}
-	return kernelcm.Port{ID: s.id, Ethernet: s.link.Ethernet, IfIndex: s.link.InterfaceOf(local).IfIndex}, true
+	return bridge.Port{ID: s.id, Ethernet: s.link.Ethernet, IfIndex: s.link.InterfaceOf(local).IfIndex}, true
 }
 
 func (k *kernelCM) KeeperOf(owner cep.Owner) kernelcm.Keeper {
@@ -122,7 +123,7 @@ func (k *kernelCM) Screen(d *cep.Datagram) bool {
 
 func (k *kernelCM) Listening(owner cep.Owner) { k.pod.retryHeldBack(owner) }
 
-func (k *kernelCM) Joined(group kernelcm.GroupID, route cm.Route, qkey mad.QKey, err error) {
+func (k *kernelCM) Joined(group bridge.GroupID, route cm.Route, qkey mad.QKey, err error) {
 	if err != nil {
 		k.Explain(netip.Addr{}, "the kernel's CM failed for a multicast group, while "+err.Error())
 	}

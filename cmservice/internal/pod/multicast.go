@@ -8,7 +8,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -27,14 +27,14 @@ func (h host) Join(m *ucma.Membership) error {
 		return err
 	}
 	link := p.scope(m.Port).link
-	return p.kernel.bridge.Join(kernelcm.GroupID(m.Number), kernelcm.Membership{Owner: m.Channel, Space: m.Space,
+	return p.kernel.bridge.Join(bridge.GroupID(m.Number), bridge.Membership{Owner: m.Channel, Space: m.Space,
 		Local: m.Local, Group: m.Group, IfIndex: link.InterfaceOf(m.Local).IfIndex, SendOnly: m.SendOnly})
 }
 
-func (h host) Leave(group ucma.GroupNumber) { h.pod.kernel.bridge.Leave(kernelcm.GroupID(group)) }
+func (h host) Leave(group ucma.GroupNumber) { h.pod.kernel.bridge.Leave(bridge.GroupID(group)) }
 
 func (h host) Transfer(group ucma.GroupNumber, to cep.Owner) {
-	h.pod.kernel.bridge.Transfer(kernelcm.GroupID(group), to)
+	h.pod.kernel.bridge.Transfer(bridge.GroupID(group), to)
 }
 
 func (p *Pod) checkJoin(m *ucma.Membership) error {
@@ -78,7 +78,7 @@ func (p *Pod) leaveDeniedGroups() {
 	for _, m := range p.ids.Memberships() {
 		if s := p.linkedScope(m.Port); s != nil && judgeJoin(s, &m, p.judgeByAddress) != nil {
 			p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Peer: m.Group.String(), Reason: "taken out of the multicast group, because the policy no longer allows it"})
-			p.kernel.bridge.Leave(kernelcm.GroupID(m.Number))
+			p.kernel.bridge.Leave(bridge.GroupID(m.Number))
 			p.ids.Joined(m.Number, &cm.Route{}, 0, cm.ErrDenied)
 		}
 	}

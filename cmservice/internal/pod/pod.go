@@ -14,7 +14,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
@@ -140,9 +140,9 @@ func New(cfg Config) *Pod {
 	limits.OthersQueueTime = cfg.Budget.OthersQueueTime
 	p.cm = cep.New(limits, cfg.Rand)
 	p.kernel = newKernelCM(p)
-	p.ids = ucma.New(ucma.Config{MaxIDs: limits.MaxEndpoints, MaxOwnEvents: cfg.MaxUnread / 2, V6Only: cfg.V6Only}, p.cm, &p.ports, host{p}, cfg.Rand)
 	p.native = native.NewServer(p.cm, &p.ports, host{p})
-	p.queued = queued.NewServer(p.ids, host{p})
+	p.queued = queued.NewServer(ucma.Config{MaxIDs: limits.MaxEndpoints, MaxOwnEvents: cfg.MaxUnread / 2, V6Only: cfg.V6Only}, p.cm, &p.ports, host{p}, cfg.Rand)
+	p.ids = p.queued.IDs()
 	return p
 }
 

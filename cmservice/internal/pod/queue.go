@@ -6,7 +6,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
@@ -117,10 +116,6 @@ func (h host) Unused(owner cep.Owner) { h.pod.markAbsent(h.pod.clients[owner]) }
 func (h host) Ran() {
 	h.pod.ready.Requests++
 	h.pod.followRequest()
-}
-
-func (h host) Removed(channel cep.Owner, serial ucma.EventSerial) {
-	h.pod.queued.Removed(channel, serial)
 }
 
 func (h host) Release(shared *podqueue.Shared) {

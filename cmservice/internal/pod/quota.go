@@ -47,7 +47,7 @@ func (p *Pod) footprint() int {
 		_, held := s.peers.Footprint()
 		size += held
 	}
-	size += p.cm.Footprint() + p.ids.Footprint() + p.ports.Footprint() + p.native.Footprint() + p.queued.Footprint()
+	size += p.cm.Footprint() + p.ports.Footprint() + p.native.Footprint() + p.queued.Footprint()
 	size += len(p.conns)*eachConn + len(p.clients)*eachClient + p.kernel.bridge.Connections()*eachKernelID
 	return size + p.cacheFootprint() + p.overhead.Memory
 }

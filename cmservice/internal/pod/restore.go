@@ -40,10 +40,9 @@ func (p *Pod) Restore(now cep.Time, saved *journal.Records) error {
 	if err := p.kernel.restore(saved); err != nil {
 		return err
 	}
-	if err := p.ids.Restore(saved); err != nil {
+	if err := p.queued.RestoreIDs(saved); err != nil {
 		return err
 	}
-	p.queued.SkipPromisedNumbers()
 	p.deliverEvents()
 	p.ids.Relisten()
 	p.resumeClosing()

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"

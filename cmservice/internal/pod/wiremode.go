@@ -7,8 +7,8 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -88,7 +88,7 @@ func (p *Pod) otherWay(s *scope, request *cep.Datagram) (mad.Version, error) {
 	}
 	id, _ := request.MAD.IDs()
 	if r, unanswered := p.cm.Unanswered(id); unanswered {
-		if err := kernelcm.CanCarry(&r, s.link.Ethernet); err != nil {
+		if err := bridge.CanCarry(&r, s.link.Ethernet); err != nil {
 			return 0, fmt.Errorf("the kernel's CM cannot carry the request: %w", err)
 		}
 	}
@@ -102,7 +102,7 @@ func (p *Pod) checkReach(r *cm.Request) error {
 	if s == nil || s.standard || !s.peers.KernelOnly(p.now, s.peerAt(&r.Path)) {
 		return nil
 	}
-	err := kernelcm.CanCarry(r, s.link.Ethernet)
+	err := bridge.CanCarry(r, s.link.Ethernet)
 	if err == nil {
 		return nil
 	}
@@ -191,7 +191,7 @@ func (p *Pod) kernelHears(port cep.PortID, service mad.ServiceID) bool {
 		return false
 	}
 	isAdmitted := !s.link.Ethernet || s.link.Granted.Admits(mad.DefaultPKey)
-	return isAdmitted && p.kernel.bridge.Hears(service)
+	return isAdmitted && p.kernel.bridge.Listeners.Hears(service)
 }
 
 // kernelRefusal reports a refusal that a kernel gives when it has no such

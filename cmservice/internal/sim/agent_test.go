@@ -5,7 +5,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"

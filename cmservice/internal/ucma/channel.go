@@ -2,12 +2,12 @@ package ucma
 
 import (
 	"container/list"
-	"maps"
-	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 )
 
 // channel is one event channel. It exists while it has an ID.
@@ -27,93 +27,78 @@ type event struct {
 	about *id
 	// place is the event's element of its channel's queue.
 	place *list.Element
-	bytes eventBytes
+	ucmabi.EventResponse
 }
 
-// Channels lists those that have an ID.
-func (s *Space) Channels() []cep.Owner { return slices.Sorted(maps.Keys(s.channels)) }
+// channelTable has a pod's event channels, with their IDs and their waiting events.
+type channelTable struct {
+	host     Host
+	sessions Sessions
+	ids      *idTable
+	groups   *groupTable
 
-// Queued is how many events wait on a channel.
-func (s *Space) Queued(owner cep.Owner) int {
-	if c := s.channels[owner]; c != nil {
-		return c.queue.Len()
-	}
-	return 0
+	byOwner map[cep.Owner]*channel
+	// eventsOf has each ID's waiting events, oldest first, and events counts them all.
+	eventsOf map[IDNumber][]*event
+	events   int
+	// serial is the latest event's.
+	serial EventSerial
 }
 
-func (s *Space) joinChannel(i *id) {
-	c := s.channels[i.channel]
+func (ct *channelTable) join(i *id) {
+	c := ct.byOwner[i.channel]
 	if c == nil {
-		s.channels[i.channel] = &channel{first: i.number}
+		ct.byOwner[i.channel] = &channel{first: i.number}
 		i.previous, i.next = i.number, i.number
 		return
 	}
-	first := s.find(c.first)
-	last := s.find(first.previous)
+	first := ct.ids.find(c.first)
+	last := ct.ids.find(first.previous)
 	i.previous, i.next = last.number, first.number
 	last.next, first.previous = i.number, i.number
 }
 
-// leaveChannel takes an ID that has no queued events.
-func (s *Space) leaveChannel(i *id) {
+// leave takes an ID that has no queued events.
+func (ct *channelTable) leave(i *id) {
 	if i.next == i.number {
-		delete(s.channels, i.channel)
+		delete(ct.byOwner, i.channel)
 		return
 	}
-	if c := s.channels[i.channel]; c.first == i.number {
+	if c := ct.byOwner[i.channel]; c.first == i.number {
 		c.first = i.next
 	}
-	s.find(i.previous).next = i.next
-	s.find(i.next).previous = i.previous
+	ct.ids.find(i.previous).next = i.next
+	ct.ids.find(i.next).previous = i.previous
 }
 
-// CloseChannel destroys up to limit IDs of a channel, as closing the device would
-// destroy them all. It reports whether none is left.
-func (s *Space) CloseChannel(owner cep.Owner, limit int) (done bool) {
-	for ; limit > 0 && s.channels[owner] != nil; limit-- {
-		s.destroy(s.find(s.channels[owner].first))
-	}
-	maps.DeleteFunc(s.closedListeners, func(_ mad.ServiceID, c cep.Owner) bool { return c == owner })
-	return s.channels[owner] == nil
+func (ct *channelTable) enqueue(e *event) {
+	ct.serial++
+	e.serial = ct.serial
+	ct.queue(e)
+	ct.saveEvent(e)
 }
 
-// DiscardEvents empties the queue of a channel that nobody reads any more. The IDs
-// of the requests in it stay on the channel.
-func (s *Space) DiscardEvents(owner cep.Owner) {
-	for s.Queued(owner) > 0 {
-		first := s.channels[owner].queue.Front().Value.(*event)
-		s.extract(first.about, everyEvent)
-	}
-}
-
-func (s *Space) enqueue(e *event) {
-	s.serial++
-	e.serial = s.serial
-	s.queue(e)
-	s.saveEvent(e)
-}
-
-func (s *Space) queue(e *event) {
+func (ct *channelTable) queue(e *event) {
 	i := e.about
-	e.place = s.channels[i.channel].queue.PushBack(e)
-	s.eventsOf[i.number] = append(s.eventsOf[i.number], e)
-	s.events++
-	s.host.Pending(i.channel)
+	e.place = ct.byOwner[i.channel].queue.PushBack(e)
+	ct.eventsOf[i.number] = append(ct.eventsOf[i.number], e)
+	ct.events++
+	ct.sessions.Pending(i.channel)
 }
 
 // dequeue takes the first event of a channel that has one, and counts it as reported.
-func (s *Space) dequeue(owner cep.Owner) *event {
-	queue := &s.channels[owner].queue
+func (ct *channelTable) dequeue(owner cep.Owner) *event {
+	queue := &ct.byOwner[owner].queue
 	e := queue.Remove(queue.Front()).(*event)
-	own := s.eventsOf[e.about.number]
+	own := ct.eventsOf[e.about.number]
 	own[0] = nil
-	s.setEvents(e.about, own[1:])
-	s.host.Store(journal.CMEvent, uint64(e.serial), nil)
-	s.events--
+	ct.setEvents(e.about, own[1:])
+	ct.host.Store(journal.CMEvent, uint64(e.serial), nil)
+	ct.events--
 	e.about.reported++
-	if g := s.groupOf(e); g != nil {
+	if g := ct.groups.ofEvent(e); g != nil {
 		g.reported++
-		s.saveGroup(g)
+		ct.groups.save(g)
 	}
 	return e
 }
@@ -121,27 +106,74 @@ func (s *Space) dequeue(owner cep.Owner) *event {
 func everyEvent(*event) bool { return true }
 
 // extract takes some of an ID's events out of its channel, and out of the journal.
-func (s *Space) extract(i *id, which func(*event) bool) (taken []*event) {
+func (ct *channelTable) extract(i *id, which func(*event) bool) (taken []*event) {
 	var kept []*event
-	for _, e := range s.eventsOf[i.number] {
+	for _, e := range ct.eventsOf[i.number] {
 		if which(e) {
-			s.channels[i.channel].queue.Remove(e.place)
-			s.host.Store(journal.CMEvent, uint64(e.serial), nil)
-			s.host.Removed(i.channel, e.serial)
+			ct.byOwner[i.channel].queue.Remove(e.place)
+			ct.host.Store(journal.CMEvent, uint64(e.serial), nil)
+			ct.sessions.Removed(i.channel, e.serial)
 			taken = append(taken, e)
 		} else {
 			kept = append(kept, e)
 		}
 	}
-	s.setEvents(i, kept)
-	s.events -= len(taken)
+	ct.setEvents(i, kept)
+	ct.events -= len(taken)
 	return taken
 }
 
-func (s *Space) setEvents(i *id, events []*event) {
+func (ct *channelTable) setEvents(i *id, events []*event) {
 	if len(events) == 0 {
-		delete(s.eventsOf, i.number)
+		delete(ct.eventsOf, i.number)
 	} else {
-		s.eventsOf[i.number] = events
+		ct.eventsOf[i.number] = events
 	}
+}
+
+func setOffer(e *ucmabi.EventResponse, o *cm.Offer, retryCount uint8) {
+	e.Conn().Set(o, retryCount)
+	e.ECE = o.ECE
+}
+
+// setDatagram leaves the address vector empty without a route.
+func setDatagram(e *ucmabi.EventResponse, r *cm.Resolution, route *cm.Route) {
+	p := &e.Datagram
+	p.QPN, p.QKey = r.QPN, r.QKey
+	p.PrivateSize = uint8(copy(p.Private[:], r.PrivateData))
+	if route != nil {
+		p.Vector = ucmabi.VectorOf(route)
+	}
+}
+
+// report queues an event, unless the program has not yet claimed the ID by accepting it.
+func (ct *channelTable) report(i *id, kind ucmabi.Event, status int32, fill func(*ucmabi.EventResponse)) {
+	if i.uid != 0 {
+		ct.post(i, i, kind, status, fill)
+	}
+}
+
+func (ct *channelTable) post(about, subject *id, kind ucmabi.Event, status int32, fill func(*ucmabi.EventResponse)) {
+	e := &event{about: about}
+	e.User, e.ID, e.Kind, e.Status = about.uid, subject.number, kind, status
+	if fill != nil {
+		fill(&e.EventResponse)
+	}
+	ct.enqueue(e)
+}
+
+// requestOf is the new ID that an event announces, if it announces one.
+func (ct *channelTable) requestOf(e *event) *id {
+	if e.Kind != ucmabi.ConnectRequest {
+		return nil
+	}
+	return ct.ids.find(e.ID)
+}
+
+func (ct *channelTable) saveEvent(e *event) {
+	c := codec.Writer(ct.ids.scratch[:0])
+	codec.Int(&c, &e.about.number)
+	c.Padded(ucmabi.Bytes(&e.EventResponse))
+	ct.ids.scratch = c.Buf
+	ct.host.Store(journal.CMEvent, uint64(e.serial), c.Buf)
 }

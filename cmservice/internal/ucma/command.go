@@ -1,96 +1,54 @@
 package ucma
 
 import (
-	"errors"
 	"slices"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
-// call is one command being run.
-type call struct {
-	channel cep.Owner
-	// in is the command's structure, of size bytes and padded with zeros; out is the room for the response.
-	in        [maxCommand]byte
-	size, out int
-	// option is what SET_OPTION points at; from is MIGRATE_ID's old channel.
-	option []byte
-	from   cep.Owner
-	// number is what the library has called a new ID, or zero.
-	number IDNumber
-	id     *id
-	result *Result
+// needs says what must hold before a command runs.
+type needs struct {
+	// idAt is where the command's structure has its ID, if hasID.
+	hasID bool
+	idAt  uintptr
+	// device means that the ID must have one.
+	device bool
+	// room is the least for the response.
+	room uintptr
 }
 
-func (c *call) u32(offset int) uint32 { return le.Uint32(c.in[offset:]) }
+const (
+	questionID = unsafe.Offsetof(ucmabi.Question{}.ID)
+	orderID    = unsafe.Offsetof(ucmabi.Order{}.ID)
+	routeRoom  = unsafe.Sizeof(ucmabi.RouteResponse{}) - ucmabi.OptionalTail
+)
 
-// respond makes a zeroed response of the given size.
-func (c *call) respond(size int) []byte {
-	c.result.Response = append(c.result.Response[:0], make([]byte, size)...)
-	return c.result.Response
-}
-
-// Result is a command's outcome. Its slices are reused by the next Execute.
-type Result struct {
-	Errno    unix.Errno
-	Response []byte
-	// Subject is the ID, if any, that the command was about and that still exists.
-	Subject IDNumber
-	// Rule is empty, or lets any ID of its class queue the same command.
-	Rule []byte
-}
-
-// Reset empties the result, and keeps its buffers.
-func (r *Result) Reset() {
-	*r = Result{Response: r.Response[:0], Rule: r.Rule[:0]}
-}
-
-const noID = -1
-
-// commands gives, for each command, where its ID is, whether that must have a
-// device, the least room for its response, and what it does.
-var commands = [ucmabi.NumCommands]struct {
-	idAt        int
-	needsDevice bool
-	minOut      int
-	run         func(*Space, *call) unix.Errno
-}{
-	ucmabi.CreateID:        {noID, false, 4, (*Space).createID},
-	ucmabi.DestroyID:       {8, false, 4, (*Space).destroyID},
-	ucmabi.BindIP:          {36, false, 0, (*Space).bindIP},
-	ucmabi.Bind:            {0, false, 0, (*Space).bindAny},
-	ucmabi.ResolveIP:       {56, false, 0, (*Space).resolveIP},
-	ucmabi.ResolveAddr:     {0, false, 0, (*Space).resolveAny},
-	ucmabi.ResolveRoute:    {0, true, 0, (*Space).resolveRoute},
-	ucmabi.QueryRoute:      {8, false, routeRespSize - optionalTail, (*Space).queryRoute},
-	ucmabi.Query:           {8, false, 0, (*Space).query},
-	ucmabi.InitQPAttr:      {8, true, qpAttrSize, (*Space).initQPAttr},
-	ucmabi.Listen:          {0, false, 0, (*Space).listen},
-	ucmabi.Connect:         {connParamSize, true, 0, (*Space).connect},
-	ucmabi.Accept:          {8 + connParamSize, true, 0, (*Space).accept},
-	ucmabi.Reject:          {0, true, 0, (*Space).reject},
-	ucmabi.Disconnect:      {0, true, 0, (*Space).disconnect},
-	ucmabi.Notify:          {0, true, 0, (*Space).notify},
-	ucmabi.SetOption:       {8, false, 0, (*Space).setOption},
-	ucmabi.MigrateID:       {noID, false, 0, (*Space).migrateID},
-	ucmabi.GetOption:       {noID, false, 0, fails(unix.ENOSYS)},
-	ucmabi.JoinIPMulticast: {44, true, 4, (*Space).joinIP},
-	ucmabi.JoinMulticast:   {16, true, 4, (*Space).joinAny},
-	ucmabi.LeaveMulticast:  {noID, false, 4, (*Space).leave},
-	ucmabi.WriteEvent:      {0, false, 0, (*Space).writeEvent},
-	// Events go to the library as datagrams, so it never asks for one.
-	ucmabi.GetEvent: {noID, false, 0, fails(unix.EINVAL)},
-	// As on a kernel from before this command.
-	ucmabi.ResolveIBService: {noID, false, 0, fails(unix.EINVAL)},
-}
-
-func fails(errno unix.Errno) func(*Space, *call) unix.Errno {
-	return func(*Space, *call) unix.Errno { return errno }
+var needsOf = [ucmabi.NumCommands]needs{
+	ucmabi.CreateID:        {room: wordRoom},
+	ucmabi.DestroyID:       {hasID: true, idAt: questionID, room: wordRoom},
+	ucmabi.BindIP:          {hasID: true, idAt: unsafe.Offsetof(ucmabi.BindIPArgs{}.ID)},
+	ucmabi.Bind:            {hasID: true, idAt: unsafe.Offsetof(ucmabi.BindArgs{}.ID)},
+	ucmabi.ResolveIP:       {hasID: true, idAt: unsafe.Offsetof(ucmabi.ResolveIPArgs{}.ID)},
+	ucmabi.ResolveAddr:     {hasID: true, idAt: unsafe.Offsetof(ucmabi.ResolveAddrArgs{}.ID)},
+	ucmabi.ResolveRoute:    {hasID: true, idAt: orderID, device: true},
+	ucmabi.QueryRoute:      {hasID: true, idAt: questionID, room: routeRoom},
+	ucmabi.Query:           {hasID: true, idAt: questionID},
+	ucmabi.InitQPAttr:      {hasID: true, idAt: questionID, device: true, room: unsafe.Sizeof(ucmabi.QPAttributes{})},
+	ucmabi.Listen:          {hasID: true, idAt: orderID},
+	ucmabi.Connect:         {hasID: true, idAt: unsafe.Offsetof(ucmabi.ConnectArgs{}.ID), device: true},
+	ucmabi.Accept:          {hasID: true, idAt: unsafe.Offsetof(ucmabi.AcceptArgs{}.ID), device: true},
+	ucmabi.Reject:          {hasID: true, idAt: unsafe.Offsetof(ucmabi.RejectArgs{}.ID), device: true},
+	ucmabi.Disconnect:      {hasID: true, idAt: orderID, device: true},
+	ucmabi.Notify:          {hasID: true, idAt: orderID, device: true},
+	ucmabi.SetOption:       {hasID: true, idAt: unsafe.Offsetof(ucmabi.SetOptionArgs{}.ID)},
+	ucmabi.JoinIPMulticast: {hasID: true, idAt: unsafe.Offsetof(ucmabi.JoinIPArgs{}.ID), device: true, room: wordRoom},
+	ucmabi.JoinMulticast:   {hasID: true, idAt: unsafe.Offsetof(ucmabi.JoinArgs{}.ID), device: true, room: wordRoom},
+	ucmabi.LeaveMulticast:  {room: wordRoom},
+	ucmabi.WriteEvent:      {hasID: true, idAt: unsafe.Offsetof(ucmabi.WriteEventArgs{}.ID)},
 }
 
 // Execute runs what a program wrote to a channel. An option's value follows
@@ -99,30 +57,36 @@ func (s *Space) Execute(channel, from cep.Owner, written []byte, r *Result) {
 	s.execute(call{channel: channel, from: from, result: r}, written)
 }
 
-// header is the size of what precedes each command.
-const header = 8
-
 func (s *Space) execute(given call, written []byte) {
 	c, r := &s.running, given.result
 	*c = given
 	r.Reset()
-	if len(written) < header || ucmabi.Command(le.Uint32(written)) >= ucmabi.NumCommands || header+int(le.Uint16(written[4:])) > len(written) {
+	cmd := CommandOf(written)
+	if cmd >= ucmabi.NumCommands {
 		r.Errno = unix.EINVAL
 		return
 	}
-	cmd, end := ucmabi.Command(le.Uint32(written)), header+int(le.Uint16(written[4:]))
-	c.size, c.out, c.option = end-header, int(le.Uint16(written[6:])), written[end:]
-	copy(c.in[:], written[header:end])
-	r.Errno = s.run(cmd, c)
+	header, rest := ucmabi.View[ucmabi.Header](written), written[headerSize:]
+	c.size, c.room = int(header.Size), int(header.Room)
+	if c.size > len(rest) {
+		r.Errno = unix.EINVAL
+		return
+	}
+	copy(c.in[:], rest[:c.size])
+	c.option = rest[c.size:]
+	r.Errno = s.check(cmd, c)
+	if r.Errno == 0 {
+		r.Errno = s.run(cmd, c)
+	}
 	if r.Errno != 0 {
 		r.Response = r.Response[:0]
 	}
-	r.Response = r.Response[:min(len(r.Response), c.out)]
+	r.Response = r.Response[:min(len(r.Response), c.room)]
 	// A command on the wrong channel has failed, and the right one keeps its answers.
 	if c.id == nil || c.id.channel != c.channel {
 		return
 	}
-	if s.ids[c.id.number] == c.id {
+	if s.ids.unpacked[c.id.number] == c.id {
 		r.Subject = c.id.number
 	}
 	if cmd == ucmabi.Query || cmd == ucmabi.QueryRoute || cmd == ucmabi.InitQPAttr {
@@ -130,116 +94,111 @@ func (s *Space) execute(given call, written []byte) {
 	}
 	// An option leaves the library its rules.
 	if cmd != ucmabi.SetOption {
-		c.id.hasPrefetched = false
+		c.id.hasAnswers = false
 	}
 	if r.Subject != 0 {
-		s.save(c.id)
+		s.ids.save(c.id)
 	}
+}
+
+// check finds the command's ID, and fails as Linux would before it looks at anything else.
+func (s *Space) check(cmd ucmabi.Command, c *call) unix.Errno {
+	needs := &needsOf[cmd]
+	if c.room < int(needs.room) {
+		return unix.ENOSPC
+	}
+	if !needs.hasID {
+		return 0
+	}
+	c.id = s.ids.find(*ucmabi.View[IDNumber](c.in[needs.idAt:]))
+	switch {
+	case c.id == nil:
+		return unix.ENOENT
+	case c.id.channel != c.channel:
+		return unix.EINVAL
+	case c.id.state == removed && cmd != ucmabi.DestroyID:
+		return unix.ENXIO
+	case needs.device && s.host.Devices().at(c.id.port) == nil:
+		return unix.EINVAL
+	}
+	return 0
 }
 
 func (s *Space) run(cmd ucmabi.Command, c *call) unix.Errno {
-	how := &commands[cmd]
-	if c.out < how.minOut {
-		return unix.ENOSPC
-	}
-	if how.idAt != noID {
-		c.id = s.find(IDNumber(c.u32(how.idAt)))
-		switch {
-		case c.id == nil:
-			return unix.ENOENT
-		case c.id.channel != c.channel:
-			return unix.EINVAL
-		case c.id.state == removed && cmd != ucmabi.DestroyID:
-			return unix.ENXIO
-		case how.needsDevice && s.device(c.id) == nil:
-			return unix.EINVAL
-		}
-	}
-	return how.run(s, c)
-}
-
-func (s *Space) createID(c *call) unix.Errno {
-	space, t := mad.PortSpace(le.Uint16(c.in[16:])), ucmabi.QPType(c.in[18])
-	switch space {
-	case mad.SpaceTCP:
-		t = ucmabi.QPRC
-	case mad.SpaceUDP, mad.SpaceIPoIB:
-		t = ucmabi.QPUD
-	case mad.SpaceIB:
+	switch cmd {
+	case ucmabi.CreateID:
+		return s.createID(c)
+	case ucmabi.DestroyID:
+		return s.destroyID(c)
+	case ucmabi.MigrateID:
+		return s.migrateID(c)
+	case ucmabi.SetOption:
+		return s.setOption(c)
+	case ucmabi.WriteEvent:
+		return s.writeEvent(c)
+	case ucmabi.BindIP:
+		return s.binder.bindIP(c)
+	case ucmabi.Bind:
+		return s.binder.bindAny(c)
+	case ucmabi.Listen:
+		return s.listen(c)
+	case ucmabi.ResolveIP:
+		return s.finder.resolveIP(c)
+	case ucmabi.ResolveAddr:
+		return s.finder.resolveAny(c)
+	case ucmabi.ResolveRoute:
+		return s.finder.resolveRoute(c)
+	case ucmabi.Query:
+		return s.queries.query(c)
+	case ucmabi.QueryRoute:
+		return s.queries.queryRoute(c)
+	case ucmabi.InitQPAttr:
+		return s.queries.initQPAttr(c)
+	case ucmabi.Connect:
+		return s.connector.connect(c)
+	case ucmabi.Accept:
+		return s.connector.accept(c)
+	case ucmabi.Reject:
+		return s.connector.reject(c)
+	case ucmabi.Disconnect:
+		return s.connector.disconnect(c)
+	case ucmabi.Notify:
+		return s.connector.notify(c)
+	case ucmabi.JoinIPMulticast:
+		return s.joinIP(c)
+	case ucmabi.JoinMulticast:
+		return s.joinAny(c)
+	case ucmabi.LeaveMulticast:
+		return s.leave(c)
+	case ucmabi.GetOption:
+		return unix.ENOSYS
 	default:
+		// Events go to the library as datagrams, so it never sends GetEvent.
+		// ResolveIBService fails as on a kernel from before that command.
 		return unix.EINVAL
-	}
-	switch {
-	case c.number == 0:
-		c.id = s.newID(c.channel, space, t)
-	case !s.exists(c.number):
-		c.id = s.newNumberedID(c.number, c.channel, space, t)
-	}
-	if c.id == nil {
-		return unix.ENOMEM
-	}
-	c.id.uid = le.Uint64(c.in[:])
-	le.PutUint32(c.respond(4), uint32(c.id.number))
-	return 0
-}
-
-func (s *Space) destroyID(c *call) unix.Errno {
-	s.destroy(c.id)
-	le.PutUint32(c.respond(4), c.id.reported)
-	return 0
-}
-
-func (s *Space) migrateID(c *call) unix.Errno {
-	i := s.find(IDNumber(c.u32(8)))
-	switch {
-	case i == nil:
-		return unix.ENOENT
-	case i.channel != c.from:
-		return unix.EINVAL
-	}
-	s.migrate(i, c.channel)
-	c.result.Subject = i.number
-	le.PutUint32(c.respond(4), i.reported)
-	return 0
-}
-
-// migrate moves an ID to a channel, with its events and the requests that they announce.
-func (s *Space) migrate(i *id, channel cep.Owner) {
-	events := s.extract(i, everyEvent)
-	s.leaveChannel(i)
-	i.channel = channel
-	s.joinChannel(i)
-	s.cm.Transfer(i.handle, channel)
-	for _, g := range s.groupsOf[i] {
-		s.host.Transfer(g.number, channel)
-	}
-	s.save(i)
-	for _, e := range events {
-		s.enqueue(e)
-		if request := s.requestOf(e); request != nil {
-			s.migrate(request, channel)
-		}
 	}
 }
 
 func (s *Space) setOption(c *call) unix.Errno {
-	i, level, name, value := c.id, c.u32(12), c.u32(16), c.option
+	args := argsOf[ucmabi.SetOptionArgs](c)
+	i, level, name, value := c.id, args.Level, args.Name, c.option
 	if level == ucmabi.LevelIB && name == ucmabi.OptionPath {
-		return s.setPath(i, value)
+		return s.finder.setPath(i, value)
 	}
 	if level != ucmabi.LevelID || name > ucmabi.OptionAckTimeout {
 		return unix.ENOSYS
 	}
-	if len(value) != [...]int{1, 4, 4, 1}[name] {
+	sizes := [...]int{ucmabi.OptionTOS: 1, ucmabi.OptionReuseAddr: 4, ucmabi.OptionAFOnly: 4, ucmabi.OptionAckTimeout: 1}
+	if len(value) != sizes[name] {
 		return unix.EINVAL
 	}
 	switch on := slices.Max(value) != 0; {
 	case name == ucmabi.OptionTOS:
 		i.tos, i.tosSet = value[0], true
-	case name == ucmabi.OptionReuseAddr && (on && i.state != listening || i.state == idle):
-		s.rebind(i, func() { i.reuseAddr = on })
+	case name == ucmabi.OptionReuseAddr && ((on && i.state != listening) || i.state == idle):
+		s.binder.rebind(i, func() { i.reuseAddr = on })
 	case name == ucmabi.OptionAFOnly && (i.state == idle || i.state == addrBound):
-		s.rebind(i, func() { i.afOnly, i.afOnlySet = on, true })
+		s.binder.rebind(i, func() { i.afOnly, i.afOnlySet = on, true })
 	case name == ucmabi.OptionAckTimeout && (i.qpType == ucmabi.QPRC || i.qpType == ucmabi.QPXRCInitiator):
 		i.ackTimeout, i.ackTimeoutSet = value[0], true
 	default:
@@ -248,20 +207,17 @@ func (s *Space) setOption(c *call) unix.Errno {
 	return 0
 }
 
-// errnoOf translates an error of cep or of the host.
-func errnoOf(err error) unix.Errno {
-	errno, isErrno := errors.AsType[unix.Errno](err)
+// writeEvent queues an event of the program's own. librdmacm reports with one, too,
+// that rdma_resolve_addrinfo has finished.
+func (s *Space) writeEvent(c *call) unix.Errno {
+	args := argsOf[ucmabi.WriteEventArgs](c)
+	kind := args.Kind
 	switch {
-	case err == nil || isErrno:
-		return errno
-	case errors.Is(err, cm.ErrLimit):
+	case kind != ucmabi.User && kind != ucmabi.Internal, c.id.uid == 0:
+		return unix.EINVAL
+	case s.channels.events >= s.cfg.MaxOwnEvents:
 		return unix.ENOMEM
-	case errors.Is(err, cm.ErrDenied):
-		return unix.EACCES
-	case errors.Is(err, cm.ErrServiceInUse):
-		return unix.EADDRINUSE
-	case errors.Is(err, cm.ErrNoPort):
-		return unix.ENODEV
 	}
-	return unix.EINVAL
+	s.channels.report(c.id, kind, args.Status, func(e *ucmabi.EventResponse) { copy(ucmabi.Bytes(&e.Datagram), args.Argument[:]) })
+	return 0
 }

@@ -2,6 +2,7 @@ package ucma
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -33,6 +34,10 @@ type loopback struct {
 	joining []GroupNumber
 }
 
+var le = binary.LittleEndian
+
+const eventSize = 336
+
 var own = netip.MustParseAddr("192.0.2.1")
 
 func newLoopback() *loopback {
@@ -40,11 +45,11 @@ func newLoopback() *loopback {
 	m := cep.New(cep.DefaultConfig(), random)
 	_ = m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionStandard, Addresses: addresses})
 	l := &loopback{devices: []Device{{Port: 1, Ethernet: true, Addresses: addresses}}, records: journal.Records{journal.CMID: {}, journal.CMEvent: {}, journal.Group: {}}}
-	l.Space = New(Config{MaxIDs: 16, MaxOwnEvents: 16}, m, &ports.Table{}, l, random)
+	l.Space = New(Config{MaxIDs: 16, MaxOwnEvents: 16}, m, &ports.Table{}, l, l, random)
 	return l
 }
 
-func (l *loopback) Devices() []Device { return l.devices }
+func (l *loopback) Devices() Devices { return l.devices }
 
 func (*loopback) IsLocal(ip netip.Addr) bool { return ip.IsLoopback() }
 
@@ -148,7 +153,7 @@ func FuzzCommands(f *testing.F) {
 		}
 		// What was stored must come back, and closing the channels must free it all.
 		before, live := l.describe(), l.Space
-		l.Space = New(Config{MaxIDs: 16}, m, &ports.Table{}, l, random)
+		l.Space = New(Config{MaxIDs: 16}, m, &ports.Table{}, l, l, random)
 		if err := l.Restore(&l.records); err != nil {
 			t.Fatal(err)
 		}
@@ -159,7 +164,7 @@ func FuzzCommands(f *testing.F) {
 			l.CloseChannel(1, 16)
 			l.CloseChannel(2, 16)
 			l.settle()
-			left := l.count() + len(l.groups) + len(l.groupsOf) + l.events + len(l.eventsOf) + len(l.channels) + len(l.listeners) + len(l.chosenPorts) + l.ports.Footprint() + len(slices.DeleteFunc(l.bySlot, func(n IDNumber) bool { return n == 0 }))
+			left := l.ids.count() + len(l.groups.byNumber) + len(l.groups.ofID) + l.channels.events + len(l.channels.eventsOf) + len(l.channels.byOwner) + len(l.listeners) + len(l.binder.chosenPorts) + l.binder.ports.Footprint() + len(slices.DeleteFunc(l.ids.bySlot, func(n IDNumber) bool { return n == 0 }))
 			stored := len(l.records[journal.Group]) + len(l.records[journal.CMID]) + len(l.records[journal.CMEvent])
 			if left+stored+len(m.Owners()) > 0 {
 				t.Fatalf("%d things are left, and %d records", left, stored)
@@ -171,17 +176,17 @@ func FuzzCommands(f *testing.F) {
 // describe has all that a restart must keep.
 func (s *Space) describe() string {
 	var b strings.Builder
-	for _, number := range slices.Sorted(maps.Keys(s.ids)) {
-		i := *s.ids[number]
-		i.previous, i.next, i.hasPrefetched = 0, 0, false
+	for _, number := range slices.Sorted(maps.Keys(s.ids.unpacked)) {
+		i := *s.ids.unpacked[number]
+		i.previous, i.next, i.hasAnswers = 0, 0, false
 		fmt.Fprintf(&b, "%+v\n", i)
 	}
 	for _, owner := range s.Channels() {
-		for place := s.channels[owner].queue.Front(); place != nil; place = place.Next() {
+		for place := s.channels.byOwner[owner].queue.Front(); place != nil; place = place.Next() {
 			e := place.Value.(*event)
-			fmt.Fprintf(&b, "channel %d, ID %d: %x\n", owner, e.about.number, e.bytes)
+			fmt.Fprintf(&b, "channel %d, ID %d: %x\n", owner, e.about.number, ucmabi.Bytes(&e.EventResponse))
 		}
 	}
-	fmt.Fprintln(&b, s.Memberships(), s.ports.Footprint(), s.listeners)
+	fmt.Fprintln(&b, s.Memberships(), s.binder.ports.Footprint(), s.listeners)
 	return b.String()
 }

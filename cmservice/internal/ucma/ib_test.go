@@ -27,9 +27,9 @@ func TestConnectOverAFIB(t *testing.T) {
 		l.settle()
 		return r.Response
 	}
-	next := func() *eventBytes {
+	next := func() *ucmabi.EventResponse {
 		defer l.Taken(1, 1)
-		return (*eventBytes)(slices.Collect(l.Waiting(1))[0].Bytes())
+		return ucmabi.View[ucmabi.EventResponse](slices.Collect(l.Waiting(1))[0].Bytes())
 	}
 	address := ibAddress(own.As16(), mad.DefaultPKey, mad.SpaceIB.Service(7))
 	addressAt := func(offset int) func([]byte) []byte {
@@ -52,8 +52,8 @@ func TestConnectOverAFIB(t *testing.T) {
 	reply, attr := next(), run(ucmabi.InitQPAttr, 16, map[int]uint32{8: 3, 12: ucmabi.StateRTR}, nil)
 	local := parseSockaddr(run(ucmabi.Query, 16, map[int]uint32{8: 3}, nil)[16:])
 
-	got := fmt.Sprintf("events %d %d %d %d, data %c of %d, ECE %x %x, MTU %d class %d, %v", resolved.kind(), routed.kind(), request.kind(), reply.kind(),
-		request[eventParam+8], request[eventParam+264], request[eventSize-8:], reply[eventSize-8:], attr[12], attr[62], local.sid)
+	got := fmt.Sprintf("events %d %d %d %d, data %c of %d, ECE %x %x, MTU %d class %d, %v", resolved.Kind, routed.Kind, request.Kind, reply.Kind,
+		request.Conn().Private[0], request.Conn().PrivateSize, ucmabi.Bytes(&request.ECE), ucmabi.Bytes(&reply.ECE), attr[12], attr[62], local.sid)
 	if want := "events 0 2 4 5, data x of 92, ECE b3150000aa000000 b3150000bb000000, MTU 2 class 9, IB port 7"; got != want {
 		t.Errorf("got %s", got)
 	}

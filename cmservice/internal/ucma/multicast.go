@@ -3,198 +3,107 @@ package ucma
 import (
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 )
 
-// MaxGroups bounds a pod's multicast joins.
-const MaxGroups = 4096
-
 // multicastQPN is where datagrams for a group are sent.
 const multicastQPN = mad.MaxQPN
 
-// GroupNumber is what the program calls a join.
-type GroupNumber uint32
-
-// Membership is a join, as the host needs it.
-type Membership struct {
-	Number       GroupNumber
-	Channel      cep.Owner
-	Port         cep.PortID
-	Local, Group netip.Addr
-	// Space and ServicePort are what policy's port conditions see.
-	Space       mad.PortSpace
-	ServicePort uint16
-	SendOnly    bool
+func (s *Space) joinIP(c *call) unix.Errno {
+	args := argsOf[ucmabi.JoinIPArgs](c)
+	return s.join(c, args.User, parseSockaddr(args.Group[:]), 0)
 }
-
-// groupState is how far a join has got. The values are stored.
-type groupState uint8
-
-const (
-	joining groupState = iota
-	joined
-	// A failed join stays until the program leaves it, as on Linux.
-	joinFailed
-)
-
-// group is one join.
-type group struct {
-	number   GroupNumber
-	id       *id
-	uid      uint64
-	address  netip.Addr
-	port     uint16
-	sendOnly bool
-	state    groupState
-	// reported counts the join's events that the program has had.
-	reported uint32
-}
-
-func (g *group) membership() Membership {
-	i := g.id
-	return Membership{Number: g.number, Channel: i.channel, Port: i.port, Local: i.src.ip(), Group: g.address,
-		Space: i.space, ServicePort: g.port, SendOnly: g.sendOnly}
-}
-
-func (s *Space) joinIP(c *call) unix.Errno { return s.join(c, parseSockaddr(c.in[16:44]), 0) }
 
 func (s *Space) joinAny(c *call) unix.Errno {
-	a := parseSockaddr(c.in[24:152])
-	if int(le.Uint16(c.in[20:])) != sizeOfFamily(a.family) {
+	args := argsOf[ucmabi.JoinArgs](c)
+	a := parseSockaddr(args.Group[:])
+	if int(args.GroupSize) != sizeOfFamily(a.family) {
 		return unix.EINVAL
 	}
-	return s.join(c, a, le.Uint16(c.in[22:]))
+	return s.join(c, args.User, a, args.Flags)
 }
 
-func (s *Space) join(c *call, a sockaddr, flags uint16) unix.Errno {
+func (s *Space) join(c *call, user ucmabi.UserID, a sockaddr, flags uint16) unix.Errno {
 	i := c.id
+	hasAddress := i.state == addrBound || i.state == addrResolved
+	isValid := a.family != 0 && flags <= ucmabi.SendOnly
 	switch {
-	case a.family == 0 || flags > ucmabi.SendOnly || i.qpType != ucmabi.QPUD || i.state != addrBound && i.state != addrResolved:
+	case !isValid || !hasAddress || i.qpType != ucmabi.QPUD:
 		return unix.EINVAL
 	case a.family == unix.AF_IB || i.src.family == unix.AF_IB:
 		return unix.EOPNOTSUPP
 	// Any other address would make the kernel's group, and the one that policy sees, differ.
 	case !a.ip().IsMulticast() || a.ip().Is4In6():
 		return unix.EINVAL
-	case len(s.groups) >= MaxGroups:
+	case len(s.groups.byNumber) >= MaxGroups:
 		return unix.ENOMEM
 	}
-	for s.nextGroup++; s.groups[s.nextGroup] != nil; {
-		s.nextGroup++
+	s.groups.last++
+	for s.groups.byNumber[s.groups.last] != nil {
+		s.groups.last++
 	}
-	g := &group{number: s.nextGroup, id: i, uid: le.Uint64(c.in[8:]), address: a.ip(), port: a.port, sendOnly: flags == ucmabi.SendOnly}
+	g := &group{number: s.groups.last, id: i, uid: user, address: a.ip(), port: a.port, sendOnly: flags == ucmabi.SendOnly}
 	membership := g.membership()
 	if err := s.host.Join(&membership); err != nil {
 		return errnoOf(err)
 	}
-	s.addGroup(g)
-	s.saveGroup(g)
-	le.PutUint32(c.respond(4), uint32(g.number))
+	s.groups.add(g)
+	s.groups.save(g)
+	*respond[GroupNumber](c) = g.number
 	return 0
-}
-
-func (s *Space) addGroup(g *group) {
-	s.groups[g.number] = g
-	s.groupsOf[g.id] = append(s.groupsOf[g.id], g)
 }
 
 // Joined gives a join its outcome. A join that has succeeded can still fail later.
 func (s *Space) Joined(number GroupNumber, route *cm.Route, qkey mad.QKey, err error) {
-	g := s.groups[number]
+	g := s.groups.byNumber[number]
 	if g == nil || g.state == joinFailed {
 		return
 	}
 	e := &event{about: g.id}
-	le.PutUint64(e.bytes[:], g.uid)
-	le.PutUint32(e.bytes[8:], uint32(g.number))
+	e.User, e.ID = g.uid, ucmabi.ID(g.number)
 	if err != nil {
 		g.state = joinFailed
-		le.PutUint32(e.bytes[12:], uint32(ucmabi.MulticastError))
-		le.PutUint32(e.bytes[16:], uint32(-int32(errnoOf(err))))
+		e.Kind, e.Status = ucmabi.MulticastError, -int32(errnoOf(err))
 	} else {
 		g.state, g.id.qkey = joined, qkey
-		le.PutUint32(e.bytes[12:], uint32(ucmabi.MulticastJoined))
-		e.bytes.setDatagram(&cm.Resolution{QPN: multicastQPN, QKey: qkey}, route)
-		s.invalidate(g.id)
-		s.save(g.id)
+		e.Kind = ucmabi.MulticastJoined
+		setDatagram(&e.EventResponse, &cm.Resolution{QPN: multicastQPN, QKey: qkey}, route)
+		s.ids.invalidate(g.id)
+		s.ids.save(g.id)
 	}
-	s.saveGroup(g)
-	s.enqueue(e)
-}
-
-// groupOf is the join that an event is about, if it is about one.
-func (s *Space) groupOf(e *event) *group {
-	if kind := e.bytes.kind(); kind != ucmabi.MulticastJoined && kind != ucmabi.MulticastError {
-		return nil
-	}
-	return s.groups[GroupNumber(e.bytes.id())]
+	s.groups.save(g)
+	s.channels.enqueue(e)
 }
 
 func (s *Space) leave(c *call) unix.Errno {
-	g := s.groups[GroupNumber(c.u32(8))]
+	g := s.groups.byNumber[GroupNumber(argsOf[ucmabi.Question](c).ID)]
 	switch {
 	case g == nil:
 		return unix.ENOENT
 	case g.id.channel != c.channel:
 		return unix.EINVAL
 	}
-	s.extract(g.id, func(e *event) bool { return s.groupOf(e) == g })
-	s.removeGroup(g)
-	le.PutUint32(c.respond(4), g.reported)
+	s.channels.extract(g.id, func(e *event) bool { return s.groups.ofEvent(e) == g })
+	s.groups.remove(g)
+	*respond[uint32](c) = g.reported
 	return 0
-}
-
-func (s *Space) removeGroup(g *group) {
-	s.host.Leave(g.number)
-	s.host.Store(journal.Group, uint64(g.number), nil)
-	delete(s.groups, g.number)
-	s.groupsOf[g.id] = slices.DeleteFunc(s.groupsOf[g.id], func(o *group) bool { return o == g })
-	if len(s.groupsOf[g.id]) == 0 {
-		delete(s.groupsOf, g.id)
-	}
-}
-
-func (s *Space) leaveAll(i *id) {
-	for _, g := range slices.Clone(s.groupsOf[i]) {
-		s.removeGroup(g)
-	}
 }
 
 // Memberships lists the joins that have not failed.
 func (s *Space) Memberships() (all []Membership) {
-	for _, number := range slices.Sorted(maps.Keys(s.groups)) {
-		if g := s.groups[number]; g.state != joinFailed {
+	for _, number := range slices.Sorted(maps.Keys(s.groups.byNumber)) {
+		if g := s.groups.byNumber[number]; g.state != joinFailed {
 			all = append(all, g.membership())
 		}
 	}
 	return all
-}
-
-// walk is the stored format. A change to it needs a new journal version.
-func (g *group) walk(c *codec.Coder, id *IDNumber) {
-	codec.Int(c, id)
-	codec.Int(c, &g.uid)
-	c.Addr(&g.address)
-	codec.Int(c, &g.port)
-	c.Bool(&g.sendOnly)
-	codec.Int(c, &g.state)
-	codec.Int(c, &g.reported)
-}
-
-func (s *Space) saveGroup(g *group) {
-	c := codec.Writer(nil)
-	g.walk(&c, &g.id.number)
-	s.host.Store(journal.Group, uint64(g.number), c.Buf)
 }
 
 func (s *Space) restoreGroups(records map[uint64][]byte) error {
@@ -202,12 +111,12 @@ func (s *Space) restoreGroups(records map[uint64][]byte) error {
 		var owner IDNumber
 		g, c := &group{number: GroupNumber(number)}, codec.Reader(records[number])
 		g.walk(&c, &owner)
-		g.id = s.find(owner)
+		g.id = s.ids.find(owner)
 		if c.Err() != nil || g.id == nil {
 			return fmt.Errorf("multicast join %d is damaged", number)
 		}
-		s.addGroup(g)
-		s.nextGroup = max(s.nextGroup, g.number)
+		s.groups.add(g)
+		s.groups.last = max(s.groups.last, g.number)
 	}
 	return nil
 }
@@ -215,7 +124,7 @@ func (s *Space) restoreGroups(records map[uint64][]byte) error {
 // rejoin starts afresh the joins whose outcome may have died with the last agent.
 func (s *Space) rejoin() {
 	for _, m := range s.Memberships() {
-		if s.groups[m.Number].state == joined {
+		if s.groups.byNumber[m.Number].state == joined {
 			continue
 		}
 		s.host.Leave(m.Number)

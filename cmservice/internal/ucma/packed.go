@@ -1,11 +1,9 @@
 package ucma
 
 import (
-	"maps"
-	"slices"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -14,7 +12,7 @@ import (
 
 // packedID is what is an ID's own. It has no pointer, so the collector passes over it.
 type packedID struct {
-	uid              uint64
+	uid              ucmabi.UserID
 	handle           cm.Handle
 	previous, next   IDNumber
 	channel          cep.Owner
@@ -133,69 +131,4 @@ func (p *packedIDs) shrink() {
 		fresh.add(i)
 	}
 	*p = fresh
-}
-
-// find is nil for a number that no ID has. The result is valid until Pack, or as long as the ID has an event or a look-up.
-func (s *Space) find(number IDNumber) *id {
-	if i := s.ids[number]; i != nil {
-		return i
-	}
-	if _, isPacked := s.packed.slots[number]; !isPacked {
-		return nil
-	}
-	i, _ := s.packed.get(number)
-	s.packed.remove(number)
-	s.keepUnpacked(&i)
-	return &i
-}
-
-func (s *Space) keepUnpacked(i *id) {
-	s.ids[i.number] = i
-	s.mostIDs = max(s.mostIDs, len(s.ids))
-	s.offerToPack(i)
-}
-
-func (s *Space) offerToPack(i *id) {
-	if i.state == connecting {
-		s.packable = append(s.packable, i.number)
-	}
-}
-
-func (s *Space) exists(number IDNumber) bool {
-	_, isPacked := s.packed.slots[number]
-	return isPacked || s.ids[number] != nil
-}
-
-func (s *Space) count() int { return len(s.ids) + len(s.packed.slots) }
-
-// numbers lists those of all IDs, in no order.
-func (s *Space) numbers() []IDNumber {
-	all := slices.AppendSeq(make([]IDNumber, 0, s.count()), maps.Keys(s.ids))
-	return slices.AppendSeq(all, maps.Keys(s.packed.slots))
-}
-
-// Pack packs the connections that have become idle. Call it between commands and events.
-func (s *Space) Pack() {
-	for _, number := range s.packable {
-		if i := s.ids[number]; i != nil && s.isIdleConnection(i) {
-			s.packed.add(*i)
-			delete(s.ids, number)
-		}
-	}
-	const usual = 1024
-	s.packable = s.packable[:0]
-	if cap(s.packable) > usual {
-		s.packable = nil
-	}
-}
-
-func (s *Space) isIdleConnection(i *id) bool {
-	if i.state != connecting || i.hasPrefetched || s.eventsOf[i.number] != nil || s.groupsOf[i] != nil {
-		return false
-	}
-	info, _ := s.cm.Info(i.handle)
-	slot := cep.Slot(i.handle)
-	// A packed ID keeps its place until it is needed, though its endpoint may have gone.
-	isFree := s.packed.pages[slot/pageSize] == nil || s.packed.at(slot).handle == 0
-	return info.State == cm.Established && isFree
 }

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -13,7 +14,7 @@ func TestPackedIDsComeBackWhole(t *testing.T) {
 	const count, peers = 1000, 7
 	dice, packed, want := rand.New(rand.NewPCG(1, 1)), newPackedIDs(), map[IDNumber]id{}
 	for n := range IDNumber(count) {
-		i := id{number: n + 1, handle: 5<<32 | cm.Handle(n+1), uid: dice.Uint64(), channel: 3, previous: n, next: n + 2, psn: mad.PSN(dice.Uint32()),
+		i := id{number: n + 1, handle: 5<<32 | cm.Handle(n+1), uid: ucmabi.UserID(dice.Uint64()), channel: 3, previous: n, next: n + 2, psn: mad.PSN(dice.Uint32()),
 			reported: dice.Uint32(), src: sockaddr{port: uint16(n)}, dst: sockaddr{port: 9, scope: uint32(n % peers)}, path: cm.Path{FlowLabel: dice.Uint32(), SL: 2}}
 		want[i.number] = i
 		packed.add(i)

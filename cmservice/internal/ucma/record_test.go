@@ -35,10 +35,10 @@ func TestVersion1RecordsOpenWhole(t *testing.T) {
 	}
 	l := newLoopback()
 	records := journal.Records{journal.CMID: {7: stored(version1ID)}, journal.CMEvent: {25: stored(version1Event)}}
-	if err := l.Restore(&records); err != nil || *l.ids[7] != want {
-		t.Fatalf("the ID came back as %+v: %v", l.ids[7], err)
+	if err := l.Restore(&records); err != nil || *l.ids.unpacked[7] != want {
+		t.Fatalf("the ID came back as %+v: %v", l.ids.unpacked[7], err)
 	}
-	if e := l.eventsOf[7][0]; e.about != l.ids[7] || e.bytes.id() != 7 || e.bytes.kind() != ucmabi.RouteResolved || le.Uint64(e.bytes[:]) != want.uid {
+	if e := l.channels.eventsOf[7][0]; e.about != l.ids.unpacked[7] || e.ID != 7 || e.Kind != ucmabi.RouteResolved || e.User != want.uid {
 		t.Errorf("the event came back as %+v", e)
 	}
 	l.SaveAll(func() bool { return true })

@@ -1,4 +1,4 @@
-// Package ucmabi has the numbers of the kernel's rdma_user_cm.h. The agent is on
+// Package ucmabi has the numbers and structures of the kernel's rdma_user_cm.h. The agent is on
 // both sides of that interface: it serves it to librdmacm, and uses the kernel's.
 package ucmabi
 
@@ -108,6 +108,13 @@ const (
 
 	LevelIB    = 1
 	OptionPath = 1
+)
+
+// What Query asks for.
+const (
+	QueryAddr = 0
+	QueryPath = 1
+	QueryGID  = 2
 )
 
 // PrimaryPath flags a path as the primary one, for management datagrams too, in both directions.

@@ -159,3 +159,15 @@ func (s *Session) verb(h cm.Handle, r *podproto.Request, reply *podproto.Frame) 
 		return cm.ErrInvalid.With("the agent does not know verb %d", r.Op)
 	}
 }
+
+type stream struct{ session *Session }
+
+func (s stream) Handle(frame []byte) error { return s.session.handle(frame) }
+
+func (s stream) Owner() cep.Owner { return s.session.owner }
+
+func (s stream) Output() []byte { return s.session.frames.bytes[s.session.frames.written:] }
+
+func (s stream) Wrote(n int) { s.session.frames.written += n }
+
+func (s stream) Close() { s.session.hasOutput = nil }

@@ -129,15 +129,3 @@ func (s *Session) Close() {
 	s.countBuffer()
 	delete(s.server.sessions, s.owner)
 }
-
-type stream struct{ session *Session }
-
-func (s stream) Handle(frame []byte) error { return s.session.handle(frame) }
-
-func (s stream) Owner() cep.Owner { return s.session.owner }
-
-func (s stream) Output() []byte { return s.session.frames.bytes[s.session.frames.written:] }
-
-func (s stream) Wrote(n int) { s.session.frames.written += n }
-
-func (s stream) Close() { s.session.hasOutput = nil }

@@ -175,3 +175,16 @@ func (c *Channel) Close() {
 	q.active = slices.DeleteFunc(q.active, func(other *Channel) bool { return other == c })
 	q.markDirty()
 }
+
+// attach starts to use memory that an earlier agent may have used.
+func (q *queue) attach(shared *podqueue.Shared) {
+	q.shared, q.credit = shared, maxCredit
+	q.revoke()
+	for _, c := range q.slots {
+		if c != nil {
+			c.resume()
+		}
+	}
+	q.markDirty()
+	q.markBusy()
+}

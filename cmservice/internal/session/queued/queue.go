@@ -87,19 +87,6 @@ func (q *queue) markBusy() {
 	}
 }
 
-// attach starts to use memory that an earlier agent may have used.
-func (q *queue) attach(shared *podqueue.Shared) {
-	q.shared, q.credit = shared, maxCredit
-	q.revoke()
-	for _, c := range q.slots {
-		if c != nil {
-			c.resume()
-		}
-	}
-	q.markDirty()
-	q.markBusy()
-}
-
 func (q *queue) revoke() {
 	m := q.shared.Memory
 	q.block = 0
@@ -127,51 +114,6 @@ func (q *queue) addRules(rules []byte) {
 	}
 	q.rulesUsed += copy(m.Rules[q.rulesUsed:], rules)
 	m.RulesUsed.Store(uint32(q.rulesUsed))
-}
-
-// read runs the queued calls, and then those that a process waits for.
-func (q *queue) read() {
-	if q.shared == nil {
-		return
-	}
-	q.readRing()
-	for _, c := range q.conns {
-		c.runPending()
-	}
-}
-
-// readRing skips what is not a call. That can hurt only the pod which wrote it.
-func (q *queue) readRing() {
-	s := q.server
-	q.markDirty()
-	calls, tail := q.shared.Memory.AppendQueued(s.calls[:0], q.record.head)
-	s.calls = calls
-	if tail != q.record.head {
-		q.record.head, q.saved = tail, false
-	}
-	// Only now does the memory show every event that was taken before those calls.
-	q.collectTaken()
-	for _, c := range q.active {
-		if c.isGone && !c.record.Released {
-			c.release()
-		}
-	}
-	for frame, rest, _ := podproto.Next(calls); frame != nil; frame, rest, _ = podproto.Next(rest) {
-		call, written, err := parseCall(frame)
-		if err != nil {
-			return
-		}
-		q.runQueued(&call, written)
-	}
-}
-
-func (q *queue) collectTaken() {
-	if q.shared == nil {
-		return
-	}
-	for _, c := range q.active {
-		c.collectTaken()
-	}
 }
 
 func (q *queue) flush() {

@@ -12,6 +12,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
@@ -23,6 +24,7 @@ import (
 // Host is what a Server needs from its pod.
 type Host interface {
 	session.Host
+	ucma.Host
 	// AddClient calls Server.Open, unless the pod may not have another client.
 	AddClient(session.Record) error
 	// Unused says that a channel is no longer in use, and may be gone.
@@ -57,10 +59,18 @@ type Server struct {
 	delivery                 podqueue.Delivery
 }
 
-// NewServer makes a server without queues.
-func NewServer(ids *ucma.Space, host Host) *Server {
-	return &Server{ids: ids, host: host, channels: map[cep.Owner]*Channel{}, byToken: map[podproto.Token]*Channel{}}
+// NewServer makes a server without queues or IDs.
+func NewServer(cfg ucma.Config, manager *cep.Manager, table *ports.Table, host Host, rand cep.Rand) *Server {
+	s := &Server{host: host, channels: map[cep.Owner]*Channel{}, byToken: map[podproto.Token]*Channel{}}
+	s.ids = ucma.New(cfg, manager, table, host, s, rand)
+	return s
 }
+
+// IDs are those of all the pod's channels.
+func (s *Server) IDs() *ucma.Space { return s.ids }
+
+// Pending implements ucma.Sessions.
+func (s *Server) Pending(owner cep.Owner) { s.host.MarkDirty(owner) }
 
 func (s *Server) queue(token podproto.Token) *queue {
 	if i := slices.IndexFunc(s.queues, func(q *queue) bool { return q.token == token }); i >= 0 {
@@ -123,11 +133,15 @@ func (s *Server) Restore(records *journal.Records) error {
 	return nil
 }
 
-// SkipPromisedNumbers follows the restoring of the IDs.
-func (s *Server) SkipPromisedNumbers() {
+// RestoreIDs follows the restoring of the sessions, and of cep.
+func (s *Server) RestoreIDs(records *journal.Records) error {
+	if err := s.ids.Restore(records); err != nil {
+		return err
+	}
 	for _, q := range s.queues {
 		s.ids.SkipNumbers(q.record.lastNumber)
 	}
+	return nil
 }
 
 // Check says why a record cannot be opened, or is nil.
@@ -181,7 +195,7 @@ func (s *Server) Revoke() {
 	}
 }
 
-// Removed is ucma.Host's.
+// Removed implements ucma.Sessions.
 func (s *Server) Removed(owner cep.Owner, serial ucma.EventSerial) {
 	if c := s.channels[owner]; c != nil && c.offered > 0 && serial <= c.lastOffered {
 		c.withdraw()
@@ -257,5 +271,5 @@ func (s *Server) Queues() int { return len(s.queues) }
 func (s *Server) Footprint() int {
 	const eachPromisedID, eachDatagram = 270, 2560
 	const eachQueue = podqueue.RingSize + podqueue.RulesSize + maxCredit*eachPromisedID
-	return len(s.queues)*eachQueue + s.offered*eachDatagram
+	return len(s.queues)*eachQueue + s.offered*eachDatagram + s.ids.Footprint()
 }

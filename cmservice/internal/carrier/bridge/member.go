@@ -1,10 +1,11 @@
-package kernelcm
+package bridge
 
 import (
 	"net/netip"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -25,9 +26,9 @@ func (b *Bridge) Join(id GroupID, m Membership) error {
 	if b.host.Busy() {
 		return cm.ErrLimit.With("the pod has too many calls waiting for the kernel's CM")
 	}
-	l := b.newLink(Member, b.host.KeeperOf(m.Owner), uint64(id))
+	l := b.links.add(kernelcm.Member, b.host.KeeperOf(m.Owner), uint64(id))
 	b.members[id] = l
-	b.submit(Op{Kind: OpJoin, Key: l.key, Keeper: l.keeper, Service: m.Space.Service(0), Transport: mad.UD,
+	b.links.submit(kernelcm.Op{Kind: kernelcm.OpJoin, Key: l.key, Keeper: l.keeper, Service: m.Space.Service(0), Transport: mad.UD,
 		Local: netip.AddrPortFrom(m.Local, 0), Remote: m.Group, IfIndex: m.IfIndex, SendOnly: m.SendOnly})
 	return nil
 }
@@ -36,23 +37,23 @@ func (b *Bridge) Join(id GroupID, m Membership) error {
 func (b *Bridge) Leave(id GroupID) {
 	if l := b.members[id]; l != nil {
 		delete(b.members, id)
-		b.release(l)
+		b.links.release(l)
 	}
 }
 
 // Transfer says that a join now belongs to another client.
 func (b *Bridge) Transfer(id GroupID, to cep.Owner) {
 	if l := b.members[id]; l != nil {
-		b.keepWith(l, to)
+		b.links.keepWith(l, to)
 	}
 }
 
-func (b *Bridge) memberReport(l *link, r *Report) {
+func (b *Bridge) memberReport(l *link, r *kernelcm.Report) {
 	id := GroupID(l.subject)
 	switch r.Kind {
-	case Joined:
+	case kernelcm.Joined:
 		b.host.Joined(id, r.Agreed.Route, r.QKey, nil)
-	case Failed:
+	case kernelcm.Failed:
 		b.Leave(id)
 		b.host.Joined(id, cm.Route{}, 0, r.Err)
 	default:

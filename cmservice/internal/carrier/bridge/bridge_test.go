@@ -1,4 +1,4 @@
-package kernelcm
+package bridge
 
 import (
 	"bytes"
@@ -9,11 +9,11 @@ import (
 	"strings"
 	"testing"
 	"time"
-	"unsafe"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -31,7 +31,7 @@ type pod struct {
 	records  journal.Records
 	now      cep.Time
 	// ops and events are since the last call of took.
-	ops    []Op
+	ops    []kernelcm.Op
 	events []cm.Event
 	// busy and expectsListener are the host's answers, and keeperQuestions counts another.
 	busy, expectsListener bool
@@ -51,7 +51,7 @@ func (p *pod) start() {
 	m := cep.New(cep.DefaultConfig(), random)
 	OK(p.t, m.SetPort(cep.Port{ID: 1, PKey: mad.DefaultPKey, Ethernet: p.ethernet, MTU: mad.MTU1024, Version: cep.Delegated,
 		Addresses: []cep.Address{{GID: mad.GIDFromIP(local.Addr()), IP: local.Addr()}}}))
-	p.Bridge = NewBridge(m, p, random)
+	p.Bridge = New(m, p, random)
 }
 
 // restart loses the Ops that the driver has not had, as a kill would.
@@ -62,7 +62,7 @@ func (p *pod) restart() {
 		saved = append(saved, cep.Saved{Slot: cep.Slot(slot), Record: record})
 	}
 	OK(p.t, p.cm.Restore(saved))
-	OK(p.t, p.Restore(&p.records, func(Keeper) (int32, bool) { return 1, true }))
+	OK(p.t, p.Restore(&p.records, func(kernelcm.Keeper) (int32, bool) { return 1, true }))
 	for slot := range p.cm.Slots() {
 		p.Follow(slot + 1)
 	}
@@ -73,16 +73,23 @@ func (p *pod) restart() {
 func (p *pod) PortOf(netip.Addr, mad.PKey) (Port, bool) {
 	return Port{ID: 1, Ethernet: p.ethernet}, true
 }
-func (p *pod) KeeperOf(o cep.Owner) Keeper {
+
+func (p *pod) KeeperOf(o cep.Owner) kernelcm.Keeper {
 	p.keeperQuestions++
-	return Keeper(o)
+	return kernelcm.Keeper(o)
 }
-func (p *pod) Busy() bool                              { return p.busy }
-func (p *pod) ExpectsListener(mad.ServiceID) bool      { return p.expectsListener }
-func (*pod) Screen(*cep.Datagram) bool                 { return true }
-func (*pod) Listening(cep.Owner)                       {}
+
+func (p *pod) Busy() bool { return p.busy }
+
+func (p *pod) ExpectsListener(mad.ServiceID) bool { return p.expectsListener }
+
+func (*pod) Screen(*cep.Datagram) bool { return true }
+
+func (*pod) Listening(cep.Owner) {}
+
 func (*pod) Joined(GroupID, cm.Route, mad.QKey, error) {}
-func (*pod) Explain(netip.Addr, string)                {}
+
+func (*pod) Explain(netip.Addr, string) {}
 
 func (p *pod) Store(kind journal.Kind, n uint64, record []byte) {
 	p.records[kind][n] = bytes.Clone(record)
@@ -113,7 +120,7 @@ func (p *pod) do(err error) {
 	p.settle()
 }
 
-func (p *pod) report(r Report) {
+func (p *pod) report(r kernelcm.Report) {
 	p.Take(&r)
 	p.settle()
 }
@@ -127,8 +134,8 @@ func (p *pod) wait(d time.Duration) {
 
 // took sums up the Ops and the events.
 func (p *pod) took() string {
-	names := map[OpKind]string{OpDial: "dial", OpListen: "listen", OpAccept: "accept", OpConfirm: "confirm", OpEstablish: "establish",
-		OpReject: "reject", OpDisconnect: "disconnect", OpMove: "move", OpDestroy: "destroy"}
+	names := map[kernelcm.OpKind]string{kernelcm.OpDial: "dial", kernelcm.OpListen: "listen", kernelcm.OpAccept: "accept", kernelcm.OpConfirm: "confirm", kernelcm.OpEstablish: "establish",
+		kernelcm.OpReject: "reject", kernelcm.OpDisconnect: "disconnect", kernelcm.OpMove: "move", kernelcm.OpDestroy: "destroy"}
 	var all []string
 	for _, op := range p.ops {
 		all = append(all, names[op.Kind]+map[bool]string{true: " again"}[op.Again])
@@ -150,22 +157,24 @@ func (p *pod) agreed() cep.Agreed {
 }
 
 // reach takes a connection to a state, and returns its key.
-func (p *pod) reach(state cm.State, active bool) (Key, cm.Handle) {
+func (p *pod) reach(state cm.State, active bool) (kernelcm.Key, cm.Handle) {
 	h := Must(p.cm.Create(owner, cm.Options{}))(p.t)
-	var key Key
+	var key kernelcm.Key
 	var steps []func()
 	if active {
 		header := mad.IPHeader{Source: local, Destination: remote.Addr()}
 		p.do(p.cm.Connect(h, cm.Request{ServiceID: mad.SpaceTCP.Service(9), Path: p.agreed().Route.Path, Offer: cm.Offer{PrivateData: header.Append(nil)}}, cep.Terms{}))
 		key = p.ops[0].Key
-		p.report(Report{Kind: Created, Key: key, ID: 5})
-		steps = []func(){func() { p.report(Report{Kind: Replied, Key: key, Offer: cm.Offer{QPN: 6}, Agreed: p.agreed()}) },
+		p.report(kernelcm.Report{Kind: kernelcm.Created, Key: key, ID: 5})
+		steps = []func(){func() {
+			p.report(kernelcm.Report{Kind: kernelcm.Replied, Key: key, Offer: cm.Offer{QPN: 6}, Agreed: p.agreed()})
+		},
 			func() { p.do(p.cm.Accept(h, cm.Offer{}, cep.Terms{})) }}
 	} else {
 		p.do(p.cm.Listen(h, cm.Listening{ServiceID: mad.SpaceTCP.Service(7)}))
-		p.report(Report{Kind: Created, Key: p.ops[0].Key, ID: 4})
+		p.report(kernelcm.Report{Kind: kernelcm.Created, Key: p.ops[0].Key, ID: 4})
 		key, h = 3, p.request(3)
-		steps = []func(){func() { p.do(p.cm.Accept(h, cm.Offer{}, cep.Terms{})) }, func() { p.report(Report{Kind: Established, Key: key}) }}
+		steps = []func(){func() { p.do(p.cm.Accept(h, cm.Offer{}, cep.Terms{})) }, func() { p.report(kernelcm.Report{Kind: kernelcm.Established, Key: key}) }}
 	}
 	for _, step := range append(steps, func() { p.do(p.cm.Disconnect(h, nil)) }) {
 		if Must(p.cm.Info(h))(p.t).State != state {
@@ -177,52 +186,52 @@ func (p *pod) reach(state cm.State, active bool) (Key, cm.Handle) {
 	return key, h
 }
 
-func (p *pod) requestReport(key Key) Report {
-	return Report{Kind: Requested, Key: key, ID: 5, Keeper: Keeper(owner), Local: local, Remote: remote, Service: mad.SpaceTCP.Service(7),
+func (p *pod) requestReport(key kernelcm.Key) kernelcm.Report {
+	return kernelcm.Report{Kind: kernelcm.Requested, Key: key, ID: 5, Keeper: kernelcm.Keeper(owner), Local: local, Remote: remote, Service: mad.SpaceTCP.Service(7),
 		Offer: cm.Offer{QPN: mad.QPN(key)}, Agreed: p.agreed()}
 }
 
-func (p *pod) request(key Key) cm.Handle {
+func (p *pod) request(key kernelcm.Key) cm.Handle {
 	p.report(p.requestReport(key))
 	return p.events[len(p.events)-1].Endpoint
 }
 
 func TestWhatDiedWithTheLastAgent(t *testing.T) {
-	const active, passive, notKept = true, false, Progress(0)
+	const active, passive, notKept = true, false, kernelcm.Progress(0)
 	for _, c := range []struct {
 		state    cm.State
 		active   bool
-		progress Progress
+		progress kernelcm.Progress
 		want     string
 	}{
-		{cm.REQSent, active, NotAsked, "destroy, dial"},
+		{cm.REQSent, active, kernelcm.NotAsked, "destroy, dial"},
 		{cm.REQSent, active, notKept, "destroy, <timed out>"},
-		{cm.REQSent, active, Asking, ""},
-		{cm.REQSent, active, Agreeing, "destroy, <timed out>"},
-		{cm.REQSent, active, Over, "destroy, <timed out>"},
-		{cm.REPRcvd, active, Agreeing, ""},
-		{cm.REPRcvd, active, Over, "destroy, <rejected>"},
-		{cm.Established, active, Agreeing, "confirm again"},
-		{cm.Established, active, Over, "<disconnect request>"},
+		{cm.REQSent, active, kernelcm.Asking, ""},
+		{cm.REQSent, active, kernelcm.Agreeing, "destroy, <timed out>"},
+		{cm.REQSent, active, kernelcm.Over, "destroy, <timed out>"},
+		{cm.REPRcvd, active, kernelcm.Agreeing, ""},
+		{cm.REPRcvd, active, kernelcm.Over, "destroy, <rejected>"},
+		{cm.Established, active, kernelcm.Agreeing, "confirm again"},
+		{cm.Established, active, kernelcm.Over, "<disconnect request>"},
 		{cm.Established, active, notKept, "disconnect, destroy, <broken>"},
-		{cm.DREQSent, active, Agreeing, "disconnect"},
-		{cm.DREQSent, active, Over, "destroy, <disconnect reply>"},
+		{cm.DREQSent, active, kernelcm.Agreeing, "disconnect"},
+		{cm.DREQSent, active, kernelcm.Over, "destroy, <disconnect reply>"},
 		{cm.DREQSent, active, notKept, "destroy, <timed out>"},
-		{cm.REQRcvd, passive, Agreeing, ""},
-		{cm.REQRcvd, passive, Over, "destroy, <rejected>"},
+		{cm.REQRcvd, passive, kernelcm.Agreeing, ""},
+		{cm.REQRcvd, passive, kernelcm.Over, "destroy, <rejected>"},
 		{cm.REQRcvd, passive, notKept, "destroy, <rejected>"},
-		{cm.REPSent, passive, Agreeing, "accept again"},
-		{cm.REPSent, passive, Over, "<disconnect request>"},
-		{cm.Established, passive, Agreeing, ""},
+		{cm.REPSent, passive, kernelcm.Agreeing, "accept again"},
+		{cm.REPSent, passive, kernelcm.Over, "<disconnect request>"},
+		{cm.Established, passive, kernelcm.Agreeing, ""},
 	} {
 		for _, ethernet := range []bool{true, false} {
 			p := newPod(t, ethernet)
 			key, _ := p.reach(c.state, c.active)
 			p.restart()
 			if c.progress == notKept {
-				p.report(Report{Kind: Failed, Key: key, Err: errNotKept})
+				p.report(kernelcm.Report{Kind: kernelcm.Failed, Key: key, Err: kernelcm.ErrNotKept})
 			} else {
-				p.report(Report{Kind: Adopted, Key: key, Progress: c.progress})
+				p.report(kernelcm.Report{Kind: kernelcm.Adopted, Key: key, Progress: c.progress})
 			}
 			p.wait(rtuWait)
 			Equal(t, fmt.Sprintf("%+v, Ethernet %t", c, ethernet), p.took(), c.want)
@@ -275,9 +284,9 @@ const version2ID = "02" + "0100000000000000" + "04000000" + "0700060100000000"
 func TestVersion2RecordOpensWhole(t *testing.T) {
 	p := newPod(t, true)
 	p.records[journal.KernelID][9] = Must(hex.DecodeString(version2ID))(t)
-	OK(t, p.Restore(&p.records, func(Keeper) (int32, bool) { return 8, true }))
+	OK(t, p.Restore(&p.records, func(kernelcm.Keeper) (int32, bool) { return 8, true }))
 	Equal(t, "what is to be taken back", p.TakeOps()[0].Kept,
-		[]KeptFile{{Keeper: 1, PID: 8, IDs: []KeptID{{Key: 9, ID: 4, Role: Listener, Service: mad.SpaceTCP.Service(7)}}}})
+		[]kernelcm.KeptFile{{Keeper: 1, PID: 8, IDs: []kernelcm.KeptID{{Key: 9, ID: 4, Role: kernelcm.Listener, Service: mad.SpaceTCP.Service(7)}}}})
 	p.SaveAll(func() bool { return true })
 	Equal(t, "the record, stored again", hex.EncodeToString(p.records[journal.KernelID][9]), version2ID)
 }
@@ -288,18 +297,11 @@ func FuzzRestore(f *testing.F) {
 	f.Fuzz(func(t *testing.T, record []byte) {
 		p := newPod(t, true)
 		p.records[journal.KernelID][9] = record
-		if p.Restore(&p.records, func(Keeper) (int32, bool) { return 0, false }) != nil {
+		if p.Restore(&p.records, func(kernelcm.Keeper) (int32, bool) { return 0, false }) != nil {
 			return
 		}
-		p.report(Report{Kind: Failed, Key: 9, Err: errNotKept})
+		p.report(kernelcm.Report{Kind: kernelcm.Failed, Key: 9, Err: kernelcm.ErrNotKept})
 		p.wait(time.Hour)
-		Equal(t, "the IDs left", len(p.links)+len(p.records[journal.KernelID]), 0)
+		Equal(t, "the IDs left", len(p.links.all)+len(p.records[journal.KernelID]), 0)
 	})
-}
-
-// The sizes are those of rdma_user_cm.h.
-func TestSizes(t *testing.T) {
-	Equal(t, "the sizes", fmt.Sprint(unsafe.Sizeof(createID{}), unsafe.Sizeof(bindIP{}), unsafe.Sizeof(resolveIP{}), unsafe.Sizeof(setOption{}),
-		unsafe.Sizeof(pathOption{}), unsafe.Sizeof(joinMulticast{}), unsafe.Sizeof(connect{}), unsafe.Sizeof(accept{}), unsafe.Sizeof(reject{}),
-		unsafe.Sizeof(event{}), unsafe.Sizeof(qpAttributes{}), unsafe.Sizeof(routeResponse{})), "24 40 64 24 72 152 288 296 264 336 144 208")
 }

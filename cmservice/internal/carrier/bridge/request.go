@@ -1,4 +1,4 @@
-package kernelcm
+package bridge
 
 import (
 	"fmt"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -33,8 +34,8 @@ type request struct {
 	arrived  cep.Time
 }
 
-func (b *Bridge) requested(r *Report) {
-	l := &link{key: r.Key, role: Connection, keeper: r.Keeper, id: r.ID}
+func (b *Bridge) requested(r *kernelcm.Report) {
+	l := &link{key: r.Key, role: kernelcm.Connection, keeper: r.Keeper, id: r.ID}
 	path := &r.Agreed.Route.Path
 	port, served := b.host.PortOf(r.Local.Addr().Unmap(), path.PKey)
 	if !served || len(b.waiting) >= maxWaiting {
@@ -43,33 +44,33 @@ func (b *Bridge) requested(r *Report) {
 			reason = fmt.Sprintf("the backlog of %v is full, and %d more requests wait in the kernel's CM", r.Service, maxWaiting)
 		}
 		b.host.Explain(r.Remote.Addr(), reason)
-		b.release(l)
+		b.links.release(l)
 		return
 	}
 	if port.Ethernet {
 		path.RemoteLID = 0
 	}
-	q := &request{link: l, service: r.Service, agreed: r.Agreed, arrived: b.now, datagram: cep.Datagram{Port: port.ID, Path: *path}}
+	q := &request{link: l, service: r.Service, agreed: r.Agreed, arrived: b.clock.now, datagram: cep.Datagram{Port: port.ID, Path: *path}}
 	requestMessage(r).Encode(&q.datagram.MAD)
 	q.datagram.MAD.Stamp(cep.Delegated, 0, r.Offer.ECE.Options)
 	// A request must not overtake those that wait for the same listener.
 	behind := slices.ContainsFunc(b.waiting, func(o *request) bool { return o.service == q.service })
 	if behind || !b.offer(q) {
 		b.waiting = append(b.waiting, q)
-		b.wakeAt(b.after(offerInterval))
+		b.clock.wakeAt(b.clock.after(offerInterval))
 	}
 }
 
 // requestMessage is the REQ or SIDR_REQ that the kernel must have had.
-func requestMessage(r *Report) mad.Message {
+func requestMessage(r *kernelcm.Report) mad.Message {
 	o, route := &r.Offer, &r.Agreed.Route
 	private := append(mad.IPHeader{Source: r.Remote, Destination: r.Local.Addr()}.Append(nil), o.PrivateData...)
 	if r.Transport == mad.UD {
-		query := &mad.SIDRReq{RequestID: r.Key.peerID(), PKey: route.PKey, ServiceID: r.Service}
+		query := &mad.SIDRReq{RequestID: peerID(r.Key), PKey: route.PKey, ServiceID: r.Service}
 		copy(query.PrivateData[:], private)
 		return query
 	}
-	req := &mad.REQ{LocalID: r.Key.peerID(), ServiceID: r.Service, VendorID: o.ECE.VendorID, QPN: o.QPN, StartingPSN: o.StartingPSN,
+	req := &mad.REQ{LocalID: peerID(r.Key), ServiceID: r.Service, VendorID: o.ECE.VendorID, QPN: o.QPN, StartingPSN: o.StartingPSN,
 		ResponderResources: o.ResponderResources, InitiatorDepth: o.InitiatorDepth, FlowControl: o.FlowControl, SRQ: o.SRQ,
 		RetryCount: r.RetryCount, RNRRetryCount: o.RNRRetryCount, PKey: route.PKey, MTU: route.MTU,
 		MaxCMRetries: retries, LocalResponseTimeout: responseTimeout, RemoteResponseTimeout: responseTimeout,
@@ -83,9 +84,9 @@ func requestMessage(r *Report) mad.Message {
 // offer gives cep a request, and reports whether that has dealt with it. cep drops
 // one over a backlog for its sender to repeat, but the kernel passes on no repeats.
 func (b *Bridge) offer(q *request) bool {
-	waited := time.Duration(b.now - q.arrived)
+	waited := time.Duration(b.clock.now - q.arrived)
 	if waited > maxWait {
-		b.release(q.link)
+		b.links.release(q.link)
 		return true
 	}
 	if waited < ListenGrace && b.host.ExpectsListener(q.service) {
@@ -96,32 +97,23 @@ func (b *Bridge) offer(q *request) bool {
 	if id != 0 {
 		snap, _ := b.cm.Lookup(id)
 		l.subject, l.created = uint64(id), true
-		b.admit(l, &snap)
-		b.save(l)
+		b.links.admit(l, &snap)
+		b.links.save(l)
 		return true
 	}
 	// Without an endpoint, the answer is among the datagrams that cep has just made.
 	for i := range b.cm.Ready.Send[sent:] {
 		msg := &b.cm.Ready.Send[sent+i].MAD
-		if _, receiver := msg.IDs(); receiver != l.key.peerID() {
+		if _, receiver := msg.IDs(); receiver != peerID(l.key) {
 			continue
 		}
 		if msg.Attr() == mad.AttrSIDRRep {
 			b.sendResolution(l, msg)
 		}
-		b.release(l)
+		b.links.release(l)
 		return true
 	}
 	return false
-}
-
-// admit enters a connection that has its endpoint.
-func (b *Bridge) admit(l *link, snap *cep.Snapshot) {
-	b.links[l.key] = l
-	b.attach(l, snap)
-	if snap.Info.State == cm.SIDRReqRcvd {
-		b.queries[l.key.peerID()] = l
-	}
 }
 
 func (b *Bridge) offerWaiting() {
@@ -135,12 +127,12 @@ func (b *Bridge) offerWaiting() {
 	}
 	b.waiting = still
 	if len(still) > 0 {
-		b.wakeAt(b.after(offerInterval))
+		b.clock.wakeAt(b.clock.after(offerInterval))
 	}
 }
 
 func (b *Bridge) answerQuery(peerID mad.CommID, msg *mad.MAD) {
-	if l := b.queries[peerID]; l != nil {
+	if l := b.links.queries[peerID]; l != nil {
 		b.sendResolution(l, msg)
 	}
 }
@@ -148,7 +140,7 @@ func (b *Bridge) answerQuery(peerID mad.CommID, msg *mad.MAD) {
 func (b *Bridge) sendResolution(l *link, msg *mad.MAD) {
 	var rep mad.SIDRRep
 	rep.Decode(msg)
-	op := Op{Kind: OpReject, Key: l.key, Reason: mad.RejectConsumer, Offer: cm.Offer{QPN: rep.QPN, PrivateData: rep.PrivateData[:],
+	op := kernelcm.Op{Kind: kernelcm.OpReject, Key: l.key, Reason: mad.RejectConsumer, Offer: cm.Offer{QPN: rep.QPN, PrivateData: rep.PrivateData[:],
 		ECE: cm.ECE{VendorID: rep.VendorID, Options: msg.Header().AttrMod}}}
 	switch {
 	case rep.Status != mad.SIDRSuccess:
@@ -156,7 +148,7 @@ func (b *Bridge) sendResolution(l *link, msg *mad.MAD) {
 		b.host.Explain(netip.Addr{}, fmt.Sprintf("%v is registered with Q_Key %#x, and the kernel's CM can answer only with %#x, so a query was rejected",
 			rep.ServiceID, uint32(rep.QKey), uint32(rep.ServiceID.QKey())))
 	default:
-		op.Kind = OpAccept
+		op.Kind = kernelcm.OpAccept
 	}
-	b.submit(op)
+	b.links.submit(op)
 }

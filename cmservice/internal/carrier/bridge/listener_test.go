@@ -1,4 +1,4 @@
-package kernelcm
+package bridge
 
 import (
 	"strings"
@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -16,7 +17,7 @@ func (p *pod) listen(port uint16) cm.Handle {
 	h := Must(p.cm.Create(owner, cm.Options{}))(p.t)
 	p.do(p.cm.Listen(h, cm.Listening{ServiceID: mad.SpaceTCP.Service(port)}))
 	if len(p.ops) > 0 {
-		p.report(Report{Kind: Created, Key: p.ops[0].Key, ID: ID(port)})
+		p.report(kernelcm.Report{Kind: kernelcm.Created, Key: p.ops[0].Key, ID: kernelcm.ID(port)})
 	}
 	return h
 }
@@ -29,7 +30,7 @@ func TestSettledListenersAreNotReviewed(t *testing.T) {
 	}
 	p.keeperQuestions = 0
 	p.wait(listenLinger)
-	p.ClientClosed()
+	p.Listeners.ClientClosed()
 	Equal(t, "the listeners looked at", p.keeperQuestions, 0)
 }
 
@@ -49,7 +50,7 @@ func TestALingeringListenerEnds(t *testing.T) {
 		"in time": func(p *pod) { p.wait(listenLinger) },
 		"with its program": func(p *pod) {
 			p.expectsListener = false
-			p.ClientClosed()
+			p.Listeners.ClientClosed()
 			p.settle()
 		},
 	} {
@@ -75,11 +76,11 @@ func TestARestoredListenerThatNobodyHasEnds(t *testing.T) {
 // listenAhead is a program's bind, up to the kernel's answer.
 func (p *pod) listenAhead(port uint16) {
 	p.expectsListener = true
-	p.ListenAhead(owner, mad.SpaceTCP.Service(port))
+	p.Listeners.ListenAhead(owner, mad.SpaceTCP.Service(port))
 	p.settle()
-	Equal(p.t, "whether the bind waits for the kernel", p.Starting(owner), true)
-	p.report(Report{Kind: Created, Key: p.ops[0].Key, ID: ID(port)})
-	Equal(p.t, "whether it still waits", p.Starting(owner), false)
+	Equal(p.t, "whether the bind waits for the kernel", p.Listeners.Starting(owner), true)
+	p.report(kernelcm.Report{Kind: kernelcm.Created, Key: p.ops[0].Key, ID: kernelcm.ID(port)})
+	Equal(p.t, "whether it still waits", p.Listeners.Starting(owner), false)
 	Equal(p.t, "the work for a bind", p.took(), "listen")
 }
 
@@ -93,11 +94,11 @@ func TestAListenerMadeAheadServesTheProgram(t *testing.T) {
 	h := Must(p.cm.Create(owner, cm.Options{}))(t)
 	OK(t, p.cm.Listen(h, cm.Listening{ServiceID: mad.SpaceTCP.Service(local.Port())}))
 	p.expectsListener = false
-	p.Review(mad.SpaceTCP.Service(local.Port()))
+	p.Listeners.Review(mad.SpaceTCP.Service(local.Port()))
 	p.wait(offerInterval)
 	Equal(t, "once the program listens", p.took(), "<"+cm.EventRequest.String()+">")
 	p.wait(listenLinger)
-	Equal(t, "later", p.Hears(mad.SpaceTCP.Service(local.Port())), true)
+	Equal(t, "later", p.Listeners.Hears(mad.SpaceTCP.Service(local.Port())), true)
 }
 
 func TestAListenerMadeAheadEnds(t *testing.T) {
@@ -105,7 +106,7 @@ func TestAListenerMadeAheadEnds(t *testing.T) {
 		"in time": func(p *pod) { p.wait(listenLinger) },
 		"for a dial": func(p *pod) {
 			p.expectsListener = false
-			p.Review(mad.SpaceTCP.Service(7))
+			p.Listeners.Review(mad.SpaceTCP.Service(7))
 			p.settle()
 		},
 	} {
@@ -113,17 +114,17 @@ func TestAListenerMadeAheadEnds(t *testing.T) {
 		p.listenAhead(7)
 		end(p)
 		Equal(t, name, p.took(), "destroy")
-		Equal(t, "the services left", len(p.services)+len(p.putOff), 0)
+		Equal(t, "the services left", len(p.Listeners.services)+len(p.Listeners.putOff), 0)
 	}
 }
 
 func TestABindGoesOnIfTheKernelRefusesToListen(t *testing.T) {
 	p := newPod(t, true)
 	p.expectsListener = true
-	p.ListenAhead(owner, mad.SpaceTCP.Service(7))
+	p.Listeners.ListenAhead(owner, mad.SpaceTCP.Service(7))
 	p.settle()
-	p.report(Report{Kind: Failed, Key: p.ops[0].Key, Err: unix.EADDRINUSE})
-	Equal(t, "whether the bind still waits", p.Starting(owner), false)
+	p.report(kernelcm.Report{Kind: kernelcm.Failed, Key: p.ops[0].Key, Err: unix.EADDRINUSE})
+	Equal(t, "whether the bind still waits", p.Listeners.Starting(owner), false)
 	p.wait(listenLinger)
 	Equal(t, "the work", p.took(), "listen, destroy")
 }
@@ -133,7 +134,7 @@ func TestListenersMadeAheadAreRationed(t *testing.T) {
 	p.expectsListener = true
 	for second := range uint16(2) {
 		for port := range uint16(100) {
-			p.ListenAhead(owner, mad.SpaceTCP.Service(1+100*second+port))
+			p.Listeners.ListenAhead(owner, mad.SpaceTCP.Service(1+100*second+port))
 		}
 		p.wait(time.Second)
 		Equal(t, "the listeners of a second", strings.Count(p.took(), "listen"), maxAheadPerSecond)

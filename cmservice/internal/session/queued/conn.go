@@ -9,54 +9,10 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
-
-func parseCall(frame []byte) (call podproto.Call, written []byte, err error) {
-	r := codec.Reader(frame)
-	call.Walk(&r)
-	if r.Err() != nil || call.Kind < podproto.Run || call.Kind > podproto.Sync {
-		return call, nil, podproto.ErrFrame
-	}
-	return call, r.Buf, nil
-}
-
-// channel is nil for another queue's, and for one that the agent has closed.
-func (q *queue) channel(token podproto.Token) *Channel {
-	if c := q.server.byToken[token]; c != nil && c.queue == q {
-		return c
-	}
-	return nil
-}
-
-func (q *queue) runQueued(call *podproto.Call, written []byte) {
-	s, c := q.server, q.channel(call.Channel)
-	q.record.seq, q.record.reply = call.Seq, q.record.reply[:0]
-	switch {
-	case c == nil:
-	case call.Kind == podproto.CloseChannel:
-		c.release()
-	case call.Kind == podproto.Run:
-		command := ucma.Queued{Channel: c.owner, Written: written, Number: ucma.IDNumber(call.Argument)}
-		if command.Number != 0 && q.credit > 0 {
-			q.credit--
-			command.Promised = true
-		}
-		s.ids.ExecuteQueued(&command, &s.result)
-		s.logCommand(c, call, written, true)
-	}
-	s.host.Ran()
-}
-
-func (s *Server) logCommand(c *Channel, call *podproto.Call, written []byte, queued bool) {
-	if log := s.host.Debug(); log != nil {
-		log.Debug("command", zap.Uint32("client", uint32(c.owner)), zap.Stringer("command", ucma.CommandOf(written)),
-			zap.Uint32("seq", call.Seq), zap.Bool("queued", queued), zap.String("errno", unix.ErrnoName(s.result.Errno)))
-	}
-}
 
 // conn is one process's socket, which has one call at a time.
 type conn struct {
@@ -98,6 +54,17 @@ func (c *conn) Close() {
 		if channel != nil && !channel.InUse() {
 			q.server.host.Unused(channel.owner)
 		}
+	}
+}
+
+// read runs the queued calls, and then those that a process waits for.
+func (q *queue) read() {
+	if q.shared == nil {
+		return
+	}
+	q.readRing()
+	for _, c := range q.conns {
+		c.runPending()
 	}
 }
 

@@ -1,4 +1,4 @@
-package kernelcm
+package bridge
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -40,10 +41,6 @@ func CanCarry(r *cm.Request, ethernet bool) error {
 	return nil
 }
 
-func isDatagramSpace(space mad.PortSpace) bool {
-	return space == mad.SpaceUDP || space == mad.SpaceIPoIB
-}
-
 // Send takes a datagram of a delegated endpoint.
 func (b *Bridge) Send(d *cep.Datagram) {
 	sender, receiver := d.MAD.IDs()
@@ -54,7 +51,7 @@ func (b *Bridge) Send(d *cep.Datagram) {
 		// It names only the request, which is the peer's ID.
 		b.answerQuery(receiver, &d.MAD)
 	default:
-		if l := b.byID[sender]; l != nil {
+		if l := b.links.byID[sender]; l != nil {
 			b.sendOn(l, &d.MAD)
 		}
 	}
@@ -62,7 +59,7 @@ func (b *Bridge) Send(d *cep.Datagram) {
 
 func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 	snap, live := b.cm.Lookup(id)
-	if !live || snap.Info.State == cm.TimeWait || b.byID[id] != nil {
+	if !live || snap.Info.State == cm.TimeWait || b.links.byID[id] != nil {
 		return
 	}
 	header, _ := mad.ParseIPHeader(d.MAD.PrivateData())
@@ -75,9 +72,9 @@ func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 		b.abandon(&snap, errors.New("the pod has too many calls waiting for it"))
 		return
 	}
-	l := b.newLink(Connection, b.host.KeeperOf(snap.Owner), uint64(id))
-	b.attach(l, &snap)
-	op := Op{Kind: OpDial, Key: l.key, Keeper: l.keeper, Service: d.MAD.ServiceID(), Transport: snap.Info.Transport,
+	l := b.links.add(kernelcm.Connection, b.host.KeeperOf(snap.Owner), uint64(id))
+	b.links.attach(l, &snap)
+	op := kernelcm.Op{Kind: kernelcm.OpDial, Key: l.key, Keeper: l.keeper, Service: d.MAD.ServiceID(), Transport: snap.Info.Transport,
 		Local: snap.Info.Local, Remote: snap.Info.Remote.Addr(), IfIndex: port.IfIndex, Path: d.Path}
 	if d.MAD.Attr() == mad.AttrREQ {
 		var req mad.REQ
@@ -89,110 +86,102 @@ func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 	}
 	// The kernel writes the IP header itself.
 	op.Offer.PrivateData = slices.Clone(d.MAD.PrivateData()[mad.IPHeaderSize:])
-	b.submit(op)
-}
-
-func (b *Bridge) attach(l *link, snap *cep.Snapshot) {
-	l.slot = cep.Slot(snap.Handle)
-	if earlier := b.bySlot[l.slot]; earlier != nil {
-		b.displaced = append(b.displaced, earlier)
-	}
-	b.byID[l.commID()], b.bySlot[l.slot] = l, l
+	b.links.submit(op)
 }
 
 // sendOn leaves a DREP, and the REJ that withdraws a message of ours, to release.
 func (b *Bridge) sendOn(l *link, msg *mad.MAD) {
-	op := Op{Key: l.key}
+	op := kernelcm.Op{Key: l.key}
 	switch msg.Attr() {
 	case mad.AttrREP:
 		var rep mad.REP
 		rep.Decode(msg)
-		op.Kind, op.Again = OpAccept, l.again
+		op.Kind, op.Again = kernelcm.OpAccept, l.again
 		// An XRC target's number is in the other field.
 		op.Offer = cm.Offer{QPN: rep.QPN | mad.QPN(rep.EECN), ResponderResources: rep.ResponderResources, InitiatorDepth: rep.InitiatorDepth,
 			RNRRetryCount: rep.RNRRetryCount, FlowControl: rep.FlowControl, SRQ: rep.SRQ,
 			ECE: cm.ECE{VendorID: rep.VendorID, Options: msg.Header().AttrMod}, PrivateData: rep.PrivateData[:]}
 	case mad.AttrRTU:
-		op.Kind, l.established = OpConfirm, true
+		op.Kind, l.established = kernelcm.OpConfirm, true
 	case mad.AttrDREQ:
-		op.Kind = OpDisconnect
+		op.Kind = kernelcm.OpDisconnect
 	case mad.AttrREJ:
 		var rej mad.REJ
 		rej.Decode(msg)
 		if rej.Subject == mad.SubjectOther && slices.Max(rej.PrivateData[:]) == 0 {
 			return
 		}
-		op.Kind, op.Reason, op.Offer.PrivateData = OpReject, mad.RejectConsumer, rej.PrivateData[:]
+		op.Kind, op.Reason, op.Offer.PrivateData = kernelcm.OpReject, mad.RejectConsumer, rej.PrivateData[:]
 		if rej.Reason == mad.RejectVendorOptionAbsent {
 			op.Reason = rej.Reason
 		}
 	default:
 		return
 	}
-	b.submit(op)
+	b.links.submit(op)
 }
 
 func (b *Bridge) followConnection(l *link, snap *cep.Snapshot) {
 	info := &snap.Info
 	// The kernel has a time-wait of its own.
 	if info.LocalID != l.commID() || info.State == cm.TimeWait || snap.Version != cep.Delegated {
-		b.release(l)
+		b.links.release(l)
 		return
 	}
 	if info.State == cm.Established && !info.Active && !l.established {
 		l.established = true
-		b.submit(Op{Kind: OpEstablish, Key: l.key})
+		b.links.submit(kernelcm.Op{Kind: kernelcm.OpEstablish, Key: l.key})
 	}
 	// An endpoint that is only finishing its disconnect has no owner.
 	if owner := b.cm.OwnerOf(snap.Handle); owner != 0 {
-		b.keepWith(l, owner)
+		b.links.keepWith(l, owner)
 	}
 }
 
-func (b *Bridge) connectionReport(l *link, r *Report) {
+func (b *Bridge) connectionReport(l *link, r *kernelcm.Report) {
 	snap, live := b.cm.Lookup(l.commID())
 	if !live || snap.Version != cep.Delegated {
 		return
 	}
-	ids := mad.IDPair{LocalID: l.key.peerID(), RemoteID: l.commID()}
+	ids := mad.IDPair{LocalID: peerID(l.key), RemoteID: l.commID()}
 	switch r.Kind {
-	case Replied:
+	case kernelcm.Replied:
 		o := &r.Offer
 		rep := mad.REP{IDPair: ids, QPN: o.QPN, EECN: uint32(o.QPN), StartingPSN: o.StartingPSN, VendorID: o.ECE.VendorID,
 			ResponderResources: o.ResponderResources, InitiatorDepth: o.InitiatorDepth, RNRRetryCount: o.RNRRetryCount,
 			FlowControl: o.FlowControl, SRQ: o.SRQ}
 		copy(rep.PrivateData[:], o.PrivateData)
 		b.deliver(&snap, &rep, r)
-	case Resolved:
+	case kernelcm.Resolved:
 		rep := mad.SIDRRep{RequestID: l.commID(), Status: r.Status, ServiceID: snap.Info.ServiceID, QPN: r.Offer.QPN, QKey: r.QKey,
 			VendorID: r.Offer.ECE.VendorID}
 		copy(rep.PrivateData[:], r.Offer.PrivateData)
 		// An address vector without a global route header has no GID.
 		r.Agreed.Route.RemoteGID = snap.Info.Primary.RemoteGID
 		b.deliver(&snap, &rep, r)
-	case Rejected:
+	case kernelcm.Rejected:
 		rej := mad.REJ{IDPair: ids, Reason: r.Reason}
 		copy(rej.PrivateData[:], r.Offer.PrivateData)
 		b.deliver(&snap, &rej, r)
-	case Established:
+	case kernelcm.Established:
 		l.established = true
 		if snap.Info.State == cm.REPSent {
 			b.deliver(&snap, &mad.RTU{IDPair: ids}, r)
 		}
-	case Disconnected:
+	case kernelcm.Disconnected:
 		b.peerLeft(l, &snap)
-	case TimedOut:
+	case kernelcm.TimedOut:
 		b.cm.GiveUp(l.commID())
-	case Failed:
+	case kernelcm.Failed:
 		b.failed(l, &snap, r.Err)
-	case Adopted:
+	case kernelcm.Adopted:
 		b.resume(l, &snap, r.Progress)
 	default:
 	}
 }
 
 // deliver gives cep the message that the kernel must have had.
-func (b *Bridge) deliver(snap *cep.Snapshot, message mad.Message, r *Report) {
+func (b *Bridge) deliver(snap *cep.Snapshot, message mad.Message, r *kernelcm.Report) {
 	d := cep.Datagram{Port: snap.Port, Path: snap.Info.Primary.Path}
 	message.Encode(&d.MAD)
 	d.MAD.Stamp(cep.Delegated, 0, r.Offer.ECE.Options)
@@ -203,28 +192,28 @@ func (b *Bridge) deliver(snap *cep.Snapshot, message mad.Message, r *Report) {
 
 // peerLeft ends a connection from the peer's side, in the way that its state allows.
 func (b *Bridge) peerLeft(l *link, snap *cep.Snapshot) {
-	ids := mad.IDPair{LocalID: l.key.peerID(), RemoteID: l.commID()}
+	ids := mad.IDPair{LocalID: peerID(l.key), RemoteID: l.commID()}
 	switch snap.Info.State {
 	case cm.DREQRcvd, cm.TimeWait, cm.SIDRReqRcvd:
 	case cm.DREQSent:
-		b.deliver(snap, &mad.DREP{IDPair: ids}, &Report{})
+		b.deliver(snap, &mad.DREP{IDPair: ids}, &kernelcm.Report{})
 	case cm.Established, cm.REPSent:
-		b.deliver(snap, &mad.DREQ{IDPair: ids, RemoteQPN: snap.Info.LocalQPN}, &Report{})
+		b.deliver(snap, &mad.DREQ{IDPair: ids, RemoteQPN: snap.Info.LocalQPN}, &kernelcm.Report{})
 	default:
 		b.peerGaveUp(l, snap)
 	}
 }
 
 func (b *Bridge) peerGaveUp(l *link, snap *cep.Snapshot) {
-	ids := mad.IDPair{LocalID: l.key.peerID(), RemoteID: l.commID()}
-	b.deliver(snap, &mad.REJ{IDPair: ids, Subject: mad.SubjectOther, Reason: mad.RejectTimeout}, &Report{})
+	ids := mad.IDPair{LocalID: peerID(l.key), RemoteID: l.commID()}
+	b.deliver(snap, &mad.REJ{IDPair: ids, Subject: mad.SubjectOther, Reason: mad.RejectTimeout}, &kernelcm.Report{})
 }
 
 func (b *Bridge) failed(l *link, snap *cep.Snapshot, err error) {
 	state := snap.Info.State
 	switch {
 	// A REQ is not sent again: the first may have reached a program.
-	case state == cm.SIDRReqSent && errors.Is(err, errNotKept):
+	case state == cm.SIDRReqSent && errors.Is(err, kernelcm.ErrNotKept):
 		b.dialAgain(l)
 	case state == cm.REQRcvd || state == cm.REPSent || state == cm.REPRcvd:
 		// The kernel says nothing of a request that is withdrawn before it is accepted.
@@ -250,33 +239,33 @@ func (b *Bridge) explain(snap *cep.Snapshot, err error) {
 }
 
 func (b *Bridge) dialAgain(l *link) {
-	b.release(l)
+	b.links.release(l)
 	b.cm.Resend(l.commID())
 }
 
 // resume makes up for a command or an event that died with the last agent.
-func (b *Bridge) resume(l *link, snap *cep.Snapshot, progress Progress) {
+func (b *Bridge) resume(l *link, snap *cep.Snapshot, progress kernelcm.Progress) {
 	switch state := snap.Info.State; {
-	case state == cm.SIDRReqSent, state == cm.REQSent && progress == NotAsked:
+	case state == cm.SIDRReqSent, state == cm.REQSent && progress == kernelcm.NotAsked:
 		b.dialAgain(l)
-	case state == cm.REQSent && progress != Asking:
+	case state == cm.REQSent && progress != kernelcm.Asking:
 		b.abandon(snap, errors.New("the answer came just as the agent was killed, and is lost"))
-	case progress == Over:
+	case progress == kernelcm.Over:
 		b.peerLeft(l, snap)
 	case state == cm.DREQSent:
 		b.cm.Resend(l.commID())
 	case state == cm.Established && snap.Info.Active:
-		b.submit(Op{Kind: OpConfirm, Key: l.key, Again: true})
+		b.links.submit(kernelcm.Op{Kind: kernelcm.OpConfirm, Key: l.key, Again: true})
 	case state == cm.REPSent:
 		l.again = true
-		b.unsure, b.unsureUntil = append(b.unsure, l), b.after(rtuWait)
-		b.wakeAt(b.unsureUntil)
+		b.unsure, b.unsureUntil = append(b.unsure, l), b.clock.after(rtuWait)
+		b.clock.wakeAt(b.unsureUntil)
 	}
 }
 
 func (b *Bridge) confirmUnsure() {
-	if b.now < b.unsureUntil {
-		b.wakeAt(b.unsureUntil)
+	if b.clock.now < b.unsureUntil {
+		b.clock.wakeAt(b.unsureUntil)
 		return
 	}
 	for _, l := range b.unsure {

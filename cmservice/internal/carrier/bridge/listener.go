@@ -1,0 +1,236 @@
+package bridge
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+const (
+	// listenRetry is the pause after the kernel has refused a listener.
+	listenRetry = time.Second
+	// listenLinger is how long the kernel listens for a program that is expected to.
+	listenLinger = time.Minute
+	// maxAheadPerSecond bounds the work that is wasted on programs that bind in order to dial.
+	maxAheadPerSecond = 16
+)
+
+// service is a port that the pod listens on. The kernel has one listener for it,
+// however many share it in cep.
+type service struct {
+	id mad.ServiceID
+	// listeners has cep's, with their owners.
+	listeners map[cep.Slot]cep.Owner
+	// link is nil while the kernel does not listen.
+	link *link
+	// starters are the clients that wait for the kernel's answer.
+	starters []cep.Owner
+	// notBefore holds back the next try, or with no listeners, the end.
+	notBefore cep.Time
+	// refused means that the last try failed, and the pod has been told.
+	refused bool
+}
+
+// Listeners has the kernel listen wherever cep does.
+type Listeners struct {
+	cm    *cep.Manager
+	host  Host
+	clock *clock
+	links *links
+
+	// services has what the pod listens on, and serviceOf each listener's.
+	services  map[mad.ServiceID]*service
+	serviceOf map[cep.Slot]*service
+	// putOff has the services that are to be reviewed again, so that the rest cost nothing.
+	putOff map[*service]bool
+	// starting counts each client's listeners that the kernel does not yet have.
+	starting map[cep.Owner]int
+	// ahead counts the listeners made ahead of their program in the second that ends at aheadUntil.
+	ahead      int
+	aheadUntil cep.Time
+}
+
+// Hears reports whether the kernel listens on a service for the pod.
+func (ls *Listeners) Hears(id mad.ServiceID) bool {
+	s := ls.services[id]
+	return s != nil && s.link != nil && s.link.created
+}
+
+// Starting reports whether a client has a listener that the kernel does not have
+// yet. Its program must not hear of it until then, or it might call a peer too soon.
+func (ls *Listeners) Starting(owner cep.Owner) bool { return ls.starting[owner] > 0 }
+
+func (ls *Listeners) follow(slot cep.Slot, snap *cep.Snapshot) {
+	id := snap.Info.ServiceID
+	_, port, hasPort := id.Port()
+	listening := snap.Info.State.Listening() && hasPort && port != 0
+	if s := ls.serviceOf[slot]; s != nil && (!listening || s.id != id) {
+		delete(ls.serviceOf, slot)
+		delete(s.listeners, slot)
+		if len(s.listeners) == 0 {
+			s.notBefore = ls.clock.after(listenLinger)
+		}
+		ls.reviewService(s)
+	}
+	if !listening {
+		return
+	}
+	s := ls.service(id)
+	if len(s.listeners) == 0 {
+		s.notBefore = 0
+	}
+	_, known := s.listeners[slot]
+	ls.serviceOf[slot], s.listeners[slot] = s, snap.Owner
+	ls.reviewService(s)
+	if !known && s.link != nil && !s.link.created {
+		ls.addStarter(s, snap.Owner)
+	}
+}
+
+// ListenAhead has the kernel listen for a client that is expected to.
+func (ls *Listeners) ListenAhead(owner cep.Owner, id mad.ServiceID) {
+	if ls.clock.now >= ls.aheadUntil {
+		ls.ahead, ls.aheadUntil = 0, ls.clock.after(time.Second)
+	}
+	if ls.services[id] != nil || ls.ahead >= maxAheadPerSecond || ls.host.Busy() {
+		return
+	}
+	ls.ahead++
+	s := ls.service(id)
+	s.notBefore = ls.clock.after(listenLinger)
+	ls.startListening(s, owner)
+	ls.addStarter(s, owner)
+	ls.reviewLater(s, s.notBefore)
+}
+
+// Review frees the port of a service that is no longer expected, in time for a dial from it.
+func (ls *Listeners) Review(id mad.ServiceID) {
+	if s := ls.services[id]; s != nil {
+		ls.reviewService(s)
+	}
+}
+
+func (ls *Listeners) addStarter(s *service, owner cep.Owner) {
+	s.starters = append(s.starters, owner)
+	ls.starting[owner]++
+}
+
+func (ls *Listeners) service(id mad.ServiceID) *service {
+	if ls.services[id] == nil {
+		ls.services[id] = &service{id: id, listeners: map[cep.Slot]cep.Owner{}}
+	}
+	return ls.services[id]
+}
+
+// reviewService brings the kernel's listener into line with cep's.
+func (ls *Listeners) reviewService(s *service) {
+	delete(ls.putOff, s)
+	if len(s.listeners) == 0 {
+		ls.reviewUnused(s)
+		return
+	}
+	owner := s.listeners[slices.Min(slices.Collect(maps.Keys(s.listeners)))]
+	switch {
+	case s.link != nil:
+		ls.links.keepWith(s.link, owner)
+		if s.link.keeper != ls.host.KeeperOf(owner) {
+			ls.reviewLater(s, ls.clock.after(listenRetry))
+		}
+	case ls.clock.now < s.notBefore:
+		ls.reviewLater(s, s.notBefore)
+	case ls.host.Busy():
+		ls.reviewLater(s, ls.clock.after(listenRetry))
+	default:
+		ls.startListening(s, owner)
+	}
+}
+
+// reviewUnused ends a service without listeners, unless one is on its way.
+func (ls *Listeners) reviewUnused(s *service) {
+	switch {
+	case s.link != nil && ls.cm.HasListener(s.id):
+		// It is new in this turn, at whose end Follow shows it to us.
+		ls.reviewLater(s, ls.clock.after(listenRetry))
+	case s.link != nil && ls.clock.now < s.notBefore && ls.host.ExpectsListener(s.id):
+		ls.reviewLater(s, s.notBefore)
+	default:
+		ls.stopListening(s)
+		delete(ls.services, s.id)
+	}
+}
+
+func (ls *Listeners) startListening(s *service, owner cep.Owner) {
+	s.link = ls.links.add(kernelcm.Listener, ls.host.KeeperOf(owner), uint64(s.id))
+	op := kernelcm.Op{Kind: kernelcm.OpListen, Key: s.link.key, Keeper: s.link.keeper, Service: s.id}
+	if space, _, _ := s.id.Port(); isDatagramSpace(space) {
+		op.Transport = mad.UD
+	}
+	ls.links.submit(op)
+}
+
+func (ls *Listeners) reviewLater(s *service, at cep.Time) {
+	ls.putOff[s] = true
+	ls.clock.wakeAt(at)
+}
+
+func (ls *Listeners) reviewPutOff() {
+	// A review may put its service off again. The order is fixed, so that a simulation repeats.
+	byID := func(a, b *service) int { return cmp.Compare(a.id, b.id) }
+	for _, s := range slices.SortedFunc(maps.Keys(ls.putOff), byID) {
+		ls.reviewService(s)
+	}
+}
+
+// ClientClosed ends the lingering of listeners whose program has gone.
+func (ls *Listeners) ClientClosed() { ls.reviewPutOff() }
+
+func (ls *Listeners) stopListening(s *service) {
+	if s.link != nil {
+		ls.links.release(s.link)
+		s.link = nil
+	}
+	ls.started(s)
+}
+
+func (ls *Listeners) started(s *service) {
+	for _, owner := range s.starters {
+		ls.starting[owner]--
+		if ls.starting[owner] == 0 {
+			delete(ls.starting, owner)
+			ls.host.Listening(owner)
+		}
+	}
+	s.starters = nil
+}
+
+func (ls *Listeners) take(l *link, r *kernelcm.Report) {
+	s := ls.services[mad.ServiceID(l.subject)]
+	switch r.Kind {
+	case kernelcm.Created:
+		s.refused = false
+		ls.started(s)
+	case kernelcm.Failed:
+		ls.stopListening(s)
+		// One that no client kept is simply made anew, and one that nobody uses yet is not missed.
+		if !l.created && len(s.listeners) > 0 {
+			s.notBefore = ls.clock.after(listenRetry)
+			ls.explainRefusal(s, r.Err)
+		}
+		ls.reviewService(s)
+	default:
+	}
+}
+
+func (ls *Listeners) explainRefusal(s *service, err error) {
+	if !s.refused {
+		s.refused = true
+		ls.host.Explain(netip.Addr{}, fmt.Sprintf("peers without an agent cannot reach %v yet; the kernel's CM failed while %v", s.id, err))
+	}
+}
