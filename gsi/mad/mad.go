@@ -206,3 +206,6 @@ var messages = map[Attr]func() Message{
 	AttrLAP:           func() Message { return new(LAP) },
 	AttrAPR:           func() Message { return new(APR) },
 }
+
+// IsRequest reports the messages that look for a listener.
+func (a Attr) IsRequest() bool { return a == AttrREQ || a == AttrSIDRReq }

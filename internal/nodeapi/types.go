@@ -304,3 +304,11 @@ type Packet struct {
 	// Lost counts the packets before this one that a slow reader missed.
 	Lost int `json:"lost,omitempty"`
 }
+
+// WireModeOf names a class version. The kernel's messages count as standard, which they are on the wire.
+func WireModeOf(v mad.Version) string {
+	if v == mad.VersionPrivate {
+		return "private"
+	}
+	return "standard"
+}

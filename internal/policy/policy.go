@@ -39,6 +39,14 @@ const (
 	Out   Direction = "out"
 )
 
+// DirectionOf is In for a peer's request.
+func DirectionOf(inbound bool) Direction {
+	if inbound {
+		return In
+	}
+	return Out
+}
+
 // Rule matches a request that meets every condition it states.
 type Rule struct {
 	Action     Action      `json:"action"`

@@ -14,6 +14,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -50,7 +51,7 @@ type Pod interface {
 	// Update gives the core the input that a function returns, if any.
 	Update(context.Context, func(*pod.Pod) pod.Input) error
 	// Watch and Capture call a function until the context ends. It must not wait, nor keep its argument.
-	Watch(context.Context, func(*pod.Sighting)) error
+	Watch(context.Context, func(*history.Sighting)) error
 	Capture(context.Context, func(*nodeapi.Packet)) error
 	// These read the pod's RDMA devices, on the caller's goroutine. What they find wrong is in the pod's Past afterwards.
 	Traffic(context.Context) []datapath.Reading

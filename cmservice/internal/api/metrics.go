@@ -13,6 +13,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
@@ -196,8 +197,8 @@ func (s *podSeries) collect(out chan<- prometheus.Metric, name podName, m *pod.M
 	buckets, count := map[float64]uint64{}, uint64(0)
 	for i, n := range m.Setups.Buckets {
 		count += n
-		if i < len(pod.SetupBounds) {
-			buckets[pod.SetupBounds[i].Seconds()] = count
+		if i < len(history.SetupBounds) {
+			buckets[history.SetupBounds[i].Seconds()] = count
 		}
 	}
 	emit(s.established, counter, count-m.KernelSetups, string(nodeapi.CEP))

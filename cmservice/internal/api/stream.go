@@ -8,6 +8,7 @@ import (
 	"net/http"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
@@ -104,7 +105,7 @@ func (s *Server) streamConns(w http.ResponseWriter, r *http.Request) {
 	}
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
-	var changes <-chan *pod.Sighting
+	var changes <-chan *history.Sighting
 	if watching {
 		changes = s.watch(ctx, cancel, f, bufferFor(r))
 	}
@@ -116,16 +117,16 @@ func (s *Server) streamConns(w http.ResponseWriter, r *http.Request) {
 	}
 	if watching {
 		// It ends without the closing bracket, which tells the reader that it is incomplete.
-		follow(ctx, r, out, changes, nil, (*pod.Sighting).Conn)
+		follow(ctx, r, out, changes, nil, (*history.Sighting).Conn)
 		return
 	}
 	out.end()
 }
 
 // watch collects the changes within a filter, until ctx ends. It calls overflow if the reader falls behind.
-func (s *Server) watch(ctx context.Context, overflow func(), f *filter, buffer int) <-chan *pod.Sighting {
-	changes := make(chan *pod.Sighting, buffer)
-	take := func(seen *pod.Sighting) {
+func (s *Server) watch(ctx context.Context, overflow func(), f *filter, buffer int) <-chan *history.Sighting {
+	changes := make(chan *history.Sighting, buffer)
+	take := func(seen *history.Sighting) {
 		if ctx.Err() != nil || !f.hasConn(&seen.Info) {
 			return
 		}
@@ -151,7 +152,7 @@ func (s *Server) watch(ctx context.Context, overflow func(), f *filter, buffer i
 
 // listConns fails if the reader has gone. A pod that goes meanwhile only ends its part.
 func listConns(r *http.Request, p Pod, f *filter, out *array[nodeapi.Conn]) error {
-	var batch []pod.Sighting
+	var batch []history.Sighting
 	slots := min(batchSize, bufferFor(r))
 	for next := cep.Slot(1); next != 0; {
 		inTurn(r, func() {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
@@ -43,7 +44,7 @@ func keyOfFailure(f *nodeapi.Failure) failureKey {
 // failuresOf looks at the pod's devices first, which can add to them.
 func (f *filter) failuresOf(ctx context.Context, p Pod) []nodeapi.Failure {
 	p.FindFaults(ctx)
-	var past *pod.Past
+	var past *history.Past
 	var inPartition bool
 	err := p.Inspect(ctx, func(core *pod.Pod) { past, inPartition = core.Past(), core.HasScope(f.hasPKey) })
 	if err != nil {

@@ -34,7 +34,7 @@ type drain struct {
 type Detach cep.PortID
 
 func (in Detach) apply(p *Pod) {
-	s := p.scope(cep.PortID(in))
+	s := p.scopes.find(cep.PortID(in))
 	if s == nil || s.state == draining {
 		return
 	}
@@ -45,26 +45,26 @@ func (in Detach) apply(p *Pod) {
 	s.state = draining
 	p.followDevices()
 	p.cm.ClosePort(s.id)
-	s.drain = drain{looked: p.now, left: p.cm.Disconnecting(s.id)}
+	s.drain = drain{looked: p.turn.now, left: p.cm.Disconnecting(s.id)}
 	p.continueDraining()
 }
 
 func (p *Pod) continueDraining() {
-	for _, s := range p.scopes {
+	for _, s := range p.scopes.all {
 		switch {
 		case s.state != draining:
 		case p.advanceDrain(s):
 			p.removeScope(s)
 		default:
-			p.arm(drainTimer, drainInterval)
+			p.turn.arm(drainTimer, drainInterval)
 		}
 	}
 }
 
 func (p *Pod) advanceDrain(s *scope) (done bool) {
 	d, left := &s.drain, p.cm.Disconnecting(s.id)
-	step := min(time.Duration(p.now-d.looked), longestDrainStep)
-	d.looked = p.now
+	step := min(time.Duration(p.turn.now-d.looked), longestDrainStep)
+	d.looked = p.turn.now
 	d.took += step
 	d.silence += step
 	if left < d.left {

@@ -47,7 +47,7 @@ func newServer(t *testing.T) *server {
 
 // send returns the answer.
 func (s *server) send(frame []byte) (answer []byte) {
-	s.Step(s.now, &Received{Conn: 1, Bytes: frame})
+	s.Step(s.turn.now, &Received{Conn: 1, Bytes: frame})
 	s.Write(1, func(_ ConnID, b []byte) int {
 		answer = append(answer, b...)
 		return len(b)
@@ -90,12 +90,12 @@ func (s *server) takeRequest(port uint16) {
 	in := &Arrived{Port: s.port, Datagram: gsi.Datagram{LocalGID: to, RemoteGID: from, Global: true}}
 	req.Encode(&in.MAD)
 	in.MAD.Stamp(mad.VersionStandard, 1, 0)
-	s.Step(s.now, in)
+	s.Step(s.turn.now, in)
 }
 
 // outcome says what has become of the request after some time.
 func (s *server) outcome(after time.Duration) string {
-	s.Step(s.now+cep.Time(after), Tick{})
+	s.Step(s.turn.now+cep.Time(after), Tick{})
 	defer s.Advance()
 	for _, sent := range s.Ready().Packets {
 		if sent.MAD.Attr() == mad.AttrREJ {
@@ -119,7 +119,7 @@ func TestEarlyRequests(t *testing.T) {
 	for name, prepare := range map[string]func(*server) (uint32, uint16){"a chosen port": chosen, "a closed port": closed} {
 		for want, then := range map[string]func(*server, uint32){
 			"reported": (*server).listen,
-			"refused":  func(s *server, _ uint32) { s.Step(s.now+cep.Time(bridge.ListenGrace), Tick{}) },
+			"refused":  func(s *server, _ uint32) { s.Step(s.turn.now+cep.Time(bridge.ListenGrace), Tick{}) },
 		} {
 			t.Run(name+" is "+want, func(t *testing.T) {
 				s := newServer(t)

@@ -11,7 +11,9 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
@@ -23,12 +25,12 @@ type Surveyed struct {
 }
 
 func (in Surveyed) apply(p *Pod) {
-	s := p.scope(in.Port)
+	s := p.scopes.find(in.Port)
 	if s == nil || s.state == draining {
 		return
 	}
-	if p.debug != nil {
-		p.debug.Debug("link", zap.String("interface", s.IfName), zap.Reflect("found", in.Link), zap.Error(in.Err))
+	if p.cfg.debug != nil {
+		p.cfg.debug.Debug("link", zap.String("interface", s.IfName), zap.Reflect("found", in.Link), zap.Error(in.Err))
 	}
 	switch {
 	case in.IsLoss():
@@ -39,6 +41,7 @@ func (in Surveyed) apply(p *Pod) {
 		p.cfg.Log.Warn("cannot look at the link just now", zap.String("interface", s.IfName), zap.Error(in.Err))
 	case in.Err != nil:
 		s.noKernel = in.NoKernel
+		p.carrier.SetPort(s.ways())
 		p.setProblem(s, in.Err)
 	default:
 		p.followLink(s, &in)
@@ -46,16 +49,11 @@ func (in Surveyed) apply(p *Pod) {
 	}
 }
 
-func (s *scope) explainQP1() string {
-	return fmt.Sprintf("QP 1 of %s is in the error state, so no CM can set up or end a connection there; "+
-		"only making the device anew mends that: delete the pod, and if the device is shared, reload its driver", s.deviceName())
-}
-
 // followQP1 ends no connection: those need QP 1 only to end.
 func (p *Pod) followQP1(s *scope, failed bool) {
 	if failed && !s.qp1Failed {
 		p.cfg.Log.Error(s.explainQP1(), zap.String("interface", s.IfName))
-		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseQPError, Interface: s.IfName, PKey: s.PKey, Reason: s.explainQP1()})
+		p.reporter.failed(nodeapi.Failure{Cause: nodeapi.CauseQPError, Interface: s.IfName, PKey: s.PKey, Reason: s.explainQP1()})
 	}
 	s.qp1Failed = failed
 }
@@ -88,8 +86,8 @@ func (p *Pod) followLink(s *scope, found *Surveyed) {
 	})
 	p.usePort(s)
 	if s.link != nil {
-		p.ready.Links = append(p.ready.Links, LinkChange{Port: s.id, Link: link})
-		p.saveScope(s)
+		p.turn.ready.Links = append(p.turn.ready.Links, LinkChange{Port: s.id, Link: link})
+		p.scopes.save(s)
 	}
 }
 
@@ -102,20 +100,11 @@ func (p *Pod) usePort(s *scope) {
 		return
 	}
 	// The listeners that the change has ended must hear so before they start again.
-	p.deliverEvents()
+	p.sessions.deliverEvents()
 	p.ids.Relisten()
-	if !s.link.Ethernet && p.publishedIDs == nil {
-		p.publishAllIDs()
+	if !s.link.Ethernet && !p.published.isOn() {
+		p.published.catchUp()
 	}
-}
-
-// lostWith lists the addresses that a link has lost only for the time being: one
-// that is down has no GIDs.
-func (s *scope) lostWith(link *gsi.Link) []gsi.Address {
-	return slices.DeleteFunc(slices.Concat(s.link.Addresses, s.lost), func(old gsi.Address) bool {
-		removed := link.Up && !slices.Contains(link.Missing, old.IP)
-		return removed || slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == old.IP })
-	})
 }
 
 // PortsOpened answers a LinkChange.
@@ -127,7 +116,7 @@ type PortsOpened struct {
 }
 
 func (in PortsOpened) apply(p *Pod) {
-	s := p.scope(in.Port)
+	s := p.scopes.find(in.Port)
 	if s == nil || !s.takesConnections() {
 		return
 	}
@@ -137,10 +126,9 @@ func (in PortsOpened) apply(p *Pod) {
 		return
 	}
 	s.state, s.standard = serving, in.Standard
-	p.saveScope(s)
-	if s.usesKernel() {
-		p.kernel.activate()
-	}
+	p.scopes.save(s)
+	p.carrier.SetPort(s.ways())
+	p.carrier.PortOpened(s.id)
 }
 
 // takeDown ends a scope's connections; its consumers hear "port gone".
@@ -155,13 +143,14 @@ func (p *Pod) takeDown(s *scope) {
 	// The last DREQs need the link for their addresses.
 	p.passOnAll()
 	s.state, s.link, s.lost, s.standard = down, nil, nil, true
-	p.ready.Links = append(p.ready.Links, LinkChange{Port: s.id})
-	p.saveScope(s)
+	p.carrier.SetPort(s.ways())
+	p.turn.ready.Links = append(p.turn.ready.Links, LinkChange{Port: s.id})
+	p.scopes.save(s)
 }
 
 // Link is a scope's link, or nil.
 func (p *Pod) Link(port cep.PortID) *gsi.Link {
-	if s := p.scope(port); s != nil {
+	if s := p.scopes.find(port); s != nil {
 		return s.link
 	}
 	return nil
@@ -169,8 +158,35 @@ func (p *Pod) Link(port cep.PortID) *gsi.Link {
 
 // Problem says why a scope is out of service, or is nil.
 func (p *Pod) Problem(port cep.PortID) error {
-	if s := p.scope(port); s != nil {
+	if s := p.scopes.find(port); s != nil {
 		return s.problem
 	}
 	return nil
+}
+
+// followDevices tells librdmacm's side and the carrier what the pod has now. They must hear before cep does.
+func (p *Pod) followDevices() {
+	p.scopes.devices = nil
+	for _, s := range p.scopes.all {
+		if l := s.link; s.takesConnections() {
+			p.scopes.devices = append(p.scopes.devices, ucma.Device{Port: s.id, Adapter: l.Adapter, Index: l.DeviceIndex, IfIndex: l.IfIndex,
+				PortNum: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, Ethernet: l.Ethernet, Addresses: s.addresses()})
+		}
+	}
+	for _, s := range p.scopes.all {
+		p.carrier.SetPort(s.ways())
+	}
+	p.router.forget()
+	p.ids.Review()
+}
+
+func (p *Pod) removeScope(s *scope) {
+	p.takeDown(s)
+	p.scopes.retired.Add(&s.retired)
+	p.scopes.removed = append(p.scopes.removed, s)
+	p.scopes.all = slices.DeleteFunc(slices.Clone(p.scopes.all), func(other *scope) bool { return other == s })
+	p.carrier.RemovePort(s.id)
+	p.turn.Store(journal.Scope, uint64(s.id), nil)
+	p.turn.ready.Links = append(p.turn.ready.Links, LinkChange{Port: s.id, Removed: true})
+	p.cfg.Log.Info("detached", zap.String("interface", s.IfName))
 }

@@ -8,47 +8,40 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
 
-// Join passes a multicast join to the kernel's CM, if the policy allows it.
-func (h host) Join(m *ucma.Membership) error {
-	p := h.pod
-	if err := p.checkJoin(m); err != nil {
+// join passes a multicast join to the kernel's CM, if the policy allows it.
+func (ad *admissions) join(m *ucma.Membership) error {
+	s := ad.scopes.linked(m.Port)
+	if err := ad.checkJoin(s, m); err != nil {
 		cause := nodeapi.CauseMulticast
 		if errors.Is(err, cm.ErrDenied) {
 			cause = nodeapi.CauseDenied
 		}
-		p.noteFailure(nodeapi.Failure{Cause: cause, Peer: m.Group.String(), Reason: "a multicast join failed: " + podproto.FailureOf(err).Detail})
+		reason := "a multicast join failed: " + podproto.FailureOf(err).Detail
+		ad.reporter.failed(nodeapi.Failure{Cause: cause, Peer: m.Group.String(), Reason: reason})
 		return err
 	}
-	link := p.scope(m.Port).link
-	return p.kernel.bridge.Join(bridge.GroupID(m.Number), bridge.Membership{Owner: m.Channel, Space: m.Space,
-		Local: m.Local, Group: m.Group, IfIndex: link.InterfaceOf(m.Local).IfIndex, SendOnly: m.SendOnly})
+	return ad.carrier.Join(carrier.GroupID(m.Number), carrier.Membership{Owner: m.Channel, Space: m.Space,
+		Local: m.Local, Group: m.Group, IfIndex: s.link.InterfaceOf(m.Local).IfIndex, SendOnly: m.SendOnly})
 }
 
-func (h host) Leave(group ucma.GroupNumber) { h.pod.kernel.bridge.Leave(bridge.GroupID(group)) }
-
-func (h host) Transfer(group ucma.GroupNumber, to cep.Owner) {
-	h.pod.kernel.bridge.Transfer(bridge.GroupID(group), to)
-}
-
-func (p *Pod) checkJoin(m *ucma.Membership) error {
-	s, c := p.linkedScope(m.Port), p.clients[m.Channel]
+func (ad *admissions) checkJoin(s *scope, m *ucma.Membership) error {
 	switch {
-	case s == nil || c == nil:
+	case s == nil || ad.clients.byOwner[m.Channel] == nil:
 		return unix.ENODEV
 	case s.noKernel != nil:
 		return fmt.Errorf("%w: it takes the kernel's CM, and %w", unix.EOPNOTSUPP, s.noKernel)
 	}
-	err := judgeJoin(s, m, p.judge)
+	err := judgeJoin(s, m, ad.policies.judge)
 	if err != nil {
-		p.cm.Counters(s.id).Drops[cep.DropPolicy]++
-		p.auditDenial(s, admissionOfJoin(s, m), err)
+		ad.cm.Counters(s.id).Drops[cep.DropPolicy]++
+		ad.reporter.denied(new(admissionOfJoin(s, m)), err)
 	}
 	return err
 }
@@ -74,12 +67,12 @@ func judgeJoin(s *scope, m *ucma.Membership, judge func(*scope, cep.Admission) e
 }
 
 // leaveDeniedGroups takes the pod out of the groups that the policy no longer allows.
-func (p *Pod) leaveDeniedGroups() {
-	for _, m := range p.ids.Memberships() {
-		if s := p.linkedScope(m.Port); s != nil && judgeJoin(s, &m, p.judgeByAddress) != nil {
-			p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Peer: m.Group.String(), Reason: "taken out of the multicast group, because the policy no longer allows it"})
-			p.kernel.bridge.Leave(bridge.GroupID(m.Number))
-			p.ids.Joined(m.Number, &cm.Route{}, 0, cm.ErrDenied)
+func (ad *admissions) leaveDeniedGroups() {
+	for _, m := range ad.ids.Memberships() {
+		if s := ad.scopes.linked(m.Port); s != nil && judgeJoin(s, &m, ad.policies.judgeByAddress) != nil {
+			ad.reporter.failed(nodeapi.Failure{Cause: nodeapi.CauseDenied, Peer: m.Group.String(), Reason: "taken out of the multicast group, because the policy no longer allows it"})
+			ad.carrier.Leave(carrier.GroupID(m.Number))
+			ad.ids.Joined(m.Number, &cm.Route{}, 0, cm.ErrDenied)
 		}
 	}
 }

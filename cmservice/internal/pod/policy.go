@@ -1,39 +1,37 @@
 package pod
 
 import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 )
 
-// NewPolicy replaces the agent's policy.
-type NewPolicy struct{ Judge *policy.Judge }
-
-func (in NewPolicy) apply(p *Pod) {
-	p.cfg.Policy = in.Judge
-	p.forgetRoutes() // a route's partition can come from the policy
-	p.startPolicyPass()
+// policies judges by all that apply to a pod: the agent's, each network's, and that by label. It changes nothing.
+type policies struct {
+	cfg *Config
+	// agent is nil without a policy file, and labels if policy by label is off.
+	agent  *policy.Judge
+	labels *labelpolicy.Judge
 }
 
-func (p *Pod) grantsDefault(s *scope, peer mad.GID) bool {
-	return p.cfg.Policy.GrantsDefault(s.PKey, peer) || s.judge.GrantsDefault(s.PKey, peer)
-}
-
-func directionOf(inbound bool) policy.Direction {
-	if inbound {
-		return policy.In
-	}
-	return policy.Out
+func (ps *policies) grantsDefault(s *scope, peer mad.GID) bool {
+	return ps.agent.GrantsDefault(s.PKey, peer) || s.judge.GrantsDefault(s.PKey, peer)
 }
 
 // requestOf is an admission as a policy sees it.
 func (s *scope) requestOf(a cep.Admission) policy.Request {
-	r := policy.Request{Direction: directionOf(a.Inbound), Namespace: s.Pod.Namespace, PKey: s.PKey, ServiceID: a.ServiceID, GID: a.PeerGID, Default: a.Foreign}
+	r := policy.Request{Direction: policy.DirectionOf(a.Inbound), Namespace: s.Pod.Namespace, PKey: s.PKey, ServiceID: a.ServiceID, GID: a.PeerGID, Default: a.Foreign}
 	// On RoCE the GID is the address, and a header could only be a lie about it.
 	if !s.link.Ethernet {
 		r.IP = a.PeerIP
@@ -48,81 +46,70 @@ func (s *scope) admissionOf(i *cm.Info) cep.Admission {
 }
 
 // judge applies every policy to something new; any can deny.
-func (p *Pod) judge(s *scope, a cep.Admission) error {
-	if err := p.judgeByAddress(s, a); err != nil {
+func (ps *policies) judge(s *scope, a cep.Admission) error {
+	if err := ps.judgeByAddress(s, a); err != nil {
 		return err
 	}
-	return p.judgeByLabel(s, a)
+	return ps.judgeByLabel(s, a)
 }
 
 // judgeByAddress applies the agent's policy and the network's, which alone can end what exists.
-func (p *Pod) judgeByAddress(s *scope, a cep.Admission) error {
+func (ps *policies) judgeByAddress(s *scope, a cep.Admission) error {
 	r := s.requestOf(a)
-	if a.Foreign && (a.PKey != mad.DefaultPKey || !p.grantsDefault(s, a.PeerGID)) {
+	if a.Foreign && (a.PKey != mad.DefaultPKey || !ps.grantsDefault(s, a.PeerGID)) {
 		return cm.ErrDenied.With("the pod is in partition %v, and no rule lets it reach %v in %v", s.PKey, a.PeerGID, a.PKey)
 	}
-	agents, networks := p.cfg.Policy.Decide(&r), s.judge.Decide(&r)
+	agents, networks := ps.agent.Decide(&r), s.judge.Decide(&r)
 	switch {
 	case agents.Action == policy.Deny:
 		return cm.ErrDenied.With("denied by %s of the agent's policy", agents.By())
 	case networks.Action == policy.Deny:
 		return cm.ErrDenied.With("denied by %s of the network's policy", networks.By())
-	case p.debug != nil:
-		p.debug.Debug("allowed", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID),
+	case ps.cfg.debug != nil:
+		ps.cfg.debug.Debug("allowed", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID),
 			zap.String("agentPolicy", agents.By()), zap.String("networkPolicy", networks.By()))
 	}
 	return nil
 }
 
-func (p *Pod) admit(a cep.Admission) error {
-	s := p.scope(a.Port)
-	err := p.judge(s, a)
-	if err == nil {
+// rulesFor names the rules that allow an admission now, for the audit log.
+func (ps *policies) rulesFor(s *scope, a cep.Admission) string {
+	request := s.requestOf(a)
+	rules := fmt.Sprintf("%s of the agent's policy", ps.agent.Decide(&request).By())
+	if s.Policy != nil {
+		rules += fmt.Sprintf(", and %s of the network's", s.judge.Decide(&request).By())
+	}
+	if r := ps.labelRequestOf(s, a); r != nil {
+		if verdict := ps.labels.Decide(r); verdict.By != "" {
+			rules += ", and MultiNetworkPolicy " + verdict.By
+		}
+	}
+	return rules
+}
+
+// peerAddress is the one that IPAM gave the peer, if the request says.
+func (s *scope) peerAddress(a cep.Admission) netip.Addr {
+	return cmp.Or(s.requestOf(a).IP, a.PeerGID.IP())
+}
+
+// labelRequestOf is nil for an admission that no policy by label has a say in. As with
+// NetworkPolicy, those are a container's that is no pod, and a pod's with itself.
+func (ps *policies) labelRequestOf(s *scope, a cep.Admission) *labelpolicy.Request {
+	if ps.labels == nil || s.Pod.Name == "" {
 		return nil
 	}
-	p.cfg.Log.Warn("denied", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID), zap.Error(err))
-	p.auditDenial(s, a, err)
-	// cep records an inbound denial itself.
-	if !a.Inbound {
-		p.cm.Counters(s.id).Drops[cep.DropPolicy]++
-		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseDenied, Interface: s.IfName, PKey: s.PKey, Peer: a.PeerGID.String(), Reason: podproto.FailureOf(err).Detail,
-			PeerPod: p.namePeer(s.IfName, s.peerAddress(a))})
+	peer := s.peerAddress(a)
+	// Pods that share an InfiniBand port have one GID.
+	if slices.ContainsFunc(s.link.Addresses, func(own gsi.Address) bool { return own.GID == a.PeerGID && own.IP == peer }) {
+		return nil
 	}
-	return err
+	return &labelpolicy.Request{Pod: nodeapi.IdentityOf(&s.Attachment), Interface: s.IfName, Inbound: a.Inbound, Peer: peer, ServiceID: a.ServiceID}
 }
 
-// startPolicyPass begins to end what the policy no longer allows, if it says to.
-func (p *Pod) startPolicyPass() {
-	p.policyCursor = 0
-	if p.cfg.Policy.Disconnects() {
-		p.leaveDeniedGroups()
-		p.policyCursor = 1
-		p.continuePolicyPass()
+func (ps *policies) judgeByLabel(s *scope, a cep.Admission) error {
+	r := ps.labelRequestOf(s, a)
+	if r == nil || ps.labels.Decide(r).Allowed {
+		return nil
 	}
-}
-
-// continuePolicyPass judges a slice. What is newer than the pass was judged on admission.
-func (p *Pod) continuePolicyPass() {
-	if p.policyCursor == 0 {
-		return
-	}
-	for end := p.policyCursor + cep.Slot(p.cfg.Slice); p.policyCursor < end; p.policyCursor++ {
-		if p.policyCursor > p.cm.Slots() {
-			p.policyCursor = 0
-			return
-		}
-		p.judgeAgain(p.policyCursor)
-	}
-	p.arm(policyTimer, slicePause)
-}
-
-func (p *Pod) judgeAgain(slot cep.Slot) {
-	snap, _ := p.cm.Inspect(slot)
-	s, i := p.linkedScope(snap.Port), &snap.Info
-	if s == nil || i.State == cm.TimeWait {
-		return
-	}
-	if p.judgeByAddress(s, s.admissionOf(i)) != nil {
-		_ = p.cm.Abort(snap.Handle, cep.ByPolicy) // it fails only for one that is already closing
-	}
+	return cm.ErrDenied.With("%s", ps.labels.Explain(r))
 }

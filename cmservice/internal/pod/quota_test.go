@@ -30,9 +30,9 @@ func TestNoPodAlonePutsOffItsNeighboursRetries(t *testing.T) {
 		node := budget.New(budget.Limits{Pods: 2})
 		p, neighbour := newPod(), node.Open()
 		p.cfg.Budget = node.Open()
-		p.cm = cep.New(p.cfg.CM, p.cfg.Rand) // it asks no policy
-		askSilentPeers(t, p.cm, unanswered)
-		p.report()
+		p.quotas.cm = cep.New(p.cfg.CM, p.cfg.Rand) // it asks no policy
+		askSilentPeers(t, p.quotas.cm, unanswered)
+		p.quotas.report()
 		Equal(t, "what the neighbour waits for", neighbour.OthersQueueTime(), want)
 		Equal(t, "what the pod waits for, beside its own requests", p.cfg.Budget.OthersQueueTime(), 0)
 	}

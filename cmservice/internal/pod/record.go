@@ -1,10 +1,6 @@
 package pod
 
 import (
-	"iter"
-	"slices"
-
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
@@ -87,73 +83,4 @@ func FindScope(records *journal.Records, at *record.Attachment) *StoredScope {
 		s.Link = nil
 	}
 	return &s
-}
-
-func (p *Pod) saveScope(s *scope) {
-	stored := StoredScope{containerID: s.ContainerID, nonce: s.Nonce, limits: s.limits, standard: s.standard}
-	if s.link != nil {
-		link := *s.link
-		link.Addresses = slices.Concat(s.link.Addresses, s.lost)
-		stored.Link = &link
-	}
-	c := codec.Writer(nil)
-	stored.walk(&c)
-	p.records.Store(journal.Scope, uint64(s.id), c.Buf)
-}
-
-func (p *Pod) saveEndpoint(slot cep.Slot) {
-	record, ok := p.cm.Record(p.scratch[:0], slot)
-	p.scratch = record
-	if !ok {
-		record = nil
-	}
-	p.records.Store(journal.Endpoint, uint64(slot), record)
-}
-
-// Snapshot gives every record again, in batches that are valid until the next. Take
-// each between turns; together with those turns' records they are the pod's state.
-func (p *Pod) Snapshot() iter.Seq[*journal.Batch] {
-	return func(yield func(*journal.Batch) bool) {
-		var batch journal.Batch
-		turns := &p.ready.Records
-		saved := 0
-		pause := func() bool {
-			saved++
-			if saved%p.cfg.Slice != 0 {
-				return true
-			}
-			p.records = turns
-			goOn := yield(&batch)
-			batch.Reset()
-			p.records = &batch
-			return goOn
-		}
-		p.records = &batch
-		complete := p.saveAll(pause)
-		p.records = turns
-		if complete {
-			yield(&batch)
-		}
-	}
-}
-
-// saveAll bears any change to the pod while pause runs, and stops if that returns false.
-func (p *Pod) saveAll(pause func() bool) bool {
-	for _, s := range p.scopes {
-		p.saveScope(s)
-	}
-	p.queued.SaveAll()
-	for _, c := range p.clients {
-		c.session.SaveAll()
-		if !pause() {
-			return false
-		}
-	}
-	for slot := cep.Slot(1); slot <= p.cm.Slots(); slot++ {
-		p.saveEndpoint(slot)
-		if !pause() {
-			return false
-		}
-	}
-	return p.ids.SaveAll(pause) && p.kernel.bridge.SaveAll(pause)
 }

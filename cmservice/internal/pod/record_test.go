@@ -48,7 +48,7 @@ func TestVersion1SessionsOpenWhole(t *testing.T) {
 	p := newPod()
 	OK(t, p.Restore(1, saved))
 
-	v, c := p.byToken[0x0102030405060708], p.byToken[0x1112131415161718]
+	v, c := p.clients.byToken[0x0102030405060708], p.clients.byToken[0x1112131415161718]
 	Equal(t, "the dialects", []podproto.Dialect{v.dialect, c.dialect}, []podproto.Dialect{podproto.Verbs, podproto.Retired})
 	Equal(t, "the processes", []nodeapi.Process{v.process, c.process}, []nodeapi.Process{{PID: 13, UID: 14, Command: "go"}, {PID: 5, UID: 6, Command: "rping"}})
 	Equal(t, "the frames after the tenth", fmt.Sprintf("%x", Must(v.session.(*native.Session).Connect(11, func() {}))(t).Output()), "0200bbcc")

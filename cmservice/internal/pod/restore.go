@@ -10,24 +10,25 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
 // Restore loads the last agent's records into a core that has its scopes and nothing
 // else. After an error the core is of no more use.
 func (p *Pod) Restore(now cep.Time, saved *journal.Records) error {
 	p.setTime(now)
-	for _, s := range p.scopes {
-		p.saveScope(s)
+	for _, s := range p.scopes.all {
+		p.scopes.save(s)
 	}
 	for port := range saved[journal.Scope] {
-		if p.scope(cep.PortID(port)) == nil {
-			p.records.Store(journal.Scope, port, nil)
+		if p.scopes.find(cep.PortID(port)) == nil {
+			p.turn.Store(journal.Scope, port, nil)
 		}
 	}
 	if err := p.queued.Restore(saved); err != nil {
 		return err
 	}
-	if err := p.restoreClients(saved); err != nil {
+	if err := p.sessions.restoreClients(saved); err != nil {
 		return err
 	}
 	if err := p.restoreEndpoints(saved); err != nil {
@@ -35,36 +36,34 @@ func (p *Pod) Restore(now cep.Time, saved *journal.Records) error {
 	}
 	p.native.Restore(saved)
 	for key := range saved[journal.RetiredReply] {
-		p.records.Store(journal.RetiredReply, key, nil)
+		p.turn.Store(journal.RetiredReply, key, nil)
 	}
-	if err := p.kernel.restore(saved); err != nil {
+	if err := p.carrier.Restore(saved); err != nil {
 		return err
 	}
 	if err := p.queued.RestoreIDs(saved); err != nil {
 		return err
 	}
-	p.deliverEvents()
+	p.sessions.deliverEvents()
 	p.ids.Relisten()
-	p.resumeClosing()
-	if p.kernel.active {
-		p.kernel.followAll()
-	}
-	p.startPolicyPass()
-	p.deliverEvents()
+	p.sessions.resumeClosing()
+	p.carrier.FollowAll()
+	p.admissions.startPass()
+	p.sessions.deliverEvents()
 	return nil
 }
 
-func (p *Pod) restoreClients(saved *journal.Records) error {
+func (ss *sessions) restoreClients(saved *journal.Records) error {
 	for _, key := range slices.Sorted(maps.Keys(saved[journal.Session])) {
 		var record session.Record
 		c, owner := codec.Reader(saved[journal.Session][key]), cep.Owner(key)
 		record.Walk(&c)
-		fits := record.Dialect != podproto.Queued || p.queued.Check(&record) == nil
-		if c.Err() != nil || !record.Dialect.IsKnown() || !fits || owner <= p.lastOwner || p.byToken[record.Token] != nil {
+		fits := record.Dialect != podproto.Queued || ss.queued.Check(&record) == nil
+		if c.Err() != nil || !record.Dialect.IsKnown() || !fits || owner <= ss.lastOwner || ss.clients.byToken[record.Token] != nil {
 			return fmt.Errorf("client %d is damaged", key)
 		}
-		p.lastOwner = owner
-		p.markAbsent(p.addClient(owner, record))
+		ss.lastOwner = owner
+		ss.markAbsent(ss.addClient(owner, record))
 	}
 	return nil
 }
@@ -81,21 +80,33 @@ func (p *Pod) restoreEndpoints(saved *journal.Records) error {
 	}
 	// An earlier release's journal does not say whose it is. What was on none of this
 	// pod's attachments may be a deleted pod's, and must not show.
-	p.cm.Ready.Ended = slices.DeleteFunc(p.cm.Ready.Ended, func(s cep.Snapshot) bool { return p.scope(s.Port) == nil })
-	if p.publishedIDs != nil {
-		p.publishAllIDs()
+	p.cm.Ready.Ended = slices.DeleteFunc(p.cm.Ready.Ended, func(s cep.Snapshot) bool { return p.scopes.find(s.Port) == nil })
+	if p.published.isOn() {
+		p.published.catchUp()
 	}
 	return nil
 }
 
 // resumeClosing goes on with the clients that the last agent had closed, and not yet emptied.
-func (p *Pod) resumeClosing() {
-	owners := slices.Concat(p.ids.Channels(), p.cm.Owners())
+func (ss *sessions) resumeClosing() {
+	owners := slices.Concat(ss.ids.Channels(), ss.cm.Owners())
 	slices.Sort(owners)
 	for _, owner := range slices.Compact(owners) {
-		p.lastOwner = max(p.lastOwner, owner)
-		if p.clients[owner] == nil {
-			p.startClosing(&client{owner: owner})
+		ss.lastOwner = max(ss.lastOwner, owner)
+		if ss.clients.byOwner[owner] == nil {
+			ss.startClosing(&client{owner: owner})
 		}
 	}
 }
+
+// MissingQueues lists, after Restore, the queues whose memory is to be taken back, by
+// their tokens. Answer with Recovered before the next Ready.
+func (p *Pod) MissingQueues() map[podproto.Token]podqueue.Missing { return p.queued.Missing() }
+
+// Recovered is what a process had shared with the last agent.
+type Recovered struct {
+	Queue  podproto.Token
+	Shared *podqueue.Shared
+}
+
+func (in Recovered) apply(p *Pod) { p.queued.Recover(in.Queue, in.Shared) }

@@ -1,18 +1,16 @@
 package pod
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"slices"
 
-	"go.uber.org/zap"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
@@ -52,7 +50,6 @@ type scope struct {
 	qp1Failed bool
 	// judge is the network's policy.
 	judge *policy.Judge
-	peers *discovery.Table
 
 	// link is nil exactly while the scope is down. Nobody changes what it points at.
 	link   *gsi.Link
@@ -80,63 +77,16 @@ func PortOf(k record.Key) cep.PortID {
 	return cep.PortID(binary.BigEndian.Uint32(hash[:])) | 1
 }
 
-func (p *Pod) scope(id cep.PortID) *scope {
-	for _, s := range p.scopes {
-		if s.id == id {
-			return s
-		}
-	}
-	return nil
-}
-
-// linkedScope is nil for a scope that is gone or down.
-func (p *Pod) linkedScope(id cep.PortID) *scope {
-	if s := p.scope(id); s != nil && s.link != nil {
-		return s
-	}
-	return nil
-}
-
 // takesConnections reports whether the scope's addresses can be bound and dialled from.
 func (s *scope) takesConnections() bool { return s.state == serving || s.state == suspended }
 
-// Attach adds a scope, which is down until it is Surveyed. An attachment that is put
-// again keeps its connections if its network is the same.
-type Attach struct {
-	Attachment *record.Attachment
-	// Stored is what the last agent knew of the link, if anything.
-	Stored *StoredScope
-}
-
-func (in Attach) apply(p *Pod) {
-	at := in.Attachment
-	s := p.scope(PortOf(at.Key))
-	if s != nil && (s.state == draining || !s.sameNetwork(at)) {
-		p.removeScope(s)
-		s = nil
-	}
-	if s == nil {
-		s = &scope{id: PortOf(at.Key), standard: true, peers: discovery.New(p.cfg.Discovery), classes: map[netip.Addr]qos.Classes{}}
-		p.scopes = append(p.scopes, s)
-	}
-	s.Attachment, s.judge = *at, policy.NewJudge(at.Policy)
-	if warning := s.fallback(); warning != "" {
-		p.cfg.Log.Warn(warning)
-		p.noteFailure(nodeapi.Failure{Cause: nodeapi.CauseNoDevice, Interface: s.IfName, PKey: s.PKey, Reason: warning})
-	}
-	if in.Stored != nil && in.Stored.Link != nil {
-		s.link, s.limits, s.standard, s.state = in.Stored.Link, in.Stored.limits, in.Stored.standard, suspended
-		p.usePort(s)
-	}
-	p.saveScope(s)
-}
-
 func (s *scope) sameNetwork(at *record.Attachment) bool {
-	return s.Key == at.Key && (s.PKey == at.PKey || s.OwnPKey && at.OwnPKey) && s.RDMADevice == at.RDMADevice
+	samePartition := s.PKey == at.PKey || (s.OwnPKey && at.OwnPKey)
+	return s.Key == at.Key && samePartition && s.RDMADevice == at.RDMADevice
 }
 
-// fallback says that a PCI function was asked for and RDMA cannot be had on it, or is empty.
-func (s *scope) fallback() string {
+// withoutRDMA says that a PCI function was asked for and RDMA cannot be had on it, or is empty.
+func (s *scope) withoutRDMA() string {
 	if _, err := sysfs.ParsePCI(s.DeviceID); err != nil || s.RDMADevice != "" {
 		return ""
 	}
@@ -151,10 +101,15 @@ func (s *scope) deviceName() string {
 	return s.RDMADevice
 }
 
+// ways is the scope as the carrier sees it. Whoever changes what this reads must tell the carrier.
+func (s *scope) ways() carrier.Port {
+	return carrier.Port{ID: s.id, Link: s.link, Open: s.takesConnections(), Standard: s.standard, NoKernel: s.noKernel}
+}
+
 func (s *scope) port() cep.Port {
 	l := s.link
 	return cep.Port{ID: s.id, Adapter: l.Adapter, Num: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, LID: l.LID,
-		Ethernet: l.Ethernet, Addresses: s.addresses(), MTU: l.MTU, AckDelay: s.limits.AckDelay, Version: s.firstVersion(),
+		Ethernet: l.Ethernet, Addresses: s.addresses(), MTU: l.MTU, AckDelay: s.limits.AckDelay, Version: s.ways().FirstVersion(),
 		MaxResponderResources: s.limits.ResponderResources, MaxInitiatorDepth: s.limits.InitiatorDepth}
 }
 
@@ -165,25 +120,66 @@ func (s *scope) addresses() (all []cep.Address) {
 	return all
 }
 
-// followDevices tells librdmacm's side what the pod has now. It must hear before cep does.
-func (p *Pod) followDevices() {
-	p.devices = nil
-	for _, s := range p.scopes {
-		if l := s.link; s.takesConnections() {
-			p.devices = append(p.devices, ucma.Device{Port: s.id, Adapter: l.Adapter, Index: l.DeviceIndex, IfIndex: l.IfIndex,
-				PortNum: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, Ethernet: l.Ethernet, Addresses: s.addresses()})
-		}
+func (s *scope) view() nodeapi.Scope {
+	v := nodeapi.Scope{Interface: s.IfName, Network: s.Network, DeviceID: s.DeviceID, RDMADevice: s.deviceName(),
+		PKey: s.PKey, Fallback: s.withoutRDMA(), Addresses: []nodeapi.Address{}}
+	if s.problem != nil {
+		v.Problem = s.problem.Error()
+	} else if s.qp1Failed {
+		v.Problem = s.explainQP1()
 	}
-	p.forgetRoutes()
-	p.ids.Review()
+	l := s.link
+	if l == nil {
+		return v
+	}
+	v.Transport, v.WireMode, v.OtherPeers = string(l.Transport), s.ways().WireMode(), s.ways().OtherPeers()
+	v.PKey, v.PKeyIndex, v.LID, v.Up = l.Granted, l.PKeyIndex, l.LID, l.Up
+	v.InfiniBand = !l.Ethernet
+	if l.Device != "" {
+		v.Port, v.VerbsNode = l.PortNum, l.VerbsNode
+	}
+	if s.HasTrafficClass || s.TrafficClass != 0 {
+		v.TrafficClass = new(s.TrafficClass)
+	}
+	if s.noKernel != nil {
+		v.NoKernelCM = s.noKernel.Error()
+	}
+	for _, a := range l.Addresses {
+		v.Addresses = append(v.Addresses, nodeapi.Address{IP: a.IP, GID: a.GID, GIDIndex: a.Index, VLAN: l.VLANs[a.IP].IfName})
+	}
+	return v
 }
 
-func (p *Pod) removeScope(s *scope) {
-	p.takeDown(s)
-	p.retired.Add(&s.retired)
-	p.removed = append(p.removed, s)
-	p.scopes = slices.DeleteFunc(slices.Clone(p.scopes), func(other *scope) bool { return other == s })
-	p.records.Store(journal.Scope, uint64(s.id), nil)
-	p.ready.Links = append(p.ready.Links, LinkChange{Port: s.id, Removed: true})
-	p.cfg.Log.Info("detached", zap.String("interface", s.IfName))
+func (s *scope) explainQP1() string {
+	return fmt.Sprintf("QP 1 of %s is in the error state, so no CM can set up or end a connection there; "+
+		"only making the device anew mends that: delete the pod, and if the device is shared, reload its driver", s.deviceName())
+}
+
+// lostWith lists the addresses that a link has lost only for the time being: one
+// that is down has no GIDs.
+func (s *scope) lostWith(link *gsi.Link) []gsi.Address {
+	return slices.DeleteFunc(slices.Concat(s.link.Addresses, s.lost), func(old gsi.Address) bool {
+		removed := link.Up && !slices.Contains(link.Missing, old.IP)
+		return removed || slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == old.IP })
+	})
+}
+
+// pathOf leads back to a message's sender.
+func (s *scope) pathOf(in *gsi.Datagram) cm.Path {
+	path := cm.Path{LocalGID: in.LocalGID, RemoteGID: in.RemoteGID, SL: in.SL, TrafficClass: cmp.Or(in.TrafficClass, s.TrafficClass)}
+	if !s.link.Ethernet {
+		path.LocalLID, path.RemoteLID = s.link.LID, in.RemoteLID
+	}
+	if in.Global {
+		path.HopLimit = cmp.Or(s.HopLimit, gsi.DefaultHopLimit)
+	}
+	return path
+}
+
+// hopLimit is what the kernel will give the QP, which takes it from the route.
+func (s *scope) hopLimit(hop gsi.Hop, to netip.Addr) uint8 {
+	if to.Unmap().Is4() {
+		return cmp.Or(hop.HopLimit, s.HopLimit, s.link.HopLimit4)
+	}
+	return cmp.Or(hop.HopLimit, s.HopLimit, s.link.HopLimit6)
 }

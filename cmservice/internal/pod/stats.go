@@ -1,10 +1,9 @@
 package pod
 
 import (
-	"maps"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
@@ -27,23 +26,6 @@ const (
 	NumViewers = iota
 )
 
-// countersOf has all that a scope has counted.
-func (p *Pod) countersOf(s *scope) cep.Counters {
-	counters := s.retired
-	counters.Add(p.cm.Counters(s.id))
-	return counters
-}
-
-// allCounters has all that the pod has counted.
-func (p *Pod) allCounters() cep.Counters {
-	all := p.retired
-	for _, s := range p.scopes {
-		counters := p.countersOf(s)
-		all.Add(&counters)
-	}
-	return all
-}
-
 func since(now cep.Counters, then *cep.Counters) cep.Counters {
 	for k := range cep.NumKinds {
 		now.Sent[k] -= then.Sent[k]
@@ -59,14 +41,14 @@ func since(now cep.Counters, then *cep.Counters) cep.Counters {
 
 // Counters has each scope's, since the viewer last cleared them.
 func (p *Pod) Counters(viewer Viewer) (scopes []ScopeCounters) {
-	for _, s := range p.scopes {
-		scopes = append(scopes, ScopeCounters{s.IfName, s.PKey, since(p.countersOf(s), &s.cleared[viewer])})
+	for _, s := range p.scopes.all {
+		scopes = append(scopes, ScopeCounters{s.IfName, s.PKey, since(p.scopes.countersOf(s), &s.cleared[viewer])})
 	}
 	return scopes
 }
 
 // Total is the pod's part of the node's totals.
-func (p *Pod) Total() cep.Counters { return since(p.allCounters(), &p.clearedTotal) }
+func (p *Pod) Total() cep.Counters { return since(p.scopes.allCounters(), &p.scopes.clearedTotal) }
 
 // ClearCounters clears a viewer's, of the scopes whose partition matches.
 type ClearCounters struct {
@@ -77,13 +59,13 @@ type ClearCounters struct {
 }
 
 func (in ClearCounters) apply(p *Pod) {
-	for _, s := range p.scopes {
+	for _, s := range p.scopes.all {
 		if in.Match(s.PKey) {
-			s.cleared[in.Viewer] = p.countersOf(s)
+			s.cleared[in.Viewer] = p.scopes.countersOf(s)
 		}
 	}
 	if in.Totals {
-		p.clearedTotal = p.allCounters()
+		p.scopes.clearedTotal = p.scopes.allCounters()
 	}
 }
 
@@ -91,11 +73,9 @@ func (in ClearCounters) apply(p *Pod) {
 type Metrics struct {
 	Counters cep.Counters
 	Census   [cm.NumStates]int
-	Setups   Histogram
-	Failures map[nodeapi.Cause]uint64
-	// The kernel's CM carries these of the endpoints, and has made these of the set-ups.
+	history.Counts
+	// KernelEndpoints counts those that the kernel's CM carries.
 	KernelEndpoints int
-	KernelSetups    uint64
 	Groups          int
 	// These count scopes.
 	Scopes, Down, AgentsOnly, WithoutRDMA int
@@ -103,17 +83,16 @@ type Metrics struct {
 
 // Metrics reads the pod's.
 func (p *Pod) Metrics() Metrics {
-	m := Metrics{Counters: p.allCounters(), Failures: maps.Clone(p.history.causes),
-		Census: p.cm.Census(), Setups: p.history.setups, KernelEndpoints: p.kernel.bridge.Connections(),
-		KernelSetups: p.history.kernelSetups, Groups: len(p.ids.Memberships()), Scopes: len(p.scopes)}
-	for _, s := range p.scopes {
+	m := Metrics{Counters: p.scopes.allCounters(), Census: p.cm.Census(), Counts: p.history.Counts(),
+		KernelEndpoints: p.carrier.KernelConnections(), Groups: len(p.ids.Memberships()), Scopes: len(p.scopes.all)}
+	for _, s := range p.scopes.all {
 		if s.link == nil || !s.link.Up || s.state == suspended || s.qp1Failed {
 			m.Down++
 		}
-		if s.otherPeers() == nodeapi.NoCM {
+		if s.ways().OtherPeers() == nodeapi.NoCM {
 			m.AgentsOnly++
 		}
-		if s.fallback() != "" {
+		if s.withoutRDMA() != "" {
 			m.WithoutRDMA++
 		}
 	}
@@ -126,18 +105,8 @@ func (m *Metrics) Add(other *Metrics) {
 	for state, n := range other.Census {
 		m.Census[state] += n
 	}
-	for i, n := range other.Setups.Buckets {
-		m.Setups.Buckets[i] += n
-	}
-	if m.Failures == nil {
-		m.Failures = map[nodeapi.Cause]uint64{}
-	}
-	for cause, n := range other.Failures {
-		m.Failures[cause] += n
-	}
-	m.Setups.Sum += other.Setups.Sum
+	m.Counts.Add(&other.Counts)
 	m.KernelEndpoints += other.KernelEndpoints
-	m.KernelSetups += other.KernelSetups
 	m.Groups += other.Groups
 	m.Scopes += other.Scopes
 	m.Down += other.Down

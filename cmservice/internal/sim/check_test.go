@@ -7,8 +7,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -97,7 +97,7 @@ func (p *simPod) checkClients() {
 	}
 }
 
-func (p *simPod) conns() []pod.Sighting {
+func (p *simPod) conns() []history.Sighting {
 	all, _ := p.core.Conns(nil, 1, 1000)
 	return all
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -159,13 +160,13 @@ func (w *Worker) noteFailedQPs(d device, devices []device, qps []nodeapi.QP) {
 		return
 	}
 	states := w.findConnections(context.Background(), d, devices, failed)
-	var closed map[pod.ClosedQP]bool
+	var closed map[history.ClosedQP]bool
 	_ = w.do(context.Background(), func() { closed = w.core.ClosedQPs() }) // a pod that has gone remembers no more
 	failed = slices.DeleteFunc(failed, func(qp nodeapi.QP) bool {
 		if qp.Conn != "" {
 			return !states[qp.QPN].Connected()
 		}
-		return closed[pod.ClosedQP{Device: qp.RDMADevice, QPN: qp.QPN}]
+		return closed[history.ClosedQP{Device: qp.RDMADevice, QPN: qp.QPN}]
 	})
 	if len(failed) > 0 {
 		w.noteFault(d, nodeapi.Failure{Cause: nodeapi.CauseQPError, Reason: datapath.ExplainFailed(failed), ID: failed[0].Conn, Peer: failed[0].Remote})
@@ -181,7 +182,7 @@ func (w *Worker) findConnections(ctx context.Context, d device, devices []device
 		qps[i].Identity = w.identity
 		byNumber[qps[i].QPN] = &qps[i]
 	}
-	var batch []pod.Sighting
+	var batch []history.Sighting
 	for next := cep.Slot(1); next != 0 && len(qps) > 0; {
 		first := next
 		batch, next = batch[:0], 0
@@ -202,6 +203,6 @@ func (w *Worker) findConnections(ctx context.Context, d device, devices []device
 	return states
 }
 
-func isOfEarlierQP(seen *pod.Sighting, qp *nodeapi.QP) bool {
+func isOfEarlierQP(seen *history.Sighting, qp *nodeapi.QP) bool {
 	return seen.Info.State == cm.TimeWait && qp.State != nodeapi.QPError
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 )
 
@@ -32,9 +33,9 @@ func (w *Worker) EvidenceOwner() evidence.Owner { return evidence.OwnerOf(w.iden
 func (w *Worker) noteEndings(r *pod.Ready) {
 	switch {
 	case w.saver.file == nil:
-	case r.NewFailure:
+	case r.History.NewFailure:
 		w.saveEvidenceIn(saveFailureAfter)
-	case r.NewClosed:
+	case r.History.NewClosed:
 		w.saveEvidenceIn(saveClosedAfter)
 	}
 }
@@ -67,7 +68,7 @@ func (w *Worker) startSavingEvidence() {
 	})
 }
 
-func (w *Worker) saveEvidence(past *pod.Past) {
+func (w *Worker) saveEvidence(past *history.Past) {
 	s := &w.saver
 	err := s.file.Save(past.Failures(), past.Descriptions())
 	if err != nil && !s.failing {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -63,7 +64,7 @@ func (w *Worker) welcomeAPI(fd int) {
 
 // observers follow this pod alone, so that no pod pays for another's.
 type observers struct {
-	watchers []*func(*pod.Sighting)
+	watchers []*func(*history.Sighting)
 	captures []*func(*nodeapi.Packet)
 }
 
@@ -98,7 +99,7 @@ func observe[T any](ctx context.Context, w *Worker, list *[]*func(*T), f func(*T
 
 // Watch calls f with each change to a connection, until ctx ends. f runs on the pod's
 // goroutine, and so must not wait, nor keep its argument.
-func (w *Worker) Watch(ctx context.Context, f func(*pod.Sighting)) error {
+func (w *Worker) Watch(ctx context.Context, f func(*history.Sighting)) error {
 	return observe(ctx, w, &w.observers.watchers, f)
 }
 

@@ -65,8 +65,8 @@ func (o world) Observe(r *pod.Ready) {
 	}
 	w.observers.notify(r)
 	w.noteEndings(r)
-	if len(r.Audit) > 0 {
-		w.node.AuditLog.Add(w.identity, r.Audit)
+	if len(r.History.Audit) > 0 {
+		w.node.AuditLog.Add(w.identity, r.History.Audit)
 	}
 	w.charge(r.Requests)
 	w.pace.inputs += r.Requests

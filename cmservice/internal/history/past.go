@@ -1,4 +1,4 @@
-package pod
+package history
 
 import (
 	"slices"
@@ -14,8 +14,8 @@ type Past struct {
 }
 
 // Past copies the last endings.
-func (p *Pod) Past() *Past {
-	return &Past{cfg: p.cfg, closed: slices.Clone(p.history.closed.entries), failed: slices.Clone(p.history.failed.entries)}
+func (h *History) Past() *Past {
+	return &Past{cfg: h.cfg, closed: slices.Clone(h.closed.entries), failed: slices.Clone(h.failed.entries)}
 }
 
 // Failures lists the last ones, in no order.
@@ -31,9 +31,9 @@ func (p *Past) failureOf(e *ending) nodeapi.Failure {
 	if s.Outcome == cep.Open {
 		return e.failure
 	}
-	f := nodeapi.Failure{Time: e.failure.Time, Identity: p.cfg.Identity, Interface: e.scope.ifName,
+	f := nodeapi.Failure{Time: e.failure.Time, Identity: p.cfg.Identity, Interface: e.side.IfName,
 		Local: addressOf(i.Local, i.Primary.LocalGID), Peer: addressOf(i.Remote, i.Primary.RemoteGID),
-		Cause: causeOf(s), Reason: p.cfg.explain(e), Count: e.failure.Count, PeerPod: e.failure.PeerPod, CM: carrierName(s.Version)}
+		Cause: causeOf(s), Reason: p.cfg.explain(s, &e.side), Count: e.failure.Count, PeerPod: e.failure.PeerPod, CM: carrierName(s.Version)}
 	// A peer can ask for partition 0, which no reader of the JSON would take. The reason names it.
 	if i.Primary.PKey.Partition() != 0 {
 		f.PKey = i.Primary.PKey

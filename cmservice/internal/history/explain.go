@@ -1,9 +1,8 @@
-package pod
+package history
 
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
@@ -13,35 +12,24 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
 
-// explainTimeout is empty for an endpoint that lives on, as after a LAP.
-func (p *Pod) explainTimeout(h cm.Handle) string {
-	for i := range slices.Backward(p.cm.Ready.Ended) {
-		if ended := &p.cm.Ready.Ended[i]; ended.Handle == h {
-			return p.explainNow(ended)
-		}
-	}
-	return ""
-}
+// Explain says in plain words how an endpoint has ended.
+func (h *History) Explain(s *cep.Snapshot, side *Side) string { return h.cfg.explain(s, side) }
 
-// explainNow is for an ending of this turn.
-func (p *Pod) explainNow(s *cep.Snapshot) string {
-	return p.cfg.explain(&ending{snapshot: *s, scope: p.snapshotScope(s.Port)})
-}
-
-// explain says in plain words how a connection ended. What was seen is stated, and what is inferred is called likely.
-func (c *Config) explain(e *ending) string {
-	s, i := &e.snapshot, &e.snapshot.Info
+// explain states what was seen, and calls likely what is inferred.
+func (c *Config) explain(s *cep.Snapshot, side *Side) string {
+	i := &s.Info
 	switch s.Outcome {
 	case cep.Closed:
 		return nodeapi.ClosedInOrder
 	case cep.Abandoned:
-		return fmt.Sprintf("the program gave up in %v, after %v", i.State, time.Duration(s.At-s.Born).Round(time.Millisecond)) + explainSilence(s, &e.scope)
+		took := time.Duration(s.At - s.Born).Round(time.Millisecond)
+		return fmt.Sprintf("the program gave up in %v, after %v", i.State, took) + explainSilence(s, side)
 	case cep.Unanswered:
-		asked := map[cm.State]string{cm.REPSent: "REP", cm.MRAREPRcvd: "REP", cm.DREQSent: "DREQ", cm.SimDREQRcvd: "DREQ", cm.SIDRReqSent: "SIDR_REQ"}[i.State]
+		asked, waited := lastAsked(i.State), s.Waited.Round(100*time.Millisecond)
 		if s.Version == cep.Delegated {
-			return fmt.Sprintf("the kernel's CM got no answer to its %s in %v", cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.scope)
+			return fmt.Sprintf("the kernel's CM got no answer to its %s in %v", asked, waited) + explainSilence(s, side)
 		}
-		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, cmp.Or(asked, "REQ"), s.Waited.Round(100*time.Millisecond)) + explainSilence(s, &e.scope)
+		return fmt.Sprintf("no answer to %d %ss in %v", s.Tries, asked, waited) + explainSilence(s, side)
 	case cep.Rejected:
 		return explainRejection(s)
 	case cep.Refused:
@@ -50,7 +38,7 @@ func (c *Config) explain(e *ending) string {
 		}
 		return fmt.Sprintf("rejected on this side (%v)", s.Reason)
 	case cep.TurnedAway:
-		return explainRefusal(s, &e.scope)
+		return explainRefusal(s, side)
 	default:
 		return map[cep.Outcome]string{
 			cep.PortLost:   "the pod lost the interface or its address",
@@ -63,38 +51,52 @@ func (c *Config) explain(e *ending) string {
 	}
 }
 
+// lastAsked names the message that an endpoint in a state waits for an answer to.
+func lastAsked(state cm.State) string {
+	switch state {
+	case cm.REPSent, cm.MRAREPRcvd:
+		return "REP"
+	case cm.DREQSent, cm.SimDREQRcvd:
+		return "DREQ"
+	case cm.SIDRReqSent:
+		return "SIDR_REQ"
+	default:
+		return "REQ"
+	}
+}
+
 // explainSilence gives the likely cause of a request that got no word back.
-func explainSilence(s *cep.Snapshot, at *scopeSnapshot) string {
+func explainSilence(s *cep.Snapshot, side *Side) string {
 	const unreachable = "the peer or its link is down, the fabric drops the packets, "
 	switch {
 	case s.Info.State == cm.REPWait || s.Info.State == cm.MRAREPRcvd:
 		return "; the peer acknowledged it, so probably its program did not answer"
-	case s.Info.State != cm.REQSent && s.Info.State != cm.SIDRReqSent || at.link == nil:
+	case side.Link == nil, s.Info.State != cm.REQSent && s.Info.State != cm.SIDRReqSent:
 		return ""
-	case !at.link.Up:
-		return "; " + at.ifName + " was down"
+	case !side.Link.Up:
+		return "; " + side.IfName + " was down"
 	case s.Version == cep.Delegated:
 		return "; no agent answered either; likely causes: " + unreachable + "its program is slow to accept, or it runs no connection manager"
 	case s.Version == mad.VersionPrivate:
-		return "; no agent answered there" + at.whyOnlyAgents(s) + "; likely causes: " + unreachable + "or it runs no agent"
+		return "; no agent answered there" + side.whyOnlyAgents(s) + "; likely causes: " + unreachable + "or it runs no agent"
 	default:
 		return "; likely causes: " + unreachable + "or it runs no connection manager"
 	}
 }
 
 // whyOnlyAgents says what kept a request from the kernel's CM, as far as its ending shows.
-func (at *scopeSnapshot) whyOnlyAgents(ended *cep.Snapshot) string {
+func (side *Side) whyOnlyAgents(ended *cep.Snapshot) string {
 	partition := ended.Info.Primary.PKey
 	switch {
-	case at.agentsOnly != nil:
-		return fmt.Sprintf(", and this port reaches only agents: %v", at.agentsOnly)
-	case at.link.Ethernet && partition.Partition() != mad.DefaultPKey.Partition():
+	case side.AgentsOnly != nil:
+		return fmt.Sprintf(", and this port reaches only agents: %v", side.AgentsOnly)
+	case side.Link.Ethernet && partition.Partition() != mad.DefaultPKey.Partition():
 		return fmt.Sprintf(", and a kernel CM does not know partition %v; if the peer is one, list it under defaultPartitionPeers in the policy", partition)
 	case !ended.Info.Alternate.IsZero():
 		return ", and the kernel's CM cannot carry the request: it has an alternate path"
 	case !ended.Info.Remote.IsValid():
 		return ", and the kernel's CM cannot carry the request: it is not addressed by IP address and port"
-	case at.link.Ethernet && !headerMatchesPath(&ended.Info):
+	case side.Link.Ethernet && !headerMatchesPath(&ended.Info):
 		return ", and the kernel's CM cannot carry the request: its IP header does not have the path's addresses"
 	}
 	return ""
@@ -132,18 +134,18 @@ func explainRejection(s *cep.Snapshot) string {
 	}
 }
 
-func explainRefusal(s *cep.Snapshot, at *scopeSnapshot) string {
+func explainRefusal(s *cep.Snapshot, side *Side) string {
 	i := &s.Info
 	if s.Reason == mad.RejectInvalidMTU && i.Primary.MTU.Valid() {
-		return fmt.Sprintf("the request asked for a path MTU of %d, and %s takes at most %d; %s", i.Primary.MTU.Bytes(), at.ifName, s.MaxMTU.Bytes(), mtuFix)
+		return fmt.Sprintf("the request asked for a path MTU of %d, and %s takes at most %d; %s", i.Primary.MTU.Bytes(), side.IfName, s.MaxMTU.Bytes(), mtuFix)
 	}
 	switch s.Drop {
 	case cep.DropNoListener:
 		return fmt.Sprintf("nothing listens on %v in partition %v", i.ServiceID, i.Primary.PKey)
 	case cep.DropWrongPartition:
 		ours := "another"
-		if at.link != nil {
-			ours = at.link.Granted.String()
+		if side.Link != nil {
+			ours = side.Link.Granted.String()
 		}
 		return fmt.Sprintf("the request for %v came with P_Key %v, and the pod's is %s; they must share a partition, and one must be a full member",
 			i.ServiceID, i.Primary.PKey, ours)

@@ -1,0 +1,85 @@
+package carrier
+
+import (
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+)
+
+// maxEarly bounds the requests that wait for a listener. One more is refused at once.
+const maxEarly = 64
+
+// Receive gives cep a message from the wire, whose port has a link. If the message is to wait, it says why.
+func (c *Carrier) Receive(d *cep.Datagram) (heldFor string) {
+	p := c.ports.linked(d.Port)
+	c.learnFrom(p, d)
+	if c.holdRefusal(p, d) {
+		return "held while an agent is looked for"
+	}
+	if d.MAD.Attr().IsRequest() && len(c.early) < maxEarly && c.cfg.ExpectsListener(d.MAD.ServiceID()) {
+		c.early = append(c.early, *d)
+		c.earlyUntil = min(c.earlyUntil, c.now+cep.Time(bridge.ListenGrace))
+		return "held for an expected listener"
+	}
+	c.cm.Receive(d)
+	return ""
+}
+
+// learnFrom notes what a message shows of its sender.
+func (c *Carrier) learnFrom(p *port, d *cep.Datagram) {
+	switch d.MAD.Version() {
+	case mad.VersionPrivate:
+		p.peers.AgentSpoke(c.now, p.peerAt(&d.Path))
+	case cep.Delegated:
+		if attr := d.MAD.Attr(); attr == mad.AttrREP || attr == mad.AttrSIDRRep {
+			p.peers.KernelSpoke(p.peerAt(&d.Path))
+		}
+	default:
+	}
+}
+
+// holdRefusal keeps a kernel's refusal while an agent is looked for behind it, and reports whether it has.
+func (c *Carrier) holdRefusal(p *port, d *cep.Datagram) (held bool) {
+	if d.MAD.Version() == mad.VersionPrivate || !isKernelRefusal(&d.MAD) || !c.cm.Awaits(d) {
+		return false
+	}
+	return p.peers.Refused(c.now, p.peerAt(&d.Path), d)
+}
+
+// isKernelRefusal reports a refusal that a kernel gives when it has no such listener, partition or namespace.
+func isKernelRefusal(msg *mad.MAD) bool {
+	switch msg.Attr() {
+	case mad.AttrREJ:
+		var rej mad.REJ
+		rej.Decode(msg)
+		isBare := rej.Reason == mad.RejectConsumer && rej.PrivateData == [len(rej.PrivateData)]byte{}
+		isUnknown := rej.Reason == mad.RejectInvalidServiceID || rej.Reason == mad.RejectInvalidGID
+		return !cep.FromAgent(msg) && (isBare || isUnknown)
+	case mad.AttrSIDRRep:
+		var rep mad.SIDRRep
+		rep.Decode(msg)
+		return rep.Status != mad.SIDRSuccess && !cep.FromAgent(msg)
+	default:
+		return false
+	}
+}
+
+// ReviewEarly passes on the requests whose expected listener has come, or will not.
+func (c *Carrier) ReviewEarly() {
+	c.releaseEarly(func(d *cep.Datagram) bool { return !c.cfg.ExpectsListener(d.MAD.ServiceID()) })
+}
+
+func (c *Carrier) releaseEarly(which func(*cep.Datagram) bool) {
+	var still []cep.Datagram
+	for i := range c.early {
+		if d := &c.early[i]; which(d) {
+			c.cm.Receive(d)
+		} else {
+			still = append(still, *d)
+		}
+	}
+	c.early = still
+	if len(still) == 0 {
+		c.earlyUntil = cep.Never
+	}
+}

@@ -1,0 +1,50 @@
+package history
+
+import (
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
+)
+
+// Opened takes a connection that has been established, and the rules that allow it. Only the audit log needs it.
+func (h *History) Opened(now cep.Time, info *cm.Info, side *Side, rules string) {
+	if h.cfg.Audit {
+		e := h.connectionEntry(now, nodeapi.AuditOpened, info, side)
+		e.Rule = rules
+		h.ready.Audit = append(h.ready.Audit, e)
+	}
+}
+
+// Denied takes a request that a rule has refused, for the audit log. The failure comes to Failed or Ended.
+func (h *History) Denied(now cep.Time, a *cep.Admission, side *Side, rule string) {
+	if h.cfg.Audit {
+		e := h.newEntry(now, nodeapi.AuditDenied, side)
+		e.PKey, e.Direction, e.Service = a.PKey, string(policy.DirectionOf(a.Inbound)), a.ServiceID.String()
+		e.Peer, e.Rule = a.PeerGID.String(), rule
+		h.ready.Audit = append(h.ready.Audit, e)
+	}
+}
+
+// auditClosing passes over an attempt that never was a connection.
+func (h *History) auditClosing(s *cep.Snapshot, side *Side) {
+	if s.Info.State < cm.Established || s.Info.State > cm.SimDREQRcvd {
+		return
+	}
+	e := h.connectionEntry(s.At, nodeapi.AuditClosed, &s.Info, side)
+	e.Outcome = h.Explain(s, side)
+	h.ready.Audit = append(h.ready.Audit, e)
+}
+
+func (h *History) newEntry(now cep.Time, event nodeapi.AuditEvent, side *Side) nodeapi.AuditEntry {
+	return nodeapi.AuditEntry{Time: h.cfg.wallClock(now), Event: event, Identity: h.cfg.Identity,
+		Interface: side.IfName, Process: side.Process}
+}
+
+func (h *History) connectionEntry(now cep.Time, event nodeapi.AuditEvent, i *cm.Info, side *Side) nodeapi.AuditEntry {
+	e := h.newEntry(now, event, side)
+	e.ID, e.PKey = nodeapi.ConnID(i.LocalID), i.Primary.PKey
+	e.Direction, e.Service = string(policy.DirectionOf(!i.Active)), i.ServiceID.String()
+	e.Local, e.Peer = addressOf(i.Local, i.Primary.LocalGID), addressOf(i.Remote, i.Primary.RemoteGID)
+	return e
+}

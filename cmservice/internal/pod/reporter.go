@@ -1,0 +1,107 @@
+package pod
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
+)
+
+// reporter tells the history what has happened, with what only the pod knows: the interface, the process and the peer's name.
+type reporter struct {
+	turn     *turn
+	cm       *cep.Manager
+	history  *history.History
+	scopes   *scopeTable
+	clients  *clientTable
+	policies *policies
+}
+
+func (rp *reporter) side(port cep.PortID, owner cep.Owner) history.Side {
+	side := history.Side{Process: rp.clients.processOf(owner)}
+	s := rp.scopes.find(port)
+	if i := slices.IndexFunc(rp.scopes.removed, func(gone *scope) bool { return gone.id == port }); s == nil && i >= 0 {
+		s = rp.scopes.removed[i]
+	}
+	if s == nil {
+		return side
+	}
+	side.IfName, side.Device, side.Link = s.IfName, s.deviceName(), s.link
+	if s.ways().OtherPeers() == nodeapi.NoCM {
+		side.AgentsOnly = s.noKernel
+	}
+	return side
+}
+
+func (rp *reporter) sight(snap *cep.Snapshot) history.Sighting {
+	var ifName string
+	if s := rp.scopes.find(snap.Port); s != nil {
+		ifName = s.IfName
+	}
+	return rp.history.Sight(snap, ifName)
+}
+
+// opened names the rules that apply now. They are those that admitted it, unless the policy changed during the handshake.
+func (rp *reporter) opened(d *cep.Delivery) {
+	snap, _ := rp.cm.Lookup(d.Info.LocalID)
+	var rules string
+	if s := rp.scopes.linked(snap.Port); s != nil {
+		rules = rp.policies.rulesFor(s, s.admissionOf(&d.Info))
+	}
+	side := rp.side(snap.Port, d.Owner)
+	rp.history.Opened(rp.turn.now, &d.Info, &side, rules)
+}
+
+func (rp *reporter) denied(a *cep.Admission, denial error) {
+	side := rp.side(a.Port, a.Owner)
+	rp.history.Denied(rp.turn.now, a, &side, podproto.FailureOf(denial).Detail)
+}
+
+func (rp *reporter) ended(snap *cep.Snapshot) {
+	var peerPod string
+	if s := rp.scopes.linked(snap.Port); s != nil && snap.Outcome != cep.Closed {
+		peerPod = rp.namePeer(s.IfName, s.peerAddress(s.admissionOf(&snap.Info)))
+	}
+	side := rp.side(snap.Port, snap.Owner)
+	rp.history.Ended(snap, &side, peerPod)
+}
+
+// failed records what went wrong without an endpoint.
+func (rp *reporter) failed(f nodeapi.Failure) {
+	if f.PeerPod == "" {
+		f.PeerPod = rp.namePeer(f.Interface, nodeapi.AddressIn(f.Peer))
+	}
+	rp.history.Failed(rp.turn.now, f)
+}
+
+// explainTimeout is for an endpoint that has ended in this turn. It is empty for one that lives on, as after a LAP.
+func (rp *reporter) explainTimeout(h cm.Handle) string {
+	for i := range slices.Backward(rp.cm.Ready.Ended) {
+		if ended := &rp.cm.Ready.Ended[i]; ended.Handle == h {
+			side := rp.side(ended.Port, ended.Owner)
+			return rp.history.Explain(ended, &side)
+		}
+	}
+	return ""
+}
+
+// namePeer is empty unless the controller has said whose an address is.
+func (rp *reporter) namePeer(ifName string, address netip.Addr) string {
+	if rp.policies.labels == nil {
+		return ""
+	}
+	// A failed look-up has no interface, and its address is likely to be on any.
+	for _, s := range rp.scopes.all {
+		if ifName != "" && s.IfName != ifName {
+			continue
+		}
+		if name := rp.policies.labels.NamePeer(nodeapi.IdentityOf(&s.Attachment), s.IfName, address); name != "" {
+			return name
+		}
+	}
+	return ""
+}
