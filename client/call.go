@@ -232,3 +232,10 @@ func (c *Client) write() {
 		}
 	}
 }
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
@@ -209,4 +210,28 @@ func (c *Conn) ready(attributes cm.Connection) error {
 		return c.abort(mad.RejectNoQP, fmt.Errorf("readying the QP: %w", err))
 	}
 	return nil
+}
+
+// settled hears how a handshake that is still the listener's has ended.
+func (l *Listener) settled(c *Conn, established bool) {
+	if established {
+		l.add(&l.connected, c)
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.asking = slices.DeleteFunc(l.asking, func(o *Conn) bool { return o == c })
+}
+
+func (l *Listener) add(list *[]*Conn, c *Conn) {
+	l.mu.Lock()
+	err := l.err
+	if err == nil {
+		*list = append(*list, c)
+		signal(l.news)
+	}
+	l.mu.Unlock()
+	if err != nil {
+		_ = c.abort(mad.RejectConsumer, err)
+	}
 }

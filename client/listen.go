@@ -115,30 +115,6 @@ func (l *Listener) take(ev *Event) {
 	l.add(&l.asking, c)
 }
 
-func (l *Listener) add(list *[]*Conn, c *Conn) {
-	l.mu.Lock()
-	err := l.err
-	if err == nil {
-		*list = append(*list, c)
-		signal(l.news)
-	}
-	l.mu.Unlock()
-	if err != nil {
-		_ = c.abort(mad.RejectConsumer, err)
-	}
-}
-
-// settled hears how a handshake that is still the listener's has ended.
-func (l *Listener) settled(c *Conn, established bool) {
-	if established {
-		l.add(&l.connected, c)
-		return
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.asking = slices.DeleteFunc(l.asking, func(o *Conn) bool { return o == c })
-}
-
 // next takes the first connection of the first list that has one.
 func (l *Listener) next(ctx context.Context, lists ...*[]*Conn) (*Conn, *[]*Conn, error) {
 	for {

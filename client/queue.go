@@ -86,13 +86,6 @@ func (q *Queue) Create(ctx context.Context, opts cm.Options) (*Endpoint, error) 
 	return e, nil
 }
 
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
 func (q *Queue) take(ev *Event) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

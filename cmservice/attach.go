@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"time"
 
@@ -12,7 +11,6 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -133,26 +131,6 @@ func (a *agent) workerFor(ns *netns.NS, at *record.Attachment) (*worker.Worker, 
 		(*visit)(w)
 	}
 	return w, nil
-}
-
-// newWorker takes over the namespace.
-func (a *agent) newWorker(ns *netns.NS, at *record.Attachment) (*worker.Worker, error) {
-	err := a.checkRoom()
-	if err == nil {
-		err = a.shared.Journals.CheckVersion(journal.Name(ns.ID()))
-	}
-	if err != nil {
-		ns.Close()
-		return nil, err
-	}
-	return worker.New(&a.shared, ns, nodeapi.IdentityOf(at), a.policy.judge, a.labels.judge.Load())
-}
-
-func (a *agent) checkRoom() error {
-	if a.pods.count() >= a.cfg.maxPods {
-		return fmt.Errorf("the node has its %d pods (setting max-pods)", a.cfg.maxPods)
-	}
-	return nil
 }
 
 // Detach disconnects an attachment's connections, and lets go of its device.

@@ -3,6 +3,7 @@ package cmservice
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -149,4 +150,20 @@ func (a *agent) describeDevices(w *worker.Worker, attachments []*record.Attachme
 			a.log.Error("cannot describe the pod's device", zap.Stringer("pod", w.Identity()), zap.Error(err))
 		}
 	}
+}
+
+// checkPodsSafe fails unless every pod is served, and has all its state in its own journal.
+func (a *agent) checkPodsSafe() error {
+	if pending := a.restoration.pending.Load(); pending > 0 {
+		return fmt.Errorf("%d pods are still being restored", pending)
+	}
+	if problems := a.unserved.problems(); len(problems) > 0 {
+		return &api.PodError{Summary: fmt.Sprintf("%d attachments are not served", len(problems)), Detail: problems[0]}
+	}
+	for _, w := range a.pods.all() {
+		if _, failure, _ := w.Journal(); failure != nil {
+			return fmt.Errorf("the journal cannot be written: %w", failure)
+		}
+	}
+	return nil
 }

@@ -124,22 +124,6 @@ func (a *agent) CheckReady() error {
 	return nil
 }
 
-// checkPodsSafe fails unless every pod is served, and has all its state in its own journal.
-func (a *agent) checkPodsSafe() error {
-	if pending := a.restoration.pending.Load(); pending > 0 {
-		return fmt.Errorf("%d pods are still being restored", pending)
-	}
-	if problems := a.unserved.problems(); len(problems) > 0 {
-		return &api.PodError{Summary: fmt.Sprintf("%d attachments are not served", len(problems)), Detail: problems[0]}
-	}
-	for _, w := range a.pods.all() {
-		if _, failure, _ := w.Journal(); failure != nil {
-			return fmt.Errorf("the journal cannot be written: %w", failure)
-		}
-	}
-	return nil
-}
-
 // Counters implements api.Node.
 func (a *agent) Counters(reset bool) cep.Counters {
 	counters, f := a.pods.retiredCounters(reset), a.shared.Fabric

@@ -16,13 +16,6 @@ import (
 // the child to the host, under whatever name.
 const childGroup = 0x72636d
 
-// useGrantedPKey has the agent wait until the subnet manager has granted that very partition.
-func (j *job) useGrantedPKey() {
-	if j.GrantedPKey != 0 && j.rec.OwnPKey {
-		j.rec.PKey, j.rec.OwnPKey = j.GrantedPKey, false
-	}
-}
-
 // addChild gives the pod an interface in the network's partition. A VF's own is
 // always in that of the first P_Key of its table, where ARP might go unanswered.
 func (j *job) addChild() error {

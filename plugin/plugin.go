@@ -6,21 +6,15 @@ package plugin
 
 import (
 	"cmp"
-	"context"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
-	"time"
 
-	"github.com/vishvananda/netlink"
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
@@ -39,10 +33,6 @@ type configError string
 func (e configError) Error() string { return string(e) }
 
 func (configError) Is(target error) bool { return target == ErrConfig }
-
-func misconfigured(format string, args ...any) error {
-	return configError(fmt.Sprintf(format, args...))
-}
 
 // Request says what the pod is to get. One of Device, Masters, Bridge and
 // Chained says where from. Zero and nil leave a setting as it is.
@@ -99,21 +89,6 @@ type step struct {
 	undo func(*job) error
 }
 
-// job is one attachment being made or unmade. An undo has no Request, and no
-// pod if the namespace is gone.
-type job struct {
-	*Host
-	*Request
-	rec *record.Record
-	pod *netns.NS
-	// ownsDevice means that a chained interface is a device of its own.
-	ownsDevice bool
-	// adopted means that an earlier plugin has already put the RDMA device in the pod.
-	adopted bool
-	// infiniBand means that a chained interface is IPoIB.
-	infiniBand bool
-}
-
 var steps = []step{
 	{"configure the VF", hasVF, (*job).configureVF, (*job).restoreVF},
 	// Moving an RDMA device makes its IPoIB interface anew, so that goes first.
@@ -127,36 +102,6 @@ var steps = []step{
 }
 
 func hasVF(r *record.Record) bool { return r.VF != nil }
-
-// Plan chooses the device, completes the record and stores it. It changes
-// nothing else, except to reclaim a VF from a pod that is gone.
-func (h *Host) Plan(rec *record.Record, pod *netns.NS, r *Request) (err error) {
-	j := &job{Host: h, Request: r, rec: rec, pod: pod}
-	exists := pod.Do(func() error { _, err := netlink.LinkByName(rec.IfName); return err }) == nil
-	if exists != r.Chained {
-		return fmt.Errorf("the pod %s an interface named %s", map[bool]string{true: "already has", false: "lacks"}[exists], rec.IfName)
-	}
-	switch {
-	case r.Chained:
-		err = j.planChained()
-	case r.Bridge != "":
-		err = j.planVeth()
-	default:
-		unlock, lockErr := h.store.Lock(record.Key{}, true)
-		if lockErr != nil {
-			return lockErr
-		}
-		defer unlock()
-		err = j.planVF()
-	}
-	if err == nil {
-		err = j.planRDMA()
-	}
-	if err != nil {
-		return err
-	}
-	return h.store.Write(rec)
-}
 
 // Apply takes the planned steps. After an error, call Undo.
 func (h *Host) Apply(rec *record.Record, pod *netns.NS, r *Request) error {
@@ -222,27 +167,4 @@ func (j *job) undo() error {
 	return errors.Join(failures...)
 }
 
-// inPod runs f on the pod's interface, which it looks up anew.
-func (j *job) inPod(f func(netlink.Link) error) error {
-	return j.pod.Do(func() error {
-		link, err := netlink.LinkByName(j.rec.IfName)
-		if err != nil {
-			return fmt.Errorf("%s in the pod: %w", j.rec.IfName, err)
-		}
-		return f(link)
-	})
-}
-
 const vethPrefix, softRoCEPrefix = "rcm", "rxe"
-
-// shortName is an interface or RDMA device name that is this attachment's alone.
-func (j *job) shortName(prefix string) string {
-	hash := j.rec.Hash()
-	return (prefix + hex.EncodeToString(hash[:]))[:unix.IFNAMSIZ-1]
-}
-
-// await retries f until it succeeds or the time is up.
-func await(limit time.Duration, f func() error) error {
-	pace := retry.Pace{First: time.Millisecond, Longest: 100 * time.Millisecond, Limit: limit}
-	return pace.While(context.Background(), retry.Any, f)
-}

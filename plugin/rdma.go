@@ -233,3 +233,26 @@ func ignore(err, expected error) error {
 	}
 	return err
 }
+
+// useGrantedPKey has the agent wait until the subnet manager has granted that very partition.
+func (j *job) useGrantedPKey() {
+	if j.GrantedPKey != 0 && j.rec.OwnPKey {
+		j.rec.PKey, j.rec.OwnPKey = j.GrantedPKey, false
+	}
+}
+
+func (j *job) planSoftRoCE(exclusive bool) error {
+	rec := j.rec
+	if exclusive {
+		// The kernel makes the device on the host, wherever its interface is.
+		rec.SoftRoCE = j.shortName(softRoCEPrefix)
+		rec.RDMAMove = &record.RDMAMove{HostName: rec.SoftRoCE, PodName: cmp.Or(j.RDMAName, rec.SoftRoCE)}
+	} else {
+		rec.SoftRoCE = cmp.Or(j.RDMAName, j.shortName(softRoCEPrefix))
+	}
+	rec.RDMADevice = rec.SoftRoCE
+	if len(j.sys.RDMAPorts(rec.SoftRoCE)) > 0 {
+		return misconfigured("rdmaDeviceName: the node already has an RDMA device named %s", rec.SoftRoCE)
+	}
+	return nil
+}

@@ -1,31 +1,13 @@
 package plugin
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 
 	"github.com/vishvananda/netlink"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
-
-func (j *job) planSoftRoCE(exclusive bool) error {
-	rec := j.rec
-	if exclusive {
-		// The kernel makes the device on the host, wherever its interface is.
-		rec.SoftRoCE = j.shortName(softRoCEPrefix)
-		rec.RDMAMove = &record.RDMAMove{HostName: rec.SoftRoCE, PodName: cmp.Or(j.RDMAName, rec.SoftRoCE)}
-	} else {
-		rec.SoftRoCE = cmp.Or(j.RDMAName, j.shortName(softRoCEPrefix))
-	}
-	rec.RDMADevice = rec.SoftRoCE
-	if len(j.sys.RDMAPorts(rec.SoftRoCE)) > 0 {
-		return misconfigured("rdmaDeviceName: the node already has an RDMA device named %s", rec.SoftRoCE)
-	}
-	return nil
-}
 
 func (j *job) addSoftRoCE() error {
 	err := j.pod.Do(func() error { return netlink.RdmaLinkAdd(j.rec.SoftRoCE, "rxe", j.rec.IfName) })

@@ -59,12 +59,6 @@ func (d *Device) NewQP(cfg Config) *QP {
 	return q
 }
 
-func (d *Device) forget(q *QP) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.qps, q)
-}
-
 // Close closes the device's QPs too.
 func (d *Device) Close() error {
 	d.mu.Lock()

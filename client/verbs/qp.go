@@ -63,25 +63,6 @@ func (q *QP) Raw() unsafe.Pointer { return unsafe.Pointer(q.qp) }
 
 var errClosed = errors.New("the QP is closed, or has no connection yet")
 
-func openAdapter(adapter mad.GUID) (*C.struct_ibv_context, error) {
-	var n C.int
-	list, err := C.ibv_get_device_list(&n)
-	if list == nil {
-		return nil, fmt.Errorf("listing RDMA devices: %w", err)
-	}
-	defer C.ibv_free_device_list(list)
-	for _, device := range unsafe.Slice(list, n) {
-		if mad.GUID(C.guid_of(device)) == adapter {
-			context, err := C.ibv_open_device(device)
-			if context == nil {
-				return nil, fmt.Errorf("opening RDMA device %v: %w", adapter, err)
-			}
-			return context, nil
-		}
-	}
-	return nil, fmt.Errorf("the container sees no RDMA device with GUID %v: it needs a VF or Soft-RoCE, and its file under /dev/infiniband", adapter)
-}
-
 // Offer implements client.QP.
 func (q *QP) Offer(adapter mad.GUID, o *cm.Offer) error {
 	q.mu.Lock()
@@ -209,4 +190,10 @@ func (q *QP) Close() error {
 		q.device.forget(q)
 	}
 	return nil
+}
+
+func (d *Device) forget(q *QP) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.qps, q)
 }

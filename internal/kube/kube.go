@@ -15,8 +15,6 @@ import (
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube/claims"
@@ -161,10 +159,4 @@ func (s *Services) keep(ctx context.Context, name part, serve func(context.Conte
 		}
 		return false
 	})
-}
-
-func dial(path string) (*grpc.ClientConn, error) {
-	const largestAnswer = 16 << 20
-	return grpc.NewClient("unix://"+path, grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(largestAnswer)))
 }

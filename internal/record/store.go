@@ -1,7 +1,6 @@
 package record
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
@@ -100,18 +99,6 @@ func (s Store) Readable() ([]*Record, error) {
 	return records, err
 }
 
-// Damaged has an error for each record that cannot be read, rails records too.
-func (s Store) Damaged() []error {
-	_, damaged, _ := s.scan()
-	paths, _ := filepath.Glob(filepath.Join(string(s), "rails", "*.json"))
-	for _, path := range paths {
-		if _, err := readRails(path); err != nil {
-			damaged = append(damaged, err)
-		}
-	}
-	return damaged
-}
-
 func (s Store) scan() (records []*Record, damaged []error, err error) {
 	entries, err := os.ReadDir(s.dir())
 	if errors.Is(err, fs.ErrNotExist) {
@@ -129,30 +116,6 @@ func (s Store) scan() (records []*Record, damaged []error, err error) {
 		}
 	}
 	return records, damaged, err
-}
-
-// Salvage gives what can still be made out of a record that Read refuses: the fields
-// before the damage. It may be nothing but the key.
-func (s Store) Salvage(k Key) *Record {
-	r := &Record{}
-	b, _ := os.ReadFile(s.path(k))
-	d := json.NewDecoder(bytes.NewReader(b))
-	for _, err := d.Token(); err == nil && d.More(); {
-		var name json.Token
-		var value json.RawMessage
-		name, err = d.Token()
-		if err == nil {
-			err = d.Decode(&value)
-		}
-		// A part that is only half understood would undo the wrong thing.
-		field, _ := json.Marshal(map[string]json.RawMessage{fmt.Sprint(name): value})
-		if err == nil && json.Unmarshal(field, &Record{}) == nil {
-			_ = json.Unmarshal(field, r)
-		}
-	}
-	r.Key = k
-	r.upgrade()
-	return r
 }
 
 // CheckWritable says why a new record could not be stored, or is nil.

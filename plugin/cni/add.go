@@ -18,14 +18,10 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/plugin"
 )
-
-// agentWait is how long ADD waits for an agent that is starting.
-const agentWait = 3 * time.Second
 
 func (c *call) add(ctx context.Context) error {
 	for _, w := range c.warnings {
@@ -93,17 +89,6 @@ func (c *call) addAllocated(ctx context.Context, pod *netns.NS, result *current.
 		return undoAfter(ctx, err, c.del)
 	}
 	return nil
-}
-
-// agentPace is for an agent that may be starting, or stopping.
-var agentPace = retry.Pace{First: 20 * time.Millisecond, Longest: 20 * time.Millisecond, Limit: agentWait}
-
-func (c *call) withAgent(f func() error) error {
-	err := agentPace.While(context.Background(), retry.Is(nodeapi.ErrNoAgent), f)
-	if errors.Is(err, nodeapi.ErrNoAgent) {
-		return fmt.Errorf("try again later: %w", err)
-	}
-	return err
 }
 
 // attach makes one attachment, or leaves nothing.

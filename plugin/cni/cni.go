@@ -9,8 +9,6 @@ import (
 	"io/fs"
 	"net/http"
 	"os"
-	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -21,7 +19,6 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/stored"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
@@ -82,15 +79,6 @@ func readConfig() (cniVersion string, err error) {
 	return cniVersion, nil
 }
 
-// call is one run of the plugin.
-type call struct {
-	*config
-	args    *skel.CmdArgs
-	log     *zap.Logger
-	host    *plugin.Host
-	standIn StandIn
-}
-
 // prepare makes a verb. The verbs that clean up go on despite a bad config.
 func prepare(run func(*call, context.Context) error, strict bool, standIn StandIn) func(*skel.CmdArgs) error {
 	return func(args *skel.CmdArgs) error {
@@ -144,34 +132,6 @@ func (c *config) logger() *zap.Logger {
 	encoding := zap.NewProductionEncoderConfig()
 	encoding.EncodeTime = zapcore.RFC3339NanoTimeEncoder
 	return zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(encoding), zapcore.AddSync(text.JSONWriter{To: out}), c.logLevel))
-}
-
-// ours lists this network's records, but for damaged ones, whose network is not known.
-func (c *call) ours() ([]*record.Record, error) {
-	records, err := c.store.Readable()
-	return slices.DeleteFunc(records, func(r *record.Record) bool { return r.Network != c.Name }), err
-}
-
-// keys lists the attachments that the runtime's ADD made: one, or with
-// resourceName, one for each VF.
-func (c *call) keys() ([]record.Key, error) {
-	if c.resourceName == "" || c.deviceID != "" {
-		return []record.Key{{ContainerID: c.args.ContainerID, IfName: c.args.IfName}}, nil
-	}
-	records, err := c.ours()
-	var keys []record.Key
-	for _, r := range records {
-		if r.ContainerID == c.args.ContainerID && r.CNIIfName == c.args.IfName {
-			keys = append(keys, r.Key)
-		}
-	}
-	for i := range maxAttachments {
-		key := record.Key{ContainerID: c.args.ContainerID, IfName: c.interfacePrefix + strconv.Itoa(i)}
-		if _, err := c.store.Read(key); err != nil {
-			keys = append(keys, key)
-		}
-	}
-	return keys, err
 }
 
 // maxAttachments is what the agent allows one pod.

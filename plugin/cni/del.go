@@ -8,7 +8,6 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -49,9 +48,6 @@ func (c *call) release(ctx context.Context, key record.Key) error {
 		return c.undo(ctx, rec)
 	}
 }
-
-// isUnwritable reports a state directory in which no ADD can be under way either.
-func isUnwritable(err error) bool { return errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOSPC) }
 
 // removeRecord lets a pod go though its record cannot. GC, or the next ADD of its VF, undoes it again.
 func (c *call) removeRecord(key record.Key) error {

@@ -73,16 +73,6 @@ func Main(m *testing.M, build bool) int {
 	return sandboxed(m.Run, Build)
 }
 
-// MainWithReleases is Main that builds the program and every release.
-func MainWithReleases(m *testing.M) int {
-	return sandboxed(m.Run, func(dir string) error {
-		if err := Build(dir); err != nil {
-			return err
-		}
-		return BuildReleases()
-	})
-}
-
 // InPod is Main for examples: they run in a pod with the address 192.0.2.1.
 func InPod(m *testing.M) int {
 	const inPod = "RDMA_CM_IN_POD"

@@ -85,3 +85,13 @@ func BuildReleases() error {
 	}
 	return nil
 }
+
+// MainWithReleases is Main that builds the program and every release.
+func MainWithReleases(m *testing.M) int {
+	return sandboxed(m.Run, func(dir string) error {
+		if err := Build(dir); err != nil {
+			return err
+		}
+		return BuildReleases()
+	})
+}

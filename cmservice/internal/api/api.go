@@ -53,12 +53,7 @@ type Pod interface {
 	// Watch and Capture call a function until the context ends. It must not wait, nor keep its argument.
 	Watch(context.Context, func(*history.Sighting)) error
 	Capture(context.Context, func(*nodeapi.Packet)) error
-	// These read the pod's RDMA devices, on the caller's goroutine. What they find wrong is in the pod's Past afterwards.
-	Traffic(context.Context) []datapath.Reading
-	QPs(context.Context) ([]nodeapi.QP, error)
-	FindFaults(context.Context)
-	// Isolation is by interface.
-	Isolation(context.Context) map[string]*nodeapi.Isolation
+	DataPath() datapath.Reader
 	EvidenceOwner() evidence.Owner
 	RailProblems() map[string][]string
 	SocketProblem() string

@@ -39,7 +39,7 @@ func (s *Server) listPods(r *http.Request, f *filter) ([]nodeapi.Pod, error) {
 		v := &views[i]
 		v.SocketProblem = p.SocketProblem()
 		if r.URL.Query().Get("isolation") == "true" {
-			isolation := p.Isolation(r.Context())
+			isolation := p.DataPath().Isolation(r.Context())
 			for i := range v.Scopes {
 				v.Scopes[i].Isolation = isolation[v.Scopes[i].Interface]
 			}
@@ -75,7 +75,7 @@ func (s *Server) listEnv(r *http.Request, f *filter) ([]nodeapi.Env, error) {
 func (s *Server) listQPs(r *http.Request, f *filter) ([]nodeapi.QP, error) {
 	all := []nodeapi.QP{}
 	for _, p := range s.podsIn(f) {
-		qps, err := p.QPs(r.Context())
+		qps, err := p.DataPath().QPs(r.Context())
 		if err != nil {
 			return nil, fmt.Errorf("pod %v: %w", p.Identity(), err)
 		}

@@ -80,7 +80,7 @@ type podReport struct {
 func (c collector) ask(ctx context.Context, p Pod) (report podReport) {
 	// This goes first, since it can add to the pod's failures.
 	if c.detail == withPods {
-		report.readings = p.Traffic(ctx)
+		report.readings = p.DataPath().Traffic(ctx)
 	}
 	_ = p.Inspect(ctx, func(core *pod.Pod) { report.metrics = core.Metrics() }) // a pod that has gone has no scope
 	return report
@@ -113,10 +113,6 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	for name, m := range byName {
 		series.collect(out, name, m)
 	}
-}
-
-func describe(name, help string, labels ...string) *prometheus.Desc {
-	return prometheus.NewDesc("rdma_cm_"+name, help, labels, nil)
 }
 
 func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics, late int) {

@@ -43,7 +43,7 @@ func (s *Server) listStats(r *http.Request, f *filter) ([]nodeapi.Stats, error) 
 	var total cep.Counters
 	var shared sharedDevices
 	for _, p := range s.podsIn(f) {
-		readings := p.Traffic(r.Context())
+		readings := p.DataPath().Traffic(r.Context())
 		var scopes []pod.ScopeCounters
 		_ = p.Update(r.Context(), func(core *pod.Pod) pod.Input { // a pod that has gone is in the node's own counters
 			scopes = core.Counters(viewer)

@@ -46,7 +46,7 @@ func (s *Server) takeSample(r *http.Request, f *filter) sample {
 			continue
 		}
 		now := podSample{at: time.Now()}
-		now.readings = slices.DeleteFunc(p.Traffic(r.Context()), func(reading datapath.Reading) bool {
+		now.readings = slices.DeleteFunc(p.DataPath().Traffic(r.Context()), func(reading datapath.Reading) bool {
 			return !slices.ContainsFunc(scopes, func(scope pod.ScopeCounters) bool { return scope.Interface == reading.Interface })
 		})
 		for _, n := range m.Setups.Buckets {

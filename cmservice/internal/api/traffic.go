@@ -79,3 +79,7 @@ func (t *trafficSeries) collect(out chan<- prometheus.Metric) {
 		ofDevices.collect(out, traffic.Counts, text.Safe(traffic.RDMADevice), strconv.Itoa(int(traffic.Port)))
 	}
 }
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("rdma_cm_"+name, help, labels, nil)
+}

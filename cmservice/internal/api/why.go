@@ -43,7 +43,7 @@ func keyOfFailure(f *nodeapi.Failure) failureKey {
 
 // failuresOf looks at the pod's devices first, which can add to them.
 func (f *filter) failuresOf(ctx context.Context, p Pod) []nodeapi.Failure {
-	p.FindFaults(ctx)
+	p.DataPath().FindFaults(ctx)
 	var past *history.Past
 	var inPartition bool
 	err := p.Inspect(ctx, func(core *pod.Pod) { past, inPartition = core.Past(), core.HasScope(f.hasPKey) })

@@ -123,12 +123,6 @@ func socketLinks(table []byte) map[string][]string {
 	return links
 }
 
-func namespaceAt(path string) netns.ID {
-	var st unix.Stat_t
-	_ = unix.Stat(path, &st) // a process that has exited is in none
-	return netns.ID(st.Ino)
-}
-
 func (s *search) searchProcess(pid int) {
 	t, ok := openThread(pid)
 	if !ok {

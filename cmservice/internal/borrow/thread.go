@@ -6,6 +6,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // thread is one that still has its process's descriptors. That is the main thread, unless it has ended before the others.
@@ -112,4 +114,10 @@ func linksIn(dir string) map[string]string {
 		links[entry.Name()], _ = os.Readlink(dir + entry.Name())
 	}
 	return links
+}
+
+func namespaceAt(path string) netns.ID {
+	var st unix.Stat_t
+	_ = unix.Stat(path, &st) // a process that has exited is in none
+	return netns.ID(st.Ino)
 }

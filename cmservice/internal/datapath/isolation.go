@@ -7,51 +7,12 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // maxStack is the kernel's limit for interfaces on top of each other.
 const maxStack = 8
-
-// stackOf lists an interface of the calling thread's namespace, and those under it as far as they
-// are in that namespace. outside is the index of the next, or zero.
-func stackOf(ifIndex int) (stack []netlink.Link, outside int, err error) {
-	for ifIndex != 0 && len(stack) < maxStack {
-		nic, err := netlink.LinkByIndex(ifIndex)
-		if err != nil {
-			return nil, 0, err
-		}
-		stack = append(stack, nic)
-		attrs := nic.Attrs()
-		switch {
-		case nic.Type() == "veth": // its "parent" is its other end
-			return stack, 0, nil
-		case attrs.NetNsID >= 0:
-			return stack, attrs.ParentIndex, nil
-		case attrs.ParentIndex == ifIndex:
-			return stack, 0, nil
-		}
-		ifIndex = attrs.ParentIndex
-	}
-	return stack, 0, nil
-}
-
-// isOwnDevice reports whether the interface that a link's port is built on is in the pod.
-// Else the pod has only a macvlan, a VLAN or an IPoIB child of it, as others may.
-func isOwnDevice(ns *netns.NS, link *gsi.Link) (own bool, err error) {
-	err = ns.Do(func() (err error) {
-		if link.Ethernet {
-			own, err = rdmadev.HasInterfaceHere(rdmadev.Index(link.DeviceIndex), link.PortNum)
-			return err
-		}
-		_, outside, err := stackOf(link.IfIndex)
-		own = outside == 0
-		return err
-	})
-	return own, err
-}
 
 // vlanOfStack is the outermost tag that the kernel gives the interface's frames, or zero.
 func vlanOfStack(ns *netns.NS, ifIndex int) (vlan uint16, err error) {

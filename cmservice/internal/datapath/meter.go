@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/vishvananda/netlink"
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -182,4 +183,42 @@ func (m *Meter) SinceCleared(counts nodeapi.Counts, tenant, clearing bool) nodea
 		*cleared = counts
 	}
 	return since
+}
+
+// isOwnDevice reports whether the interface that a link's port is built on is in the pod.
+// Else the pod has only a macvlan, a VLAN or an IPoIB child of it, as others may.
+func isOwnDevice(ns *netns.NS, link *gsi.Link) (own bool, err error) {
+	err = ns.Do(func() (err error) {
+		if link.Ethernet {
+			own, err = rdmadev.HasInterfaceHere(rdmadev.Index(link.DeviceIndex), link.PortNum)
+			return err
+		}
+		_, outside, err := stackOf(link.IfIndex)
+		own = outside == 0
+		return err
+	})
+	return own, err
+}
+
+// stackOf lists an interface of the calling thread's namespace, and those under it as far as they
+// are in that namespace. outside is the index of the next, or zero.
+func stackOf(ifIndex int) (stack []netlink.Link, outside int, err error) {
+	for ifIndex != 0 && len(stack) < maxStack {
+		nic, err := netlink.LinkByIndex(ifIndex)
+		if err != nil {
+			return nil, 0, err
+		}
+		stack = append(stack, nic)
+		attrs := nic.Attrs()
+		switch {
+		case nic.Type() == "veth": // its "parent" is its other end
+			return stack, 0, nil
+		case attrs.NetNsID >= 0:
+			return stack, attrs.ParentIndex, nil
+		case attrs.ParentIndex == ifIndex:
+			return stack, 0, nil
+		}
+		ifIndex = attrs.ParentIndex
+	}
+	return stack, 0, nil
 }

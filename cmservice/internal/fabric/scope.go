@@ -2,12 +2,16 @@ package fabric
 
 import (
 	"cmp"
+	"crypto/rand"
+	"encoding/binary"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/tunnel"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -217,4 +221,39 @@ func (s *Scope) Flush() (unsent int) {
 	s.sendBatch()
 	unsent, s.unsent = s.unsent, 0
 	return unsent
+}
+
+// followTunnels closes the sockets of the addresses that a link has lost, or with nil all.
+func (s *Scope) followTunnels(link *gsi.Link) {
+	wanted := link != nil && link.Transport == gsi.Umad && link.Ethernet && s.fabric.cfg.Tunnels
+	if s.tunnels == nil && !wanted {
+		return
+	}
+	if s.tunnels == nil {
+		s.tunnels = &tunnels{scope: s, sockets: map[mad.GID]*socket{}}
+		s.tunnels.table = tunnel.New(s.tunnels, randomWord)
+	}
+	t := s.tunnels
+	t.link = link
+	for gid, socket := range t.sockets {
+		if !wanted || !t.has(gid) || link.InterfaceOf(gid.IP()).IfIndex != socket.ifIndex {
+			s.inbox.poller.Unwatch(socket.fd)
+			socket.close()
+			delete(t.sockets, gid)
+			t.table.Forget(gid)
+		}
+	}
+	if !wanted {
+		s.tunnels = nil
+	}
+}
+
+func (t *tunnels) has(gid mad.GID) bool {
+	return slices.ContainsFunc(t.link.Addresses, func(a gsi.Address) bool { return a.GID == gid })
+}
+
+func randomWord() uint64 {
+	var word [8]byte
+	_, _ = rand.Read(word[:]) // it cannot fail
+	return binary.NativeEndian.Uint64(word[:])
 }

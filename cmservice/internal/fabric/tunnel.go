@@ -1,10 +1,7 @@
 package fabric
 
 import (
-	"crypto/rand"
-	"encoding/binary"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/tunnel"
@@ -18,41 +15,6 @@ type tunnels struct {
 	link    *gsi.Link
 	table   *tunnel.Table
 	sockets map[mad.GID]*socket
-}
-
-func randomWord() uint64 {
-	var word [8]byte
-	_, _ = rand.Read(word[:]) // it cannot fail
-	return binary.NativeEndian.Uint64(word[:])
-}
-
-// followTunnels closes the sockets of the addresses that a link has lost, or with nil all.
-func (s *Scope) followTunnels(link *gsi.Link) {
-	wanted := link != nil && link.Transport == gsi.Umad && link.Ethernet && s.fabric.cfg.Tunnels
-	if s.tunnels == nil && !wanted {
-		return
-	}
-	if s.tunnels == nil {
-		s.tunnels = &tunnels{scope: s, sockets: map[mad.GID]*socket{}}
-		s.tunnels.table = tunnel.New(s.tunnels, randomWord)
-	}
-	t := s.tunnels
-	t.link = link
-	for gid, socket := range t.sockets {
-		if !wanted || !t.has(gid) || link.InterfaceOf(gid.IP()).IfIndex != socket.ifIndex {
-			s.inbox.poller.Unwatch(socket.fd)
-			socket.close()
-			delete(t.sockets, gid)
-			t.table.Forget(gid)
-		}
-	}
-	if !wanted {
-		s.tunnels = nil
-	}
-}
-
-func (t *tunnels) has(gid mad.GID) bool {
-	return slices.ContainsFunc(t.link.Addresses, func(a gsi.Address) bool { return a.GID == gid })
 }
 
 // Listen implements tunnel.Port. After a failure the MADs stay on QP 1, so it needs no report.

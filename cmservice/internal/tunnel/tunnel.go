@@ -84,17 +84,6 @@ func (t *Table) peerOf(d *gsi.Datagram) *peer {
 	return p
 }
 
-// isCarried leaves out the rare messages, such as a REJ, which must not overtake the
-// one before them. They always take the slower way.
-func isCarried(attr mad.Attr) bool {
-	switch attr {
-	case mad.AttrREQ, mad.AttrREP, mad.AttrRTU, mad.AttrDREQ, mad.AttrDREP, mad.AttrSIDRReq, mad.AttrSIDRRep:
-		return true
-	default:
-		return false
-	}
-}
-
 // Send reports whether it has taken a datagram, which then leaves by Flush at the latest.
 func (t *Table) Send(now time.Time, d *gsi.Datagram) (taken bool) {
 	attr := d.MAD.Attr()

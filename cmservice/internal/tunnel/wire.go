@@ -104,3 +104,14 @@ func nextMAD(b []byte, msg *mad.MAD) (rest []byte, ok bool) {
 	copy(msg[:], rest[:size])
 	return rest[size:], msg.Version() == mad.VersionPrivate && isCarried(msg.Attr())
 }
+
+// isCarried leaves out the rare messages, such as a REJ, which must not overtake the
+// one before them. They always take the slower way.
+func isCarried(attr mad.Attr) bool {
+	switch attr {
+	case mad.AttrREQ, mad.AttrREP, mad.AttrRTU, mad.AttrDREQ, mad.AttrDREP, mad.AttrSIDRReq, mad.AttrSIDRRep:
+		return true
+	default:
+		return false
+	}
+}

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -8,29 +9,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
-
-// client is a client's socket. Its descriptor is its pod.ConnID.
-type client struct {
-	fd  int
-	pid int32
-	// hasSpoken means that its first bytes have been read.
-	hasSpoken bool
-	// full means that a write has found no room, and paused that the pod is over its rate.
-	full, paused bool
-}
-
-func (c *client) events() (events uint32) {
-	if !c.paused {
-		events |= unix.EPOLLIN
-	}
-	if c.full && !c.paused {
-		events |= unix.EPOLLOUT
-	}
-	return events
-}
 
 // readBuffer is what one socket gives in one turn.
 type readBuffer struct {
@@ -63,8 +45,8 @@ func (w *Worker) welcomeClient(fd int) {
 
 func (w *Worker) serveClient(c *client, events uint32) {
 	id := pod.ConnID(c.fd)
-	if w.isOverRate() {
-		w.pause(c)
+	if w.meter.isOverRate(w.now) {
+		w.meter.pause(w.now, c)
 		return
 	}
 	if events&unix.EPOLLOUT != 0 {
@@ -93,18 +75,26 @@ func (w *Worker) readClient(c *client, b []byte) (int, unix.Errno) {
 	return rawRead(c.fd, b)
 }
 
-// writeClient leaves an error other than a full socket to show at the next read.
-func (w *Worker) writeClient(id pod.ConnID, b []byte) int {
-	c := w.sockets.clients[id]
-	n := rawSendTo(c.fd, b, nil)
-	if n < len(b) && !c.full {
-		c.full = true
-		w.poller.change(c.fd, c.events())
+// readFirst reads a client's first bytes, which the preload library's sender and memory come with.
+func (w *Worker) readFirst(c *client, b []byte) (int, unix.Errno) {
+	control := make([]byte, unix.CmsgSpace(2*4))
+	n, controlSize, _, _, err := unix.Recvmsg(c.fd, b, control, unix.MSG_CMSG_CLOEXEC)
+	if errno, failed := errors.AsType[unix.Errno](err); failed {
+		return 0, errno
 	}
-	return n
-}
-
-func (w *Worker) closeClient(id pod.ConnID) {
-	w.discard(&w.sockets.clients[id].fd)
-	delete(w.sockets.clients, id)
+	c.hasSpoken = true
+	var fds []int
+	if headers, _ := unix.ParseSocketControlMessage(control[:controlSize]); len(headers) > 0 {
+		fds, _ = unix.ParseUnixRights(&headers[0])
+	}
+	if len(fds) != 2 {
+		for _, fd := range fds {
+			_ = unix.Close(fd)
+		}
+		return n, 0
+	}
+	if shared := w.sockets.share(fds[0], fds[1], borrow.PossibleFrom(c.pid)); shared != nil {
+		w.step(pod.Offered{Conn: pod.ConnID(c.fd), Shared: shared})
+	}
+	return n, 0
 }

@@ -6,7 +6,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 )
 
 // Clock is CLOCK_MONOTONIC, which the journal can carry across a restart.
@@ -33,15 +32,4 @@ func (c Clock) Epoch() time.Time {
 	now := time.Now()
 	sinceZero := time.Duration(c.origin) + now.Sub(c.started)
 	return now.Round(0).Add(-sinceZero)
-}
-
-// followWallClock tells the core when the wall clock has been set. Smaller differences come from
-// reading two clocks one after the other.
-func (w *Worker) followWallClock() {
-	const leastStep = 50 * time.Millisecond
-	epoch := w.node.Clock.Epoch()
-	if epoch.Sub(w.config.Epoch).Abs() >= leastStep {
-		w.config.Epoch = epoch
-		w.step(pod.ClockSet{Epoch: epoch})
-	}
 }

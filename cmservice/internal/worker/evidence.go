@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -16,6 +17,13 @@ const saveFailureAfter, saveClosedAfter = 5 * time.Second, time.Minute
 
 // evidenceSaver stores the pod's last endings.
 type evidenceSaver struct {
+	clock      Clock
+	mail       *mailbox
+	background *sync.WaitGroup
+	log        *zap.Logger
+	// past copies the endings. Only the pod's goroutine may call it.
+	past func() *history.Past
+
 	// file is nil if nothing is kept.
 	file *evidence.File
 	// due is when to save, and zero while nothing is new.
@@ -27,21 +35,18 @@ type evidenceSaver struct {
 	failing bool
 }
 
-// EvidenceOwner finds what earlier agents have stored of the pod.
-func (w *Worker) EvidenceOwner() evidence.Owner { return evidence.OwnerOf(w.identity, w.ns.ID()) }
-
-func (w *Worker) noteEndings(r *pod.Ready) {
+func (s *evidenceSaver) noteEndings(r *pod.Ready) {
 	switch {
-	case w.saver.file == nil:
+	case s.file == nil:
 	case r.History.NewFailure:
-		w.saveEvidenceIn(saveFailureAfter)
+		s.saveIn(saveFailureAfter)
 	case r.History.NewClosed:
-		w.saveEvidenceIn(saveClosedAfter)
+		s.saveIn(saveClosedAfter)
 	}
 }
 
-func (w *Worker) saveEvidenceIn(wait time.Duration) {
-	s, due := &w.saver, w.now+cep.Time(wait)
+func (s *evidenceSaver) saveIn(wait time.Duration) {
+	due := s.clock.Now() + cep.Time(wait)
 	if s.due != 0 && s.due <= due {
 		return
 	}
@@ -50,36 +55,33 @@ func (w *Worker) saveEvidenceIn(wait time.Duration) {
 	if s.timer != nil {
 		s.timer.Stop()
 	}
-	s.timer = time.AfterFunc(wait, func() { w.post(w.startSavingEvidence) })
+	s.timer = s.mail.after(wait, s.startSaving)
 }
 
-func (w *Worker) startSavingEvidence() {
-	s := &w.saver
+func (s *evidenceSaver) startSaving() {
 	s.due = 0
 	if s.saving {
-		w.saveEvidenceIn(saveFailureAfter)
+		s.saveIn(saveFailureAfter)
 		return
 	}
 	s.saving = true
-	past := w.core.Past()
-	w.background.Go(func() {
-		w.saveEvidence(past)
-		w.post(func() { s.saving = false })
+	past := s.past()
+	s.background.Go(func() {
+		s.save(past)
+		s.mail.post(func() { s.saving = false })
 	})
 }
 
-func (w *Worker) saveEvidence(past *history.Past) {
-	s := &w.saver
+func (s *evidenceSaver) save(past *history.Past) {
 	err := s.file.Save(past.Failures(), past.Descriptions())
 	if err != nil && !s.failing {
-		w.log.Warn("cannot store the last failures; a restart would forget them", zap.Error(err))
+		s.log.Warn("cannot store the last failures; a restart would forget them", zap.Error(err))
 	}
 	s.failing = err != nil
 }
 
-// closeEvidence runs when no other goroutine has the file.
-func (w *Worker) closeEvidence() {
-	s := &w.saver
+// close runs when no other goroutine has the file.
+func (s *evidenceSaver) close() {
 	if s.file == nil {
 		return
 	}
@@ -87,7 +89,7 @@ func (w *Worker) closeEvidence() {
 		s.timer.Stop()
 	}
 	if s.due != 0 || s.failing {
-		w.saveEvidence(w.core.Past())
+		s.save(s.past())
 	}
 	s.file.Close()
 }

@@ -59,7 +59,7 @@ func (w *Worker) addLink(at *record.Attachment, stored *pod.StoredScope, found f
 	w.step(pod.Attach{Attachment: at, Stored: stored})
 	w.flush() // the scope may have replaced one of the same name
 	if len(w.links) == 0 && !w.isStandIn {
-		w.mark()
+		w.sockets.mark()
 	}
 	if w.links[id] == nil {
 		w.links[id] = &link{id: id, ports: w.node.Fabric.NewScope(w.ns, id, w.inbox), removed: make(chan struct{})}
@@ -87,7 +87,7 @@ func (w *Worker) Attach(ctx context.Context, at *record.Attachment, found fabric
 		l := w.addLink(at, nil, found)
 		err = w.core.Problem(l.id)
 		if err == nil {
-			err = w.listen()
+			err = w.sockets.listen()
 		}
 		if err != nil {
 			w.step(pod.Detach(l.id))
@@ -110,7 +110,7 @@ func (w *Worker) Detach(k record.Key, oneAtATime sync.Locker) {
 	const large = 4096
 	var removed chan struct{}
 	var endpoints int
-	var leaving device
+	var leaving datapath.Device
 	// A worker that has ended has nothing to detach.
 	_ = w.do(context.Background(), func() {
 		endpoints = w.core.View().Endpoints
@@ -118,7 +118,7 @@ func (w *Worker) Detach(k record.Key, oneAtATime sync.Locker) {
 			leaving = w.deviceOf(l)
 		}
 	})
-	w.finishMeter(leaving)
+	w.DataPath().Finish(leaving)
 	if endpoints > large {
 		oneAtATime.Lock()
 	}
@@ -159,7 +159,7 @@ func (w *Worker) changeLink(change pod.LinkChange) []pod.Input {
 		w.dropMeter(l)
 		delete(w.links, l.id)
 		if len(w.links) == 0 && !w.isStandIn {
-			w.unmark()
+			w.sockets.unmark()
 		}
 		w.background.Go(func() {
 			l.ports.Wait()
@@ -219,7 +219,7 @@ func (l *link) stopTimer() {
 
 func (w *Worker) surveyAfter(l *link, d time.Duration) {
 	l.stopTimer()
-	l.timer = time.AfterFunc(d, func() { w.post(func() { w.survey(l) }) })
+	l.timer = w.mail.after(d, func() { w.survey(l) })
 }
 
 // survey looks at the link, one look at a time.
@@ -235,7 +235,7 @@ func (w *Worker) survey(l *link) {
 	at, known := l.attachment, w.core.Link(l.id)
 	w.background.Go(func() {
 		found := w.node.Fabric.Survey(w.ns, &at, known)
-		w.post(func() { w.finishSurvey(l, known, found) })
+		w.mail.post(func() { w.finishSurvey(l, known, found) })
 	})
 }
 
@@ -256,7 +256,7 @@ func (w *Worker) finishSurvey(l *link, known *gsi.Link, found fabric.Survey) {
 	if interval := nextSurvey(&found, w.core.Problem(l.id)); interval > 0 {
 		w.surveyAfter(l, interval)
 	}
-	w.after(surveyPause, func() {
+	w.mail.after(surveyPause, func() {
 		again := l.state == surveyAgain
 		l.state = idle
 		if again {

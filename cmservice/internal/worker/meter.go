@@ -6,11 +6,18 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
 )
 
 // meter is a token bucket for the settings pod-rate and shared-pod-rate. Pods are kept
 // apart by their goroutines; this only caps the processor time that one may use.
 type meter struct {
+	node   *Node
+	budget *budget.Account
+	poller *poller
+	mail   *mailbox
+	log    *zap.Logger
+
 	// paidUntil runs ahead of the clock by what the pod has used.
 	paidUntil cep.Time
 	// paused are not read until the pod is under its rate again.
@@ -22,42 +29,41 @@ type meter struct {
 // burst is how far ahead of its rate a pod may get.
 const burst = cep.Time(20 * time.Millisecond)
 
-func (w *Worker) rate() int {
-	if w.node.SharedRate > 0 && w.config.Budget.HasBusyNeighbour() {
-		return min(w.node.Rate, w.node.SharedRate)
+func (m *meter) rate() int {
+	if m.node.SharedRate > 0 && m.budget.HasBusyNeighbour() {
+		return min(m.node.Rate, m.node.SharedRate)
 	}
-	return w.node.Rate
+	return m.node.Rate
 }
 
-func (w *Worker) charge(requests int) {
-	w.meter.paidUntil = max(w.meter.paidUntil, w.now) + cep.Time(requests)*cep.Time(time.Second)/cep.Time(w.rate())
+func (m *meter) charge(now cep.Time, requests int) {
+	m.paidUntil = max(m.paidUntil, now) + cep.Time(requests)*cep.Time(time.Second)/cep.Time(m.rate())
 }
 
-func (w *Worker) isOverRate() bool { return w.meter.paidUntil > w.now+burst }
+func (m *meter) isOverRate(now cep.Time) bool { return m.paidUntil > now+burst }
 
-func (w *Worker) pause(c *client) {
-	m := &w.meter
+func (m *meter) pause(now cep.Time, c *client) {
 	if c.paused {
 		return
 	}
-	if w.now >= m.quietUntil {
-		m.quietUntil = w.now + cep.Time(time.Minute)
-		w.log.Info("the pod is over its request rate, and waits (settings pod-rate and shared-pod-rate)", zap.Int("rate", w.rate()))
+	if now >= m.quietUntil {
+		m.quietUntil = now + cep.Time(time.Minute)
+		m.log.Info("the pod is over its request rate, and waits (settings pod-rate and shared-pod-rate)", zap.Int("rate", m.rate()))
 	}
 	c.paused = true
-	w.poller.change(c.fd, c.events())
+	m.poller.change(c.fd, c.events())
 	m.paused = append(m.paused, c)
 	if len(m.paused) == 1 {
-		w.after(time.Duration(m.paidUntil-w.now-burst), w.resume)
+		m.mail.after(time.Duration(m.paidUntil-now-burst), m.resume)
 	}
 }
 
-func (w *Worker) resume() {
-	for _, c := range w.meter.paused {
+func (m *meter) resume() {
+	for _, c := range m.paused {
 		c.paused = false
 		if c.fd >= 0 {
-			w.poller.change(c.fd, c.events())
+			m.poller.change(c.fd, c.events())
 		}
 	}
-	w.meter.paused = nil
+	m.paused = nil
 }

@@ -36,7 +36,7 @@ func (c *apiConn) Close() error {
 }
 
 func (w *Worker) welcomeAPI(fd int) {
-	s, file := &w.sockets, os.NewFile(uintptr(fd), podproto.APISocket)
+	s, file := w.sockets, os.NewFile(uintptr(fd), podproto.APISocket)
 	defer file.Close()
 	// A pod can always ask what is wrong, one request at a time.
 	short := cmp.Or(w.core.CheckMemory(), w.core.CheckDescriptors()) != nil
@@ -58,7 +58,7 @@ func (w *Worker) welcomeAPI(fd int) {
 		s.apiConns--
 		s.apiMemory -= memory
 	}
-	counted := &apiConn{Conn: conn, release: sync.OnceFunc(func() { w.post(release) })}
+	counted := &apiConn{Conn: conn, release: sync.OnceFunc(func() { w.mail.post(release) })}
 	w.node.ServeAPI(w, counted, short)
 }
 
@@ -90,7 +90,7 @@ func observe[T any](ctx context.Context, w *Worker, list *[]*func(*T), f func(*T
 	go func() {
 		select {
 		case <-ctx.Done():
-			w.post(func() { *list = slices.DeleteFunc(*list, func(other *func(*T)) bool { return other == &f }) })
+			w.mail.post(func() { *list = slices.DeleteFunc(*list, func(other *func(*T)) bool { return other == &f }) })
 		case <-w.done:
 		}
 	}()

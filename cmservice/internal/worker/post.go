@@ -9,44 +9,12 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 )
 
-// This is how other goroutines have the pod's own do something.
-
-// post has the pod's goroutine run f, unless that has ended.
-func (w *Worker) post(f func()) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.ctx.Err() != nil {
-		return
-	}
-	w.posted = append(w.posted, f)
-	if len(w.posted) == 1 {
-		w.firstPosted = w.node.Clock.Now()
-		w.poller.Wake()
-	}
-}
-
-func (w *Worker) runPosted() {
-	w.mu.Lock()
-	posted := w.posted
-	w.posted = nil
-	w.mu.Unlock()
-	for _, f := range posted {
-		// Once somebody may have seen the pod finished, nothing must bring it back.
-		if w.isFinished() {
-			return
-		}
-		f()
-	}
-}
-
-func (w *Worker) after(d time.Duration, f func()) { time.AfterFunc(d, func() { w.post(f) }) }
-
 // do runs f on the pod's goroutine, and returns once its work is done. After an error f
 // has not run, and never will.
 func (w *Worker) do(ctx context.Context, f func()) error {
 	var taken atomic.Bool
 	done := make(chan struct{})
-	w.post(func() {
+	w.mail.post(func() {
 		if taken.CompareAndSwap(false, true) {
 			f()
 			w.flush()
@@ -70,7 +38,7 @@ func (w *Worker) do(ctx context.Context, f func()) error {
 }
 
 // Post gives the core an input, and does not wait.
-func (w *Worker) Post(in pod.Input) { w.post(func() { w.step(in) }) }
+func (w *Worker) Post(in pod.Input) { w.mail.post(func() { w.step(in) }) }
 
 // Inspect lets read see the core between turns. It must be brief, and change nothing.
 func (w *Worker) Inspect(ctx context.Context, read func(*pod.Pod)) error {
@@ -100,19 +68,12 @@ func (w *Worker) StuckFor() time.Duration {
 	if began := cep.Time(w.turnBegan.Load()); began != 0 {
 		since = began
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if len(w.posted) > 0 && w.ctx.Err() == nil {
-		since = min(since, max(w.firstPosted, started))
-	}
+	since = min(since, max(w.mail.waitingSince(), started))
 	return time.Duration(now - since)
 }
 
 // Wake ends the pod's sleep, should it have missed posted work.
-func (w *Worker) Wake() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.ctx.Err() == nil {
-		w.poller.Wake()
-	}
-}
+func (w *Worker) Wake() { w.mail.wake() }
+
+// Stop ends the worker without telling any peer or client, so that the next agent can carry on.
+func (w *Worker) Stop() { w.mail.post(func() { w.stopping = true }) }

@@ -28,7 +28,7 @@ func (w *Worker) recoverQueues() {
 		w.log.Warn("cannot look for the queues of the pod's programs", zap.Error(err))
 	}
 	for token, files := range found {
-		if shared := w.share(files.sender, files.memory, true); shared != nil {
+		if shared := w.sockets.share(files.sender, files.memory, true); shared != nil {
 			shared.EventsLost = files.hasNewSender
 			w.step(pod.Recovered{Queue: token, Shared: shared})
 		}

@@ -55,7 +55,7 @@ func (w *Worker) Restore(attachments []*record.Attachment, shared *journal.Recor
 	w.store.isOpen, w.store.mode = true, replacing
 	if damage != nil {
 		damage = w.store.journal.KeepDamaged(damage)
-		w.health.damage.Store(&damage)
+		w.store.health.damage.Store(&damage)
 		w.log.Error("the journal was not read whole", zap.Error(damage))
 	} else if !saved.isShared {
 		w.store.journal.Resume(saved.Saved)
@@ -63,7 +63,7 @@ func (w *Worker) Restore(attachments []*record.Attachment, shared *journal.Recor
 	}
 	w.recoverQueues()
 	w.flush()
-	_ = w.listen() // it keeps trying, and SocketProblem has it
+	_ = w.sockets.listen() // it keeps trying, and SocketProblem has it
 	return nil
 }
 

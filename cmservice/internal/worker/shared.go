@@ -7,8 +7,6 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
@@ -49,51 +47,20 @@ func isDatagramSocket(fd int) bool {
 }
 
 // share takes over two descriptors from the pod. It returns nil if they will not do.
-func (w *Worker) share(sender, memory int, recoverable bool) *podqueue.Shared {
+func (s *sockets) share(sender, memory int, recoverable bool) *podqueue.Shared {
 	defer unix.Close(memory)
 	mapping, err := []byte(nil), errors.New("its sender is not a datagram socket")
 	if isDatagramSocket(sender) {
 		mapping, err = mapMemory(memory)
 	}
 	if err != nil {
-		w.log.Debug("cannot use a client's queue", zap.Error(err))
+		s.log.Debug("cannot use a client's queue", zap.Error(err))
 		_ = unix.Close(sender)
 		return nil
 	}
 	shared := &podqueue.Shared{Memory: podqueue.At(mapping), Recoverable: recoverable}
-	w.sockets.shared[shared] = &sharedFiles{mapping: mapping, sender: sender}
+	s.shared[shared] = &sharedFiles{mapping: mapping, sender: sender}
 	return shared
-}
-
-func (w *Worker) release(shared *podqueue.Shared) {
-	files := w.sockets.shared[shared]
-	delete(w.sockets.shared, shared)
-	_ = unix.Munmap(files.mapping)
-	_ = unix.Close(files.sender)
-}
-
-// readFirst reads a client's first bytes, which the preload library's sender and memory come with.
-func (w *Worker) readFirst(c *client, b []byte) (int, unix.Errno) {
-	control := make([]byte, unix.CmsgSpace(2*4))
-	n, controlSize, _, _, err := unix.Recvmsg(c.fd, b, control, unix.MSG_CMSG_CLOEXEC)
-	if errno, failed := errors.AsType[unix.Errno](err); failed {
-		return 0, errno
-	}
-	c.hasSpoken = true
-	var fds []int
-	if headers, _ := unix.ParseSocketControlMessage(control[:controlSize]); len(headers) > 0 {
-		fds, _ = unix.ParseUnixRights(&headers[0])
-	}
-	if len(fds) != 2 {
-		for _, fd := range fds {
-			_ = unix.Close(fd)
-		}
-		return n, 0
-	}
-	if shared := w.share(fds[0], fds[1], borrow.PossibleFrom(c.pid)); shared != nil {
-		w.step(pod.Offered{Conn: pod.ConnID(c.fd), Shared: shared})
-	}
-	return n, 0
 }
 
 // message is the kernel's struct mmsghdr.
@@ -102,13 +69,13 @@ type message struct {
 	length uint32
 }
 
-func (w *Worker) deliver(d *podqueue.Delivery) (sent int, gone bool) {
+func (s *sockets) deliver(d *podqueue.Delivery) (sent int, gone bool) {
 	// The kernel doubles this, and charges a datagram for more than its bytes.
 	const eachDatagram = 1280
 	if len(d.Events) == 0 {
 		return 0, false
 	}
-	files := w.sockets.shared[d.From]
+	files := s.shared[d.From]
 	if d.Room > files.room {
 		files.room = d.Room
 		// The forced size needs CAP_NET_ADMIN on the host; the other is capped by a sysctl.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 )
 
 const (
@@ -31,6 +32,8 @@ const (
 // store is the pod's journal, and the rewriting of it.
 type store struct {
 	journal *journal.Journal
+	log     *zap.Logger
+	health  journalHealth
 	isOpen  bool
 	mode    storeMode
 	// next and stop pull a snapshot, while a rewrite is in progress.
@@ -45,17 +48,6 @@ type journalHealth struct {
 	size atomic.Int64
 	// failure says why it is behind, and damage what could not be read of it.
 	failure, damage atomic.Pointer[error]
-}
-
-// Journal is the size of the pod's, why it is behind, and what of it was found damaged.
-func (w *Worker) Journal() (size int64, failure, damage error) {
-	if err := w.health.failure.Load(); err != nil {
-		failure = *err
-	}
-	if err := w.health.damage.Load(); err != nil {
-		damage = *err
-	}
-	return w.health.size.Load(), failure, damage
 }
 
 func (s *store) clear() {
@@ -85,53 +77,52 @@ func (s *store) close(forGood bool) {
 	}
 }
 
-func (w *Worker) commit(batch *journal.Batch) {
-	switch s := &w.store; s.mode {
+func (s *store) commit(batch *journal.Batch, core *pod.Pod) {
+	switch s.mode {
 	case appending:
 		s.journal.Commit(batch)
 	case discarding:
 	case replacing:
-		s.journal.Replace(w.core.Snapshot())
+		s.journal.Replace(core.Snapshot())
 		s.mode = appending
 	}
-	w.publishHealth()
+	s.publishHealth()
 }
 
-func (w *Worker) publishHealth() {
-	j := w.store.journal
-	w.health.size.Store(j.Size())
-	switch wasFailing := w.health.failure.Load() != nil; {
+func (s *store) publishHealth() {
+	j := s.journal
+	s.health.size.Store(j.Size())
+	switch wasFailing := s.health.failure.Load() != nil; {
 	case j.Err() != nil && !wasFailing:
 		err := j.Err()
-		w.health.failure.Store(&err)
-		w.log.Error("the journal cannot be written; connections go on, but a restart now would lose the changes from here on", zap.Error(err))
+		s.health.failure.Store(&err)
+		s.log.Error("the journal cannot be written; connections go on, but a restart now would lose the changes from here on", zap.Error(err))
 	case j.Err() == nil && wasFailing:
-		w.health.failure.Store(nil)
-		w.log.Info("the journal is being written again")
+		s.health.failure.Store(nil)
+		s.log.Info("the journal is being written again")
 	}
 }
 
-// maintainJournal takes a rewrite one slice further, if one is due. It runs between turns.
-func (w *Worker) maintainJournal() {
-	s := &w.store
-	if !s.needsRewrite() || w.now < s.due {
+// maintain takes a rewrite one slice further, if one is due. It runs between turns.
+func (s *store) maintain(core *pod.Pod, clock Clock) {
+	if !s.needsRewrite() || clock.Now() < s.due {
 		return
 	}
 	if s.next == nil {
 		s.journal.BeginRewrite()
-		s.next, s.stop = iter.Pull(w.core.Snapshot())
+		s.next, s.stop = iter.Pull(core.Snapshot())
 	}
 	batch, more := s.next()
 	if more && s.journal.Rewriting() {
 		s.journal.CommitCopy(batch)
-		s.due = w.node.Clock.Now() + rewritePause
+		s.due = clock.Now() + rewritePause
 		return
 	}
 	s.journal.FinishRewrite()
 	s.stop()
 	s.next, s.stop = nil, nil
 	if s.needsRewrite() {
-		s.due = w.now + rewriteRetry
+		s.due = clock.Now() + rewriteRetry
 	}
-	w.publishHealth()
+	s.publishHealth()
 }

@@ -5,13 +5,10 @@ package worker
 
 import (
 	"context"
-	cryptorand "crypto/rand"
 	"errors"
-	"math/rand/v2"
 	"net"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -25,9 +22,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -72,19 +67,15 @@ type Worker struct {
 	turnBegan atomic.Int64
 	// started is zero until Start.
 	started atomic.Int64
-	health  journalHealth
 
-	mu     sync.Mutex
-	posted []func()
-	// firstPosted is when posted last ceased to be empty.
-	firstPosted cep.Time
+	mail *mailbox
 
 	// The rest is the pod's goroutine's.
 	now      cep.Time
 	config   pod.Config
 	core     *pod.Pod
 	poller   *poller
-	sockets  sockets
+	sockets  *sockets
 	meter    meter
 	pace     pace
 	inbox    *fabric.Inbox
@@ -104,49 +95,6 @@ type Worker struct {
 	isStandIn bool
 }
 
-// New takes over a namespace. Start follows, perhaps after Restore.
-func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judge, labels *labelpolicy.Judge) (*Worker, error) {
-	w := &Worker{node: node, ns: ns, identity: identity, log: node.Log.WithLazy(zap.String("pod", identity.String())),
-		done: make(chan struct{}), links: map[cep.PortID]*link{}, now: node.Clock.Now()}
-	w.ctx, w.cancel = context.WithCancel(context.Background())
-	v6Only, err := w.open()
-	if err != nil {
-		w.cancel()
-		ns.Close()
-		return nil, err
-	}
-	var seed [32]byte
-	_, _ = cryptorand.Read(seed[:]) // it cannot fail
-	w.config = pod.Config{Settings: node.Settings, Identity: identity, V6Only: v6Only, Policy: judge, Labels: labels, Routes: w.resolver,
-		HasEventSocket: w.hasEventSocket,
-		Budget:         node.Budget.Open(), Rand: rand.NewChaCha8(seed), Log: w.log, Epoch: node.Clock.Epoch()}
-	w.core = pod.New(w.config)
-	w.inbox = fabric.NewInbox(w.poller)
-	w.store.journal = node.Journals.Journal(journal.Name(ns.ID()))
-	w.saver.file = node.Evidence.Open(identity, ns.ID())
-	return w, nil
-}
-
-func (w *Worker) open() (v6Only bool, err error) {
-	w.poller, err = newPoller()
-	if err != nil {
-		return false, err
-	}
-	w.resolver, err = resolver.New(resolver.Config{NS: w.ns, Log: w.log, QueryClasses: kernelcm.QueryClasses,
-		Done: func(r *resolver.Result) { w.Post(pod.Resolved{Result: r}) }})
-	if err != nil {
-		w.poller.close()
-		return false, err
-	}
-	v6Only, err = w.openSockets()
-	if err != nil {
-		w.closeSockets()
-		w.resolver.Close()
-		w.poller.close()
-	}
-	return v6Only, err
-}
-
 // Identity names the pod.
 func (w *Worker) Identity() nodeapi.Identity { return w.identity }
 
@@ -156,59 +104,7 @@ func (w *Worker) NS() *netns.NS { return w.ns }
 // Done is closed when the worker has ended.
 func (w *Worker) Done() <-chan struct{} { return w.done }
 
-// Start serves the pod until it has neither an attachment nor a client, or until Stop.
-func (w *Worker) Start() {
-	w.config.Labels = nil // or each pod would keep the table that it began with
-	w.started.Store(int64(w.node.Clock.Now()))
-	go func() {
-		defer close(w.done)
-		if !w.store.isOpen {
-			w.store.clear()
-		}
-		for !w.stopping && !w.isFinished() {
-			w.turn()
-		}
-		w.end()
-	}()
-}
-
-// Stop ends the worker without telling any peer or client, so that the next agent can carry on.
-func (w *Worker) Stop() { w.post(func() { w.stopping = true }) }
-
 func (w *Worker) isFinished() bool { return w.attached && w.core.IsFinished() }
-
-func (w *Worker) turn() {
-	ready := w.poller.wait(w.timeout())
-	w.now = w.node.Clock.Now()
-	w.turnBegan.Store(int64(w.now))
-	w.followWallClock()
-	// What was queued is older than anything that another process has sent since.
-	if w.core.HasQueued() && !w.isOverRate() {
-		w.step(pod.ReadQueues{})
-	}
-	w.poller.dispatch(ready)
-	w.runPosted()
-	w.readInbox()
-	if w.core.Deadline() <= w.now {
-		w.step(pod.Tick{})
-	}
-	w.flush()
-	w.maintainJournal()
-	w.turnBegan.Store(0)
-	took := time.Duration(w.node.Clock.Now() - w.now)
-	w.poller.gather(w.pace.endTurn(took, w.core.Backlog()))
-}
-
-func (w *Worker) timeout() time.Duration {
-	deadline := min(w.core.Deadline(), w.store.deadline())
-	if w.core.HasQueued() {
-		deadline = min(deadline, w.meter.paidUntil-burst)
-	}
-	if deadline == cep.Never {
-		return forever
-	}
-	return time.Duration(deadline - w.node.Clock.Now())
-}
 
 func (w *Worker) step(in pod.Input) { w.core.Step(w.now, in) }
 
@@ -237,25 +133,21 @@ func (w *Worker) currentOverhead() pod.Overhead {
 	return o
 }
 
-func (w *Worker) end() {
-	w.mu.Lock()
-	w.cancel()
-	w.mu.Unlock()
-	w.closeSockets()
-	for _, l := range w.links {
-		l.ports.Close()
-		l.ports.Wait()
+// EvidenceOwner finds what earlier agents have stored of the pod.
+func (w *Worker) EvidenceOwner() evidence.Owner { return evidence.OwnerOf(w.identity, w.ns.ID()) }
+
+// Journal is the size of the pod's, why it is behind, and what of it was found damaged.
+func (w *Worker) Journal() (size int64, failure, damage error) {
+	if err := w.store.health.failure.Load(); err != nil {
+		failure = *err
 	}
-	w.resolver.Close()
-	if w.driver != nil {
-		w.driver.Close()
+	if err := w.store.health.damage.Load(); err != nil {
+		damage = *err
 	}
-	w.background.Wait()
-	w.closeEvidence()
-	w.store.close(w.isFinished())
-	w.poller.close()
-	w.config.Budget.Close()
-	counters := w.core.Total()
-	w.node.Ended(w, &counters)
-	w.ns.Close()
+	return w.store.health.size.Load(), failure, damage
+}
+
+// SocketProblem says why the pod's programs cannot reach the agent, or is empty.
+func (w *Worker) SocketProblem() string {
+	return w.sockets.whyUnreachable()
 }

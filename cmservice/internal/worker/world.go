@@ -20,16 +20,25 @@ import (
 // world is the real World.
 type world struct{ worker *Worker }
 
-func (o world) Store(batch *journal.Batch)                   { o.worker.commit(batch) }
+func (o world) Store(batch *journal.Batch) { o.worker.store.commit(batch, o.worker.core) }
+
 func (o world) ChangeLink(change pod.LinkChange) []pod.Input { return o.worker.changeLink(change) }
-func (o world) Write(id pod.ConnID, b []byte) int            { return o.worker.writeClient(id, b) }
-func (o world) Close(id pod.ConnID)                          { o.worker.closeClient(id) }
-func (o world) Signal(token podproto.Token)                  { o.worker.signal(token) }
-func (o world) HasEventSocket(token podproto.Token) bool     { return o.worker.hasEventSocket(token) }
 
-func (o world) Release(shared *podqueue.Shared) { o.worker.release(shared) }
+func (o world) Write(id pod.ConnID, b []byte) int { return o.worker.sockets.writeClient(id, b) }
 
-func (o world) Deliver(d *podqueue.Delivery) (sent int, gone bool) { return o.worker.deliver(d) }
+func (o world) Close(id pod.ConnID) { o.worker.sockets.closeClient(id) }
+
+func (o world) Signal(token podproto.Token) { o.worker.sockets.signal(token) }
+
+func (o world) HasEventSocket(token podproto.Token) bool {
+	return o.worker.sockets.hasEventSocket(token)
+}
+
+func (o world) Release(shared *podqueue.Shared) { o.worker.sockets.release(shared) }
+
+func (o world) Deliver(d *podqueue.Delivery) (sent int, gone bool) {
+	return o.worker.sockets.deliver(d)
+}
 
 func (o world) Publish(changes []pod.IDChange) {
 	for _, c := range changes {
@@ -64,11 +73,11 @@ func (o world) Observe(r *pod.Ready) {
 		}
 	}
 	w.observers.notify(r)
-	w.noteEndings(r)
+	w.saver.noteEndings(r)
 	if len(r.History.Audit) > 0 {
 		w.node.AuditLog.Add(w.identity, r.History.Audit)
 	}
-	w.charge(r.Requests)
+	w.meter.charge(w.now, r.Requests)
 	w.pace.inputs += r.Requests
 }
 

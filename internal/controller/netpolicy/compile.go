@@ -76,10 +76,6 @@ type setContent struct {
 	bits  string
 }
 
-func byName[T metav1.Object](a, b T) int {
-	return cmp.Or(cmp.Compare(a.GetNamespace(), b.GetNamespace()), cmp.Compare(a.GetName(), b.GetName()))
-}
-
 // localPods has this node's, by namespace and name.
 func (c *cluster) localPods() map[nodeapi.Identity]*pod {
 	local := map[nodeapi.Identity]*pod{}

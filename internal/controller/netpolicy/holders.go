@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
@@ -43,4 +44,8 @@ func comparePrecedence(a, b *pod, earlier types.UID) int {
 		cmp.Compare(a.sandboxSince, b.sandboxSince),
 		a.CreationTimestamp.Compare(b.CreationTimestamp.Time),
 		byName(a, b))
+}
+
+func byName[T metav1.Object](a, b T) int {
+	return cmp.Or(cmp.Compare(a.GetNamespace(), b.GetNamespace()), cmp.Compare(a.GetName(), b.GetName()))
 }

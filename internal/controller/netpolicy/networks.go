@@ -115,3 +115,11 @@ func (p *policy) allowingNothing(problem string) *policy {
 	return &policy{ObjectMeta: p.ObjectMeta, problem: problem,
 		restrictsIngress: p.restrictsIngress, restrictsEgress: p.restrictsEgress}
 }
+
+// networkName completes a name that lacks its namespace.
+func networkName(namespace, name string) nodeapi.NetworkName {
+	if strings.Contains(name, "/") {
+		return nodeapi.NetworkName(name)
+	}
+	return nodeapi.NetworkName(path.Join(namespace, name))
+}

@@ -3,7 +3,6 @@ package netpolicy
 import (
 	"cmp"
 	"net/netip"
-	"path"
 	"slices"
 	"strings"
 
@@ -44,14 +43,6 @@ const defaultNetworkAnnotation = "v1.multus-cni.io/default-network"
 
 // isOfInterest is false for another node's pod that has only the cluster's own network.
 func (p *pod) isOfInterest() bool { return p.UID != "" }
-
-// networkName completes a name that lacks its namespace.
-func networkName(namespace, name string) nodeapi.NetworkName {
-	if strings.Contains(name, "/") {
-		return nodeapi.NetworkName(name)
-	}
-	return nodeapi.NetworkName(path.Join(namespace, name))
-}
 
 func readPod(full *corev1.Pod, node string) *pod {
 	p := &pod{ObjectMeta: metav1.ObjectMeta{Namespace: full.Namespace, Name: full.Name}}
