@@ -146,6 +146,11 @@ func (h bridgeHost) PortOf(local netip.Addr, pkey mad.PKey) (bridge.Port, bool) 
 
 func (h bridgeHost) KeeperOf(owner cep.Owner) kernelcm.Keeper { return h.c.clients[owner].Keeper }
 
+func (h bridgeHost) HasLeft(owner cep.Owner) bool {
+	_, known := h.c.clients[owner]
+	return !known
+}
+
 func (h bridgeHost) Busy() bool { return h.c.kernelBusy }
 
 func (h bridgeHost) ExpectsListener(id mad.ServiceID) bool { return h.c.cfg.ExpectsListener(id) }

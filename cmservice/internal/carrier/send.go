@@ -45,14 +45,21 @@ func (c *Carrier) Dispatch() (more bool) {
 }
 
 func (c *Carrier) dispatch(d *cep.Datagram) {
-	switch version := d.MAD.Version(); {
+	version, p := d.MAD.Version(), c.ports.linked(d.Port)
+	sender, _ := d.MAD.IDs()
+	switch {
 	case version == cep.Delegated:
 		c.logWay(d, "given to the kernel's CM")
 		c.bridge.Send(d)
-	case version == mad.VersionPrivate && d.MAD.Attr().IsRequest():
-		if p := c.ports.linked(d.Port); p != nil {
-			c.chooseWay(p, d)
-		}
+	case p == nil:
+		// Its port has gone since cep made it.
+	case !d.MAD.Attr().IsRequest():
+		c.send(d)
+	case version == mad.VersionPrivate:
+		c.chooseWay(p, d)
+	case p.peers.Holds(p.peerAt(&d.Path), sender):
+		// The kernel that has refused it may listen by now, and its agent is about to be asked too.
+		c.logWay(d, "not repeated while its refusal is held")
 	default:
 		c.send(d)
 	}

@@ -17,7 +17,9 @@ type agent struct {
 	lid   mad.LID
 	// standard means that the kernel has left the standard CM class to the agent.
 	standard bool
-	pods     []*simPod
+	// hasKernelCM means that the agent may use the kernel's CM where that has the class.
+	hasKernelCM bool
+	pods        []*simPod
 	// podEndpoints is either soon reached, or so far off that the library is promised room.
 	podEndpoints int
 	// deniedPort is what the policy denies, in both directions and at once; zero is nothing.

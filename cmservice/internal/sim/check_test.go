@@ -179,6 +179,9 @@ func (w *world) checkTold(standing []*connection) {
 // checkEmpty requires, once every program has gone, that nothing is left but scopes.
 func (w *world) checkEmpty() {
 	for _, p := range w.pods {
+		if p.kernel != nil && len(p.kernel.ids) > 0 {
+			fail("clean-up: %v has left %d IDs in the kernel", p, len(p.kernel.ids))
+		}
 		if p.core == nil {
 			continue
 		}

@@ -17,6 +17,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/tunnel"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -49,6 +50,8 @@ type simPod struct {
 	gidIndex   uint8
 	// journal outlives the agent.
 	journal journal.Records
+	// kernel outlives it too. It is nil where the pod has no use for the kernel's CM.
+	kernel *podKernel
 
 	// The rest is lost with the agent. core is nil while no worker runs.
 	core    *pod.Pod
@@ -58,6 +61,11 @@ type simPod struct {
 	open    *gsi.Link
 	sockets []*socket
 	lookUps []resolver.LookUp
+	// driver is nil until the first Op, and tunnels unless the pod has a RoCE port open.
+	driver  *driver
+	tunnels *tunnels
+	// refusals has the requests whose REJ the core has been given.
+	refusals map[mad.CommID]bool
 	// restoring means that the core has its scope and not yet its records.
 	restoring bool
 	// changed means that the core has had an input since the last check, which counted its endpoints.
@@ -69,7 +77,10 @@ type simPod struct {
 
 func newSimPod(a *agent, number int, udp bool) *simPod {
 	p := &simPod{agent: a, number: number, ip: netip.AddrFrom4([4]byte{192, 0, 2, byte(number + 1)}), udp: udp, link: up, gidIndex: uint8(number),
-		pkey: pick(a.world, []mad.PKey{0x8001, 0x8001, 0x8001, 0x8002})}
+		pkey: pick(a.world, []mad.PKey{a.world.pkey, a.world.pkey, a.world.pkey, 0x8002})}
+	if a.hasKernelCM && !a.standard && !udp {
+		p.kernel = newPodKernel(p)
+	}
 	p.record()
 	return p
 }
@@ -95,7 +106,10 @@ func (p *simPod) gid() mad.GID {
 // survey follows gsi.Refresh.
 func (p *simPod) survey(known *gsi.Link) pod.Surveyed {
 	infiniBand := p.agent.world.infiniBand
-	found := pod.Surveyed{Port: p.port(), Survey: fabric.Survey{NoKernel: errors.New("the simulation has none"), Limits: gsi.Limits{ResponderResources: 16, InitiatorDepth: 16, AckDelay: 10}}}
+	found := pod.Surveyed{Port: p.port(), Survey: fabric.Survey{Limits: gsi.Limits{ResponderResources: 16, InitiatorDepth: 16, AckDelay: 10}}}
+	if p.kernel == nil {
+		found.NoKernel = errors.New("the node has none")
+	}
 	switch {
 	case p.link == gone:
 		found.Err = gsi.ErrGone
@@ -196,6 +210,7 @@ func (p *simPod) restore() {
 	p.account, p.ids, p.policySince = p.agent.budget.Open(), &fabric.IDSet{}, w.now
 	p.core = pod.New(pod.Config{Settings: settings(p.agent.podEndpoints), Policy: p.agent.judge(), Routes: p,
 		HasEventSocket: p.HasEventSocket, Budget: p.account, Rand: rand.NewPCG(w.dice.Uint64(), 0), Log: zap.NewNop()})
+	p.refusals = map[mad.CommID]bool{}
 	p.restoring = true
 	p.core.Step(w.now, pod.Attach{Attachment: p.attachment, Stored: stored})
 	p.core.Step(w.now, p.survey(known))
@@ -231,6 +246,41 @@ func (p *simPod) forget() {
 		s.hungUp = true
 	}
 	p.core, p.open, p.sockets, p.lookUps = nil, nil, nil, nil
+	p.driver, p.tunnels = nil, nil
+	p.closeUnkept()
+}
+
+// closeUnkept follows the end of a driver or of a program, either of which may have been the last to hold a file.
+func (p *simPod) closeUnkept() {
+	if p.kernel != nil && (p.driver == nil || p.driver.isAdopting) {
+		p.kernel.closeUnkept()
+	}
+}
+
+func (p *simPod) hasKeeper(keeper kernelcm.Keeper) bool {
+	return slices.ContainsFunc(p.agent.world.programs, func(other *program) bool { return other.pod == p && other.keeper() == keeper })
+}
+
+// whenRunning runs something of the agent's now, or once it has resumed.
+func (p *simPod) whenRunning(f func()) {
+	if p.agent.stalled {
+		p.agent.waiting = append(p.agent.waiting, func() { p.agent.live(f) })
+	} else {
+		p.agent.live(f)
+	}
+}
+
+// arrive follows the worker's reading of its inbox.
+func (p *simPod) arrive(d gsi.Datagram) {
+	if !tunnel.IsInvitation(&d.MAD) || p.tunnels == nil {
+		p.step(&pod.Arrived{Port: p.port(), Datagram: d})
+		return
+	}
+	p.whenRunning(func() {
+		if p.tunnels != nil {
+			p.tunnels.table.Invited(p.agent.world.wallClock(), &d)
+		}
+	})
 }
 
 // step is a turn of the pod's worker.
@@ -244,11 +294,18 @@ func (p *simPod) step(inputs ...pod.Input) {
 	}
 	p.agent.live(func() {
 		for _, in := range inputs {
+			if arrived, ok := in.(*pod.Arrived); ok && arrived.MAD.Attr() == mad.AttrREJ {
+				_, request := arrived.MAD.IDs()
+				p.refusals[request] = true
+			}
 			p.core.Step(p.agent.world.now, in)
 		}
 		p.changed = true
 		worker.Flush(p.core, p.agent.world.now, p)
 		if p.core.IsFinished() {
+			if p.driver != nil {
+				p.driver.close()
+			}
 			p.account.Close()
 			p.journal = journal.Records{}
 			p.forget()
@@ -275,6 +332,9 @@ func (p *simPod) moves() (all []func()) {
 	}
 	if p.core != nil && p.core.HasQueued() {
 		all = append(all, func() { p.step(pod.ReadQueues{}) })
+	}
+	if p.driver != nil {
+		all = append(all, p.driver.moves()...)
 	}
 	for i := range p.lookUps {
 		all = append(all, func() { p.answerLookUp(i) })
@@ -347,22 +407,39 @@ func (p *simPod) Publish(changes []pod.IDChange) {
 func (p *simPod) Send(packets []pod.Packet) []pod.Input {
 	for i := range packets {
 		p.agent.effect()
-		p.transmit(&packets[i].Datagram)
+		if d := &packets[i].Datagram; p.tunnels == nil || !p.tunnels.send(d) {
+			p.transmit(d)
+		}
+	}
+	if p.tunnels != nil {
+		p.tunnels.table.Flush()
 	}
 	return nil
 }
 
 func (p *simPod) Submit(ops []kernelcm.Op) []pod.Input {
-	if len(ops) > 0 {
+	if len(ops) == 0 {
+		return nil
+	}
+	if p.kernel == nil {
 		fail("wire modes: %v uses the kernel's CM, which its link does not have: %+v", p, ops[0])
 	}
+	p.agent.effect()
+	if p.driver == nil {
+		p.driver = &driver{kernel: p.kernel, isAdopting: ops[0].Kind == kernelcm.OpAdopt}
+	}
+	p.driver.ops = append(p.driver.ops, ops...)
 	return nil
 }
 
 func (p *simPod) ChangeLink(change pod.LinkChange) []pod.Input {
 	p.open = change.Link
 	if change.Link == nil {
+		p.tunnels = nil
 		return nil
+	}
+	if p.tunnels == nil && !p.udp && !p.agent.world.infiniBand {
+		p.tunnels = newTunnels(p)
 	}
 	return []pod.Input{pod.PortsOpened{Port: change.Port, Standard: p.udp || p.agent.standard}}
 }

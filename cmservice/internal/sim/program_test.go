@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
@@ -40,8 +41,10 @@ type connection struct {
 	mayEnd bool
 	// leftForAgent means that a REQ of it has been on the wire in the private class version.
 	leftForAgent bool
+	// refusedByKernel means that a kernel has answered one of its REQs with a REJ.
+	refusedByKernel bool
 	// wireMayRepeat means that the wire has lost one of its REQs, or has brought one after the
-	// sender had stopped asking. Any CM can then take a copy for a new request.
+	// sender had stopped asking, or one that crossed a refusal. Any CM can then take a copy for a new request.
 	wireMayRepeat bool
 }
 
@@ -126,6 +129,14 @@ func (p *program) String() string {
 	return fmt.Sprintf("%v's %s program %x", p.pod, p.kind, uint16(p.token))
 }
 
+// keeper is a Go client's event socket, or the library's socket for that purpose.
+func (p *program) keeper() kernelcm.Keeper {
+	if p.library != nil {
+		return p.token + 2
+	}
+	return p.token
+}
+
 func (w *world) useProgram() {
 	if len(w.programs) < 3 || len(w.programs) < 12 && w.oneIn(6) {
 		w.startProgram()
@@ -139,6 +150,8 @@ func (w *world) useProgram() {
 		p.listen(p.newEnd(nil), pick(w, []uint16{1, 2}))
 	case roll < 10 && len(p.ends) > 0:
 		p.hangUp(pick(w, p.ends))
+	case roll < 12:
+		p.dialInBurst()
 	default:
 		p.dialSomeone()
 	}
@@ -172,11 +185,24 @@ func (p *program) endNamed(name uint64) *end {
 }
 
 func (p *program) dialSomeone() {
-	w := p.world
-	c := &connection{tag: uint32(len(w.connections) + 1), from: p.pod, to: pick(w, w.programs).pod, port: pick(w, []uint16{1, 1, 2})}
-	if w.oneIn(10) {
-		c.to = nil
+	to := pick(p.world, p.world.programs).pod
+	if p.world.oneIn(10) {
+		to = nil
 	}
+	p.dialAt(to)
+}
+
+// dialInBurst has one peer sent enough messages for a tunnel.
+func (p *program) dialInBurst() {
+	to := pick(p.world, p.world.programs).pod
+	for range 12 {
+		p.dialAt(to)
+	}
+}
+
+func (p *program) dialAt(to *simPod) {
+	w := p.world
+	c := &connection{tag: uint32(len(w.connections) + 1), from: p.pod, to: to, port: pick(w, []uint16{1, 1, 2})}
 	c.mayEnd = c.isDenied() || !c.from.isAttached() || c.to != nil && !c.to.isAttached()
 	c.ends[0] = p.newEnd(c)
 	w.connections = append(w.connections, c)
@@ -226,6 +252,7 @@ func (p *program) exit() {
 		p.socket.closed = true
 	}
 	p.world.programs = slices.DeleteFunc(p.world.programs, func(other *program) bool { return other == p })
+	p.pod.closeUnkept()
 }
 
 func (p *program) moves() (all []func()) {
@@ -348,6 +375,13 @@ func (p *program) cameUp(e *end) {
 	e.move("established", answering, established)
 	reached, c := p.world.reached, e.connection
 	reached[p.kind+" up"]++
+	if p.pod.kernel != nil && p.pod.kernel.hasQP(e.qpn()) {
+		if e == c.ends[0] {
+			reached["dialled through the kernel"]++
+		} else {
+			reached["accepted through the kernel"]++
+		}
+	}
 	switch {
 	case c.to == nil:
 		reached["up with a kernel"]++

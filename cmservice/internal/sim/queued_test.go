@@ -51,7 +51,7 @@ func (c *queuedClient) share() *podqueue.Shared {
 }
 
 func (c *queuedClient) hello() podproto.Hello {
-	return podproto.Hello{Dialect: podproto.Queued, Token: c.queueToken()}
+	return podproto.Hello{Dialect: podproto.Queued, Token: c.queueToken(), Keeper: c.keeper()}
 }
 
 func (c *queuedClient) resume() {

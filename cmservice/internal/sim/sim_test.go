@@ -17,6 +17,7 @@ import (
 var (
 	histories = flag.Int("histories", 100, "how many histories to simulate")
 	firstSeed = flag.Uint64("seed", 1, "the first history's seed")
+	steps     = flag.Int("steps", 80, "how many of its last steps a failure shows")
 )
 
 const stepsPerHistory = 500
@@ -27,14 +28,15 @@ func TestSimulation(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+uint64(*histories); seed++ {
 		w := newWorld(seed, reached)
 		if failure := w.run(); failure != "" {
-			t.Fatalf("%s\n\n%s\nrepeat it with -seed %d -histories 1", strings.Join(w.trace[max(len(w.trace)-80, 0):], "\n"), failure, seed)
+			t.Fatalf("%s\n\n%s\nrepeat it with -seed %d -histories 1", strings.Join(w.trace[max(len(w.trace)-*steps, 0):], "\n"), failure, seed)
 		}
 	}
 	t.Log(reached)
 	// A simulation that no longer gets anywhere would pass every check.
 	for _, what := range []string{"native up", "queued up", "queued without an agent", "event withdrawn", "ID made by the library",
 		"up on InfiniBand", "up after a kernel's refusal", "up with a kernel", "killed in a flush",
-		"restart with the link down", "request repeated", "command repeated", "ended by policy", "told by DEL", "away for long"} {
+		"restart with the link down", "request repeated", "command repeated", "ended by policy", "told by DEL", "away for long",
+		"dialled through the kernel", "accepted through the kernel", "kernel IDs taken back", "request through a tunnel"} {
 		if reached[what] == 0 && *histories >= 100 {
 			t.Errorf("no history reached %q", what)
 		}
@@ -61,14 +63,17 @@ type world struct {
 	reached map[string]int
 
 	infiniBand bool
-	agents     []*agent
-	pods       []*simPod
-	kernel     *kernelPeer
-	programs   []*program
+	// pkey is most pods' partition.
+	pkey     mad.PKey
+	agents   []*agent
+	pods     []*simPod
+	kernel   *kernelPeer
+	programs []*program
 	// connections has each attempt, by its tag less one.
 	connections []*connection
 	lastEnd     int
 	wire        []packet
+	tunnelled   []udpPacket
 	// healthy means that nothing is lost any more, and that programs do at once what they owe.
 	healthy bool
 }
@@ -76,8 +81,13 @@ type world struct {
 func newWorld(seed uint64, reached map[string]int) *world {
 	w := &world{dice: rand.New(rand.NewPCG(seed, 0)), now: 1, reached: reached}
 	w.infiniBand = w.oneIn(3)
+	// On RoCE a kernel has only the default partition.
+	w.pkey = 0x8001
+	if !w.infiniBand && !w.oneIn(3) {
+		w.pkey = mad.DefaultPKey
+	}
 	for node := range 2 {
-		a := &agent{world: w, lid: mad.LID(node + 1), standard: w.oneIn(2), podEndpoints: pick(w, []int{24, 4096})}
+		a := &agent{world: w, lid: mad.LID(node + 1), standard: w.oneIn(3), hasKernelCM: !w.oneIn(4), podEndpoints: pick(w, []int{24, 4096})}
 		w.agents = append(w.agents, a)
 		for i := range 3 {
 			p := newSimPod(a, len(w.pods), i == 2 && !w.infiniBand)
@@ -153,6 +163,9 @@ func (w *world) moves() (all []func()) {
 	for i := range w.wire {
 		all = append(all, func() { w.deliver(i) })
 	}
+	for i := range w.tunnelled {
+		all = append(all, func() { w.deliverTunnelled(i) })
+	}
 	for _, p := range w.pods {
 		all = append(all, p.moves()...)
 	}
@@ -178,10 +191,16 @@ func (w *world) advance(by cep.Time) {
 		next := min(end, w.kernel.cm.Deadline())
 		for _, p := range w.pods {
 			next = min(next, p.deadline())
+			if p.kernel != nil {
+				next = min(next, p.kernel.cm.Deadline())
+			}
 		}
 		w.now = max(w.now, next)
 		w.kernel.expire()
 		for _, p := range w.pods {
+			if p.kernel != nil {
+				p.kernel.expire()
+			}
 			p.expire()
 		}
 		if w.healthy {
@@ -237,7 +256,7 @@ func (w *world) finish() {
 		p.delete()
 	}
 	// Peers must be told even if the first messages are lost.
-	w.wire = nil
+	w.wire, w.tunnelled = nil, nil
 	w.settle(5 * time.Second)
 	w.checkTold(standing)
 

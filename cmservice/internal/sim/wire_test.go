@@ -2,6 +2,7 @@ package sim
 
 import (
 	"bytes"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -20,6 +21,8 @@ type packet struct {
 	fromLID, toLID mad.LID
 	pkey           mad.PKey
 	mad.MAD
+	// despiteRefusal means that its sender had read a REJ for it.
+	despiteRefusal bool
 }
 
 func gidOfLID(lid mad.LID) mad.GID { return mad.GID{0xfe, 0x80, 15: byte(lid)} }
@@ -67,6 +70,9 @@ func (c *connection) checkOneWay(v mad.Version) {
 
 // mayBeAsking goes by the journal, since the agent may be dead.
 func (p *simPod) mayBeAsking(id mad.CommID) bool {
+	if p.kernel != nil && p.kernel.isAsking(id) {
+		return true
+	}
 	for _, record := range p.journal[journal.Endpoint] {
 		state := cm.State(record[0])
 		if (state == cm.REQSent || state == cm.REPWait) && bytes.Contains(record, le.AppendUint32(nil, uint32(id))) {
@@ -90,7 +96,17 @@ func (p *simPod) transmit(d *gsi.Datagram) {
 	if d.MAD.Version() == mad.VersionStandard && !p.udp && !p.agent.standard {
 		fail("wire modes: %v sends a %v in the class that the kernel has", p, d.MAD.Attr())
 	}
-	w.wire = append(w.wire, packet{d.LocalGID, d.RemoteGID, p.agent.lid, d.RemoteLID, p.pkey, d.MAD})
+	sender, _ := d.MAD.IDs()
+	w.wire = append(w.wire, packet{d.LocalGID, d.RemoteGID, p.agent.lid, d.RemoteLID, p.pkey, d.MAD, p.refusals[sender]})
+}
+
+// followRequest notes a REQ that is lost, or that arrives after its sender has stopped asking.
+func (w *world) followRequest(msg *mad.MAD, lost bool) {
+	sender, _ := msg.IDs()
+	c := w.connectionOf(msg)
+	if c != nil && (lost || !c.from.mayBeAsking(sender) || (c.to != nil && !c.to.carries())) {
+		c.blameWire()
+	}
 }
 
 // deliver can lose a packet, or leave a copy on the wire.
@@ -101,11 +117,8 @@ func (w *world) deliver(i int) {
 	}
 	sender, receiver := in.IDs()
 	lost := !w.healthy && w.oneIn(15)
-	w.note("%v -> %v  %v %v>%v version %#x, lost %t", in.from, in.to, in.Attr(), sender, receiver, in.Version(), lost)
-	c := w.connectionOf(&in.MAD)
-	if c != nil && (lost || !c.from.mayBeAsking(sender) || (c.to != nil && !c.to.carries())) {
-		c.blameWire()
-	}
+	w.note("%v -> %v  %v%s %v>%v version %#x, lost %t", in.from, in.to, in.Attr(), w.connectionOf(&in.MAD).label(), sender, receiver, in.Version(), lost)
+	w.followRequest(&in.MAD, lost)
 	if lost {
 		return
 	}
@@ -131,7 +144,7 @@ func (p *simPod) receiveRoCE(in *packet) {
 // receive is the device's port, which its pods share.
 func (a *agent) receive(in *packet, d gsi.Datagram) {
 	if in.Version() == mad.VersionStandard && !a.standard {
-		a.refuseAsKernel(in)
+		a.world.followRefusal(in, func() { a.receiveAsKernel(in) })
 		return
 	}
 	var pods []*simPod
@@ -149,18 +162,44 @@ func (a *agent) receive(in *packet, d gsi.Datagram) {
 	a.checkAddressee(in, p)
 	d.LocalGID = to.Address.GID
 	if p.carries() {
-		p.step(&pod.Arrived{Port: p.port(), Datagram: d})
+		p.arrive(d)
 	}
 }
 
-// refuseAsKernel is ib_cm without a listener.
-func (a *agent) refuseAsKernel(in *packet) {
-	if in.Attr() != mad.AttrREQ {
+// followRefusal has a kernel receive a message. A copy of a REQ that it has refused is a new request to
+// it. That is the wire's doing if the copy has crossed the REJ, and else the sender's.
+func (w *world) followRefusal(in *packet, receive func()) {
+	c, before := w.connectionOf(&in.MAD), len(w.wire)
+	if c != nil && c.refusedByKernel && !in.despiteRefusal {
+		c.blameWire()
+	}
+	receive()
+	if c != nil && len(w.wire) > before && w.wire[before].Attr() == mad.AttrREJ {
+		c.refusedByKernel = true
+	}
+}
+
+// receiveAsKernel is ib_cm. It refuses a REQ that is for no pod's listener, and answers any DREQ.
+func (a *agent) receiveAsKernel(in *packet) {
+	for _, p := range a.pods {
+		if p.kernel != nil && p.kernel.takes(in) {
+			if p.carries() {
+				p.kernel.receive(in)
+			}
+			return
+		}
+	}
+	var answer mad.Message
+	switch sender, receiver := in.IDs(); in.Attr() {
+	case mad.AttrREQ:
+		answer = &mad.REJ{IDPair: mad.IDPair{RemoteID: sender}, Subject: mad.SubjectREQ, Reason: mad.RejectInvalidServiceID}
+	case mad.AttrDREQ:
+		answer = &mad.DREP{IDPair: mad.IDPair{LocalID: receiver, RemoteID: sender}}
+	default:
 		return
 	}
-	sender, _ := in.IDs()
 	out := packet{from: in.to, to: in.from, fromLID: in.toLID, toLID: in.fromLID, pkey: in.pkey}
-	(&mad.REJ{IDPair: mad.IDPair{RemoteID: sender}, Subject: mad.SubjectREQ, Reason: mad.RejectInvalidServiceID}).Encode(&out.MAD)
+	answer.Encode(&out.MAD)
 	out.Stamp(mad.VersionStandard, in.Header().TID, 0)
 	a.world.wire = append(a.world.wire, out)
 }
@@ -178,7 +217,7 @@ type kernelPeer struct {
 
 func newKernelPeer(w *world) *kernelPeer {
 	k := &kernelPeer{world: w, gid: mad.GIDFromIP(kernelIP), cm: cep.New(cep.DefaultConfig(), w.dice)}
-	port := cep.Port{ID: 1, Adapter: kernelLID, PKey: 0x8001, Ethernet: !w.infiniBand, MTU: mad.MTU1024, Version: mad.VersionStandard}
+	port := cep.Port{ID: 1, Adapter: kernelLID, PKey: w.pkey, Ethernet: !w.infiniBand, MTU: mad.MTU1024, Version: mad.VersionStandard}
 	if w.infiniBand {
 		k.gid, port.LID = gidOfLID(kernelLID), kernelLID
 	}
@@ -190,7 +229,7 @@ func newKernelPeer(w *world) *kernelPeer {
 }
 
 func (k *kernelPeer) receive(in *packet) {
-	if in.Version() != mad.VersionStandard || k.world.infiniBand && in.pkey != 0x8001 {
+	if in.Version() != mad.VersionStandard || (k.world.infiniBand && in.pkey != k.world.pkey) {
 		return
 	}
 	path := cm.Path{LocalGID: k.gid, RemoteGID: in.from, HopLimit: 64}
@@ -220,7 +259,14 @@ func (k *kernelPeer) flush() {
 		}
 	}
 	for _, d := range ready.Send {
-		k.world.wire = append(k.world.wire, packet{k.gid, d.Path.RemoteGID, kernelLID, d.Path.RemoteLID, 0x8001, d.MAD})
+		k.world.wire = append(k.world.wire, packet{k.gid, d.Path.RemoteGID, kernelLID, d.Path.RemoteLID, k.world.pkey, d.MAD, false})
 	}
 	k.cm.Advance()
+}
+
+func (c *connection) label() string {
+	if c == nil {
+		return ""
+	}
+	return fmt.Sprint(" with tag ", c.tag)
 }

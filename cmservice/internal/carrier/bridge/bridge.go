@@ -27,6 +27,8 @@ type Host interface {
 	PortOf(local netip.Addr, pkey mad.PKey) (Port, bool)
 	// KeeperOf gives a client's keeper.
 	KeeperOf(cep.Owner) kernelcm.Keeper
+	// HasLeft reports a client that has closed. Its endpoints are being destroyed, and need no new ID or file.
+	HasLeft(cep.Owner) bool
 	// Busy reports that the driver is too far behind to be given a new ID.
 	Busy() bool
 	// ExpectsListener reports a service that has no listener, and may be about to get one.

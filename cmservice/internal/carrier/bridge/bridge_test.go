@@ -33,9 +33,9 @@ type pod struct {
 	// ops and events are since the last call of took.
 	ops    []kernelcm.Op
 	events []cm.Event
-	// busy and expectsListener are the host's answers, and keeperQuestions counts another.
-	busy, expectsListener bool
-	keeperQuestions       int
+	// These are the host's answers, and keeperQuestions counts another.
+	busy, expectsListener, hasLeft bool
+	keeperQuestions                int
 }
 
 const owner cep.Owner = 1
@@ -76,10 +76,14 @@ func (p *pod) PortOf(netip.Addr, mad.PKey) (Port, bool) {
 
 func (p *pod) KeeperOf(o cep.Owner) kernelcm.Keeper {
 	p.keeperQuestions++
+	if p.hasLeft {
+		return 0
+	}
 	return kernelcm.Keeper(o)
 }
 
-func (p *pod) Busy() bool { return p.busy }
+func (p *pod) HasLeft(cep.Owner) bool { return p.hasLeft }
+func (p *pod) Busy() bool             { return p.busy }
 
 func (p *pod) ExpectsListener(mad.ServiceID) bool { return p.expectsListener }
 
@@ -276,6 +280,18 @@ func TestAnIDFollowsItsOwner(t *testing.T) {
 	p.settle()
 	Equal(t, "the keeper", p.ops[0].Keeper, 2)
 	Equal(t, "what was done", p.took(), "move")
+}
+
+// A large client's endpoints outlast it by some turns. A file made for them then would never be closed.
+func TestAClientThatHasLeftGetsNoNewFile(t *testing.T) {
+	p := newPod(t, true)
+	key, _ := p.reach(cm.REPSent, false)
+	p.hasLeft = true
+	p.KeeperGone(kernelcm.Keeper(owner))
+	p.report(kernelcm.Report{Kind: kernelcm.Established, Key: key})
+	p.Listeners.Review(mad.SpaceTCP.Service(7))
+	p.settle()
+	Equal(t, "the files", len(p.records[journal.KernelFile]), 0)
 }
 
 // This is a listener's ID as journal version 2 stores it, and must never be edited.

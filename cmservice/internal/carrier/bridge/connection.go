@@ -62,6 +62,9 @@ func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 	if !live || snap.Info.State == cm.TimeWait || b.links.byID[id] != nil {
 		return
 	}
+	if b.host.HasLeft(snap.Owner) {
+		return
+	}
 	header, _ := mad.ParseIPHeader(d.MAD.PrivateData())
 	port, served := b.host.PortOf(header.Source.Addr().Unmap(), d.Path.PKey)
 	if !served || port.ID != d.Port {

@@ -94,7 +94,7 @@ func (t *links) release(l *link) {
 // keepWith has an ID kept by the client that now owns it.
 func (t *links) keepWith(l *link, owner cep.Owner) {
 	keeper := t.host.KeeperOf(owner)
-	if keeper == l.keeper || t.host.Busy() {
+	if keeper == l.keeper || t.host.Busy() || t.host.HasLeft(owner) {
 		return
 	}
 	l.keeper = keeper

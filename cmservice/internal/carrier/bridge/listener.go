@@ -138,6 +138,8 @@ func (ls *Listeners) reviewService(s *service) {
 	}
 	owner := s.listeners[slices.Min(slices.Collect(maps.Keys(s.listeners)))]
 	switch {
+	case ls.host.HasLeft(owner):
+		// The end of its listener brings another review.
 	case s.link != nil:
 		ls.links.keepWith(s.link, owner)
 		if s.link.keeper != ls.host.KeeperOf(owner) {

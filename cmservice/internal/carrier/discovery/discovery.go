@@ -250,6 +250,12 @@ func (t *Table) Refused(now cep.Time, peer Peer, refusal *cep.Datagram) bool {
 	return t.hold(now, peer, held{*refusal, Refusal, now + wait})
 }
 
+// Holds reports a request that waits for a search, or whose refusal does.
+func (t *Table) Holds(peer Peer, request mad.CommID) bool {
+	s := t.searches[peer]
+	return s != nil && s.ids[request]
+}
+
 // requestOf is our ID for the request that a message is, or answers.
 func requestOf(msg *mad.MAD) mad.CommID {
 	sender, receiver := msg.IDs()
