@@ -85,10 +85,10 @@ dist: need-helm image ## Make all that a release ships in dist/release; needs He
 		GOOS=$$system GOARCH=$$arch $(GO_BUILD) -o dist/kubectl/$$system-$$arch/ ./cmd/kubectl-rdma || exit; done; done
 	RELEASE=$(RELEASE) VERSION=$(VERSION) ARCHES='$(ARCHES)' SYSTEMS='$(SYSTEMS)' HELM=$(HELM) deploy/dist.sh
 
-keep-release: ## Have the tests hold later code to a released commit: make keep-release RELEASED=97261c0
+keep-release: ## Keep a state folder as a released commit writes it: make keep-release RELEASED=e3f44b9
 	@test -n '$(RELEASED)' || { echo 'name the released commit: make keep-release RELEASED=COMMIT' >&2; exit 1; }
 	commit=$$(git rev-parse --verify --short=7 '$(RELEASED)^{commit}') && \
-		git archive -9 -o test/release/testdata/$$commit.tar.gz $$commit -- . ':!test' ':!*_test.go' ':!*/testdata/*'
+		RDMA_CM_KEEP_RELEASE=$$commit go test -count 1 ./test/release -run StoredState
 
 clean: ## Remove bin/ and dist/
 	rm -rf bin dist

@@ -21,7 +21,7 @@ import (
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
-// Each release's chart is installed with each of its examples, and upgraded in both ways that Helm has to keep values.
+// The last release's chart is installed with each of its examples, and upgraded in both ways that Helm has to keep values.
 func TestUpgradeOfReleasedCharts(t *testing.T) {
 	c := newCluster(t)
 	const everything = "--set nri.enabled=true,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,settings.peer-timeout=1m"
@@ -31,26 +31,23 @@ func TestUpgradeOfReleasedCharts(t *testing.T) {
 	selector := func() string {
 		return c.run("kubectl -n kube-system get ds -o jsonpath={.items[*].metadata.uid}{.items[*].spec.selector}")
 	}
-	EachRelease(t, func(t *testing.T, r Release) {
-		c.t = t
-		source := r.Source(t)
-		for _, example := range []string{"roce", "infiniband", "no-hardware"} {
-			c.run("helm install rdma %s/deploy/helm -n kube-system -f %[1]s/examples/%s.yaml %s", source, example, everything)
-			oldImage, oldSelector := image(), selector()
-			for _, keep := range []string{"--reuse-values", "--reset-then-reuse-values"} {
-				c.run("helm upgrade rdma deploy/helm -n kube-system %s", keep)
-				c.checkRendered()
-				Equal(t, "the DaemonSet", selector(), oldSelector)
-				if image() == oldImage {
-					t.Fatalf("the image is still %s, which nodes would not pull again: raise the version in Chart.yaml", oldImage)
-				}
-				c.run("helm rollback rdma 1 -n kube-system")
-				Equal(t, "the image after a rollback", image(), oldImage)
+
+	source := LastRelease.Source(t)
+	for _, example := range []string{"roce", "infiniband", "no-hardware"} {
+		c.run("helm install rdma %s/deploy/helm -n kube-system -f %[1]s/examples/%s.yaml %s", source, example, everything)
+		oldImage, oldSelector := image(), selector()
+		for _, keep := range []string{"--reuse-values", "--reset-then-reuse-values"} {
+			c.run("helm upgrade rdma deploy/helm -n kube-system %s", keep)
+			c.checkRendered()
+			Equal(t, "the DaemonSet", selector(), oldSelector)
+			if image() == oldImage {
+				t.Fatalf("the image is still %s, which nodes would not pull again: raise the version in Chart.yaml", oldImage)
 			}
-			c.run("helm uninstall rdma -n kube-system --no-hooks")
+			c.run("helm rollback rdma 1 -n kube-system")
+			Equal(t, "the image after a rollback", image(), oldImage)
 		}
-	})
-	c.t = t
+		c.run("helm uninstall rdma -n kube-system --no-hooks")
+	}
 }
 
 // workspace is a folder whose commands run outside the test's sandbox, where they can fetch modules.
@@ -76,8 +73,8 @@ func TestBuildsElsewhere(t *testing.T) {
 	t.Run("the source archive", func(t *testing.T) {
 		Contains(t, w.sh(t, "tar xf clone/dist/release/*-source.tar.gz; make -C rdma-cm-plugin demo"), "Nothing is left behind")
 		Contains(t, w.sh(t, "rdma-cm-plugin/bin/rdma-cm-plugin version"), build)
-		Contains(t, w.sh(t, "cd rdma-cm-plugin; CI= go test -count 1 -v ./test/release -run 'Archives|GoAPI$|StoredState'"),
-			"--- SKIP: TestArchivesAreTheirCommits/", "--- PASS: TestGoAPI/", "--- PASS: TestStoredStateOpensWhole/")
+		Contains(t, w.sh(t, "cd rdma-cm-plugin; CI= go test -count 1 -v ./test/release -run 'UnderLoad|StoredState'"),
+			"--- SKIP: TestUpgradeUnderLoad", "--- PASS: TestStoredStateOpensWhole/")
 	})
 	t.Run("the programs of the docs", w.checkProgramsOfTheDocs)
 }

@@ -49,7 +49,7 @@ func boot() error {
 	if err := Build(dir); err != nil {
 		return err
 	}
-	if err := BuildReleases(); err != nil {
+	if err := LastRelease.Build(); err != nil {
 		return err
 	}
 	self, _ := os.Executable()

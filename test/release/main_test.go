@@ -1,15 +1,11 @@
-// Package release holds today's code to the two promises of docs/releases.md, against each
-// release in testdata. Nothing here lists what a release had: the same question is put to
-// the release and to today's code, and today's answer must have all of the release's.
+// Package release holds today's code to the two promises of docs/releases.md: it opens the
+// state that each release has stored, and takes over from the last release while programs run.
 package release
 
 import (
-	"encoding/json"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -18,9 +14,18 @@ import (
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
-func TestMain(m *testing.M) { os.Exit(MainWithReleases(m)) }
+// keepEnv names a release whose state is to be put in testdata. make keep-release sets it.
+const keepEnv = "RDMA_CM_KEEP_RELEASE"
 
-// facts are statements about one version, such as "agent takes --window".
+func TestMain(m *testing.M) {
+	builds := []func() error{LastRelease.Build, FirstRelease.BuildLibrary}
+	if commit := os.Getenv(keepEnv); commit != "" {
+		builds = append(builds, Release(commit).Build)
+	}
+	os.Exit(MainWith(m, builds...))
+}
+
+// facts are statements about one version, such as "/v1/pods has [].pod = a".
 type facts map[string]bool
 
 func (f facts) add(format string, args ...any) { f[fmt.Sprintf(format, args...)] = true }
@@ -58,37 +63,6 @@ func eachLeaf(path string, value any, visit func(path string, leaf any)) {
 	default:
 		visit(path, value)
 	}
-}
-
-func decode(t *testing.T, text string) (value any) {
-	t.Helper()
-	if err := json.Unmarshal([]byte(text), &value); err != nil {
-		t.Fatalf("%v in:\n%s", err, text)
-	}
-	return value
-}
-
-// addShape adds the path and type of each field of some JSON.
-func (f facts) addShape(t *testing.T, name, text string) {
-	t.Helper()
-	eachLeaf("", decode(t, text), func(path string, leaf any) { f.add("%s has %s, a %T", name, path, leaf) })
-}
-
-func TestArchivesAreTheirCommits(t *testing.T) {
-	EachRelease(t, func(t *testing.T, r Release) {
-		archive, commit := r.Source(t), TempDir(t)
-		git := exec.Command("git", "-c", "safe.directory=*", "-C", Root(), "archive", "-o", commit+"/.tar", string(r))
-		if out, err := git.CombinedOutput(); err != nil {
-			Skip(t, "there is no git history with %s to compare its archive to: %v: %s", r, err, out)
-		}
-		OK(t, exec.Command("tar", "--no-same-owner", "-C", commit, "-xf", commit+"/.tar").Run())
-		OK(t, fs.WalkDir(os.DirFS(archive), ".", func(path string, entry fs.DirEntry, err error) error {
-			if err == nil && !entry.IsDir() && read(t, archive, path) != read(t, commit, path) {
-				t.Errorf("%s differs from the commit's", path)
-			}
-			return err
-		}))
-	})
 }
 
 func read(t *testing.T, dir, path string) string {
