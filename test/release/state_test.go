@@ -123,8 +123,8 @@ func mover(from, to map[string]string) *strings.Replacer {
 func moveSharedJournal(journal []byte, move *strings.Replacer) {
 	const header, batchHeader, lengthAt, entryHeader = 56, 8, 13, 17
 	le := binary.LittleEndian
-	// The file ends in zeros.
-	for rest := journal[header:]; le.Uint32(rest) > 0; {
+	// The file may end in zeros.
+	for rest := journal[header:]; len(rest) > 0 && le.Uint32(rest) > 0; {
 		body := rest[batchHeader : batchHeader+le.Uint32(rest)]
 		for entry := body; len(entry) > 0; entry = entry[entryHeader+max(int(le.Uint32(entry[lengthAt:]))-1, 0):] {
 			var inode uint32

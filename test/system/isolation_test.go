@@ -68,6 +68,18 @@ func TestMemoryIsShared(t *testing.T) {
 	Eventually(t, "the memory is given back", func() bool { return Must(p.a.Node.Status())(t).MemoryBytes < limit/16 })
 }
 
+// The library's queue counts towards a pod's part, and must leave room to use it.
+func TestDefaultPartOfMemoryServesALibrdmacmProgram(t *testing.T) {
+	t.Parallel()
+	// Each pod's part is 192 KiB, as with 1,536 MiB and 1,024 pods.
+	p := newPair(t, "--max-memory", "6", "--max-pods", "4")
+	greedy := Must(p.a.Node.AddPod("greedy", tenant, "192.0.2.10/24"))(t)
+	Must(OpenChannel(t, greedy))(t).CreateIDs(t, 40_000)
+	Fails(t, Err(greedy.Client()), "max-memory")
+	late := Must(p.a.Node.AddPod("late", tenant, "192.0.2.11/24"))(t)
+	Equal(t, "the IDs granted", len(Must(OpenChannel(t, late))(t).CreateIDs(t, 32)), 32)
+}
+
 func TestDescriptorsAreShared(t *testing.T) {
 	p := newPair(t)
 	n, limited := p.a.Node, filepath.Join(TempDir(t), "limited")

@@ -178,7 +178,11 @@ func (c *Channel) Close() {
 
 // attach starts to use memory that an earlier agent may have used.
 func (q *queue) attach(shared *podqueue.Shared) {
-	q.shared, q.credit = shared, maxCredit
+	q.shared = shared
+	if q.record.lastNumber != 0 {
+		// The ring may have calls that use the numbers which that agent gave out.
+		q.setCredit(maxCredit)
+	}
 	q.revoke()
 	for _, c := range q.slots {
 		if c != nil {

@@ -73,6 +73,11 @@ func (q *queue) save() {
 	s.host.Store(journal.Queue, uint64(q.token), c.Buf)
 }
 
+func (q *queue) setCredit(credit int) {
+	q.server.promised += credit - q.credit
+	q.credit = credit
+}
+
 func (q *queue) markDirty() {
 	if !q.isDirty {
 		q.isDirty = true
@@ -124,7 +129,7 @@ func (q *queue) flush() {
 	}
 	if q.shared != nil && q.shared.Recoverable && q.shared.Memory.NextBlock.Load() == 0 && s.host.HasPlenty() {
 		q.block = s.ids.ReserveNumbers(podqueue.Block)
-		q.credit = min(q.credit+podqueue.Block, maxCredit)
+		q.setCredit(min(q.credit+podqueue.Block, maxCredit))
 		q.record.lastNumber, q.saved = q.block+podqueue.Block-1, false
 	}
 	if !q.saved {
@@ -136,6 +141,7 @@ func (q *queue) remove() {
 	s := q.server
 	s.queues = slices.DeleteFunc(s.queues, func(other *queue) bool { return other == q })
 	s.host.Store(journal.Queue, uint64(q.token), nil)
+	q.setCredit(0)
 	if q.shared != nil {
 		s.host.Release(q.shared)
 		q.shared = nil

@@ -53,7 +53,7 @@ func (q *queue) runQueued(call *podproto.Call, written []byte) {
 	case call.Kind == podproto.Run:
 		command := ucma.Queued{Channel: c.owner, Written: written, Number: ucma.IDNumber(call.Argument)}
 		if command.Number != 0 && q.credit > 0 {
-			q.credit--
+			q.setCredit(q.credit - 1)
 			command.Promised = true
 		}
 		s.ids.ExecuteQueued(&command, &s.result)

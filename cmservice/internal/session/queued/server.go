@@ -52,6 +52,8 @@ type Server struct {
 	closing bool
 	// offered counts the events that may be in event sockets.
 	offered int
+	// promised is the sum of the queues' credit.
+	promised int
 
 	result                   ucma.Result
 	grant                    podqueue.Grant
@@ -270,6 +272,6 @@ func (s *Server) Queues() int { return len(s.queues) }
 // Footprint estimates the bytes that the server holds, or has promised.
 func (s *Server) Footprint() int {
 	const eachPromisedID, eachDatagram = 270, 2560
-	const eachQueue = podqueue.RingSize + podqueue.RulesSize + maxCredit*eachPromisedID
-	return len(s.queues)*eachQueue + s.offered*eachDatagram + s.ids.Footprint()
+	const eachQueue = podqueue.RingSize + podqueue.RulesSize
+	return len(s.queues)*eachQueue + s.promised*eachPromisedID + s.offered*eachDatagram + s.ids.Footprint()
 }
