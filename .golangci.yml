@@ -32,7 +32,7 @@ linters:
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/netns, desc: cep does no I/O}
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/gsi$, desc: cep does no I/O}
         core:
-          files: ["**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/carrier/discovery/*.go", "**/cmservice/internal/tunnel/*.go", "!$test"]
+          files: ["**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/carrier/*.go", "**/cmservice/internal/carrier/*/*.go", "**/cmservice/internal/history/*.go", "**/cmservice/internal/tunnel/*.go", "!$test"]
           deny:
             - {pkg: os, desc: the core does no I/O}
             - {pkg: net$, desc: the core does no I/O}
@@ -73,6 +73,7 @@ linters:
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
           deny: *rest-of-the-agent
         worker:
@@ -85,6 +86,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
@@ -95,8 +97,10 @@ linters:
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier$
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports
@@ -104,6 +108,28 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma$
+          deny: *rest-of-the-agent
+        carrier:
+          files: ["**/cmservice/internal/carrier/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
+          deny: *rest-of-the-agent
+        bridge:
+          files: ["**/cmservice/internal/carrier/bridge/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
+          deny: *rest-of-the-agent
+        datapath:
+          files: ["**/cmservice/internal/datapath/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history
           deny: *rest-of-the-agent
         native:
           files: ["**/cmservice/internal/session/native/*.go", "!$test"]
@@ -114,14 +140,21 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session$
           deny: *rest-of-the-agent
-        queued-and-retired:
-          files: ["**/cmservice/internal/session/retired/*.go", "**/cmservice/internal/session/queued/*.go", "!$test"]
+        queued:
+          files: ["**/cmservice/internal/session/queued/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ports
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session$
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma$
+          deny: *rest-of-the-agent
+        retired:
+          files: ["**/cmservice/internal/session/retired/*.go", "!$test"]
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/session$
-            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma$
-            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi
           deny: *rest-of-the-agent
         session:
           files: ["**/cmservice/internal/session/*.go", "!$test"]
@@ -150,7 +183,6 @@ linters:
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow
-            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi
           deny: *rest-of-the-agent
@@ -161,7 +193,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
           deny: *rest-of-the-agent
         agent-leaves:
-          files: ["**/cmservice/internal/audit/*.go", "**/cmservice/internal/datapath/*.go", "**/cmservice/internal/evidence/*.go", "**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/carrier/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
+          files: ["**/cmservice/internal/audit/*.go", "**/cmservice/internal/history/*.go", "**/cmservice/internal/evidence/*.go", "**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/carrier/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
           deny: *rest-of-the-agent
         leaves:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]

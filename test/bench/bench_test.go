@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/load"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cli/load"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )

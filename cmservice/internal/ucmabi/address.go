@@ -2,11 +2,11 @@ package ucmabi
 
 import "github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 
-// IPAddress has room for an Inet4 or an Inet6, and AnyAddress for an InfiniBand too. Each starts with its family.
-type (
-	IPAddress  [28]byte
-	AnyAddress [128]byte
-)
+// IPAddress has room for an Inet4 or an Inet6. It starts with its family.
+type IPAddress [28]byte
+
+// AnyAddress has room for an InfiniBand too.
+type AnyAddress [128]byte
 
 // Inet4 is struct sockaddr_in.
 type Inet4 struct {
