@@ -1,5 +1,5 @@
 // Package policy decides who may connect to whom. A request goes in and a
-// verdict comes out. docs/security.md describes the format.
+// verdict comes out. docs/policy.md describes the format.
 package policy
 
 import (

@@ -65,7 +65,7 @@ func TestStoredPolicyOpensWithARuleThatCannotMatch(t *testing.T) {
 	}
 }
 
-// decideByReading is the policy as docs/security.md words it.
+// decideByReading is the policy as docs/policy.md words it.
 func decideByReading(p *Policy, r *Request) Verdict {
 	within := func(peers []Peers) bool {
 		return peers == nil || slices.ContainsFunc(peers, func(p Peers) bool { return p.Contains(r.GID.IP()) || p.Contains(r.IP) })

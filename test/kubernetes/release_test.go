@@ -117,20 +117,22 @@ func (w workspace) checkFiles(t *testing.T, version, build string) {
 	Contains(t, w.sh(t, "%s template clone/dist/release/*.tgz", tool("helm")), `image: "rdma-cm-plugin:`+version+`"`)
 }
 
-// checkProgramsOfTheDocs builds the whole program of each Go page in a module of its own, and runs it in a pod.
+// checkProgramsOfTheDocs builds each whole program of the docs in a module of its own, and runs it in a pod.
 func (w workspace) checkProgramsOfTheDocs(t *testing.T) {
 	const module = "github.com/rdma-cm-plugin/rdma-cm-plugin"
 	nodes := Must(testnet.New(w.dir+"/clone/bin/rdma-cm-plugin", TempDir(t)))(t)
 	defer nodes.Close()
 	pod := Must(Node(t, nodes, "node").AddPod("pod", "", "192.0.2.1/24"))(t)
-	for _, page := range []string{"client", "dat"} {
-		text := string(Must(os.ReadFile(w.dir + "/clone/docs/" + page + ".md"))(t))
-		_, text, _ = strings.Cut(text, "```go\npackage main\n")
+	page := string(Must(os.ReadFile(w.dir + "/clone/docs/client.md"))(t))
+	sections := strings.Split(page, "```go\npackage main\n")[1:]
+	Equal(t, "the whole programs", len(sections), 2)
+	for i, text := range sections {
 		program, text, _ := strings.Cut(text, "```\n")
 		_, text, _ = strings.Cut(text, "192.0.2.1\n")
 		printed, _, _ := strings.Cut(text, "```\n")
-		OK(t, atomicfile.Write(w.dir+"/"+page+"/main.go", []byte("package main\n"+program), 0o600))
-		w.sh(t, "cd %s; sed 's#^module .*#module hello#' ../clone/go.mod > go.mod; cp ../clone/go.sum .; go mod edit -require %s@v0.0.0 -replace %[2]s=../clone; go build", page, module)
-		Equal(t, "the output of "+page+".md's program", Sh(t, pod.NS, "%s/%s/hello 192.0.2.1", w.dir, page), printed)
+		dir := fmt.Sprint("program-", i)
+		OK(t, atomicfile.Write(w.dir+"/"+dir+"/main.go", []byte("package main\n"+program), 0o600))
+		w.sh(t, "cd %s; sed 's#^module .*#module hello#' ../clone/go.mod > go.mod; cp ../clone/go.sum .; go mod edit -require %s@v0.0.0 -replace %[2]s=../clone; go build", dir, module)
+		Equal(t, "the output of "+dir, Sh(t, pod.NS, "%s/%s/hello 192.0.2.1", w.dir, dir), printed)
 	}
 }
