@@ -1,4 +1,4 @@
-// Package docs checks the manual's links, and what go doc shows of the packages that programs read.
+// Package docs checks the manual's links and commands, and what go doc shows of the packages that programs read.
 package docs
 
 import (
