@@ -167,7 +167,9 @@ func TestCompareFirstDial(t *testing.T) {
 // Each write to umad for an address that no longer answers ARP sleeps for a second.
 func TestCompareDeadNeighbours(t *testing.T) {
 	needCompare(t)
-	l := newLab(t)
+	// The guest can take longer over a first probe than the default allows. The kernel would then carry
+	// that connection, and its DREQ from a deleted address fails Soft-RoCE's QP 1. No timed dial is a first one.
+	l := newLab(t, "--agent-probe", "2s")
 	pod, live, dying := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE), l.pod(t, 1, 2, softRoCE)
 	linked(t, pod, live, dying)
 	Serve(t, Client(t, live.pod), ":1")
@@ -194,6 +196,7 @@ func TestCompareDeadNeighbours(t *testing.T) {
 			Eventually(t, "the address is served", func() bool { return strings.Contains(fmt.Sprint(dying.scope(t).Addresses), ip+" ") })
 			Must((&client.Dialer{Client: other}).Dial(Context(t), ip+":1"))(t)
 		}
+		Equal(t, "connections that the kernel carried", dying.established(t, nodeapi.Kernel), 0)
 		for i := range addresses {
 			Sh(t, dying.ns, "ip addr del 192.0.2.%d/24 dev net1", 20*round+i)
 			Sh(t, pod.ns, "ip neigh del 192.0.2.%d dev net1", 20*round+i)
