@@ -168,7 +168,7 @@ func TestCompareFirstDial(t *testing.T) {
 func TestCompareDeadNeighbours(t *testing.T) {
 	needCompare(t)
 	// The guest can take longer over a first probe than the default allows. The kernel would then carry
-	// that connection, and its DREQ from a deleted address fails Soft-RoCE's QP 1. No timed dial is a first one.
+	// that connection, and deleting its address can fail Soft-RoCE's QP 1. No timed dial is a first one.
 	l := newLab(t, "--agent-probe", "2s")
 	pod, live, dying := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE), l.pod(t, 1, 2, softRoCE)
 	linked(t, pod, live, dying)
