@@ -159,7 +159,7 @@ func exclusiveMode(t *testing.T) {
 	t.Cleanup(func() { set("shared") })
 }
 
-// withPatchedSoftRoCE swaps in the module that rxe.sh has built.
+// withPatchedSoftRoCE swaps in the build of rxe.sh in which a device keeps its QP 1.
 func withPatchedSoftRoCE(t *testing.T) {
 	swap := func(load ...string) {
 		Eventually(t, "rdma_rxe unloads", func() bool { return !sysfs.Host.Loaded("rdma_rxe") || exec.Command("rmmod", "rdma_rxe").Run() == nil })
@@ -173,7 +173,7 @@ func withPatchedSoftRoCE(t *testing.T) {
 
 func TestExclusiveMode(t *testing.T) {
 	exclusiveMode(t)
-	t.Run("with Debian's Soft-RoCE", func(t *testing.T) {
+	t.Run("with a Soft-RoCE that loses QP 1", func(t *testing.T) {
 		r := newRuntime(t)
 		pod, _ := r.newPod(t, "pod")
 		start := r.state(t)

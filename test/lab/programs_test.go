@@ -159,6 +159,19 @@ func TestPrograms(t *testing.T) {
 	}
 }
 
+// A real-time client disconnects the moment that its last receive completes. If the
+// device then drops the ACK, as Debian's Soft-RoCE does, the server never ends.
+func TestDisconnectRightAfterTheLastReceive(t *testing.T) {
+	l := newLab(t)
+	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+	linked(t, a, b)
+	meet(t, b, a)
+	hasty := program{server: rdmaCore65("bin/rdma_server"), client: "chrt --fifo 1 " + rdmaCore65("bin/rdma_client") + " -s IP", want: "end 0"}
+	for range 15 {
+		hasty.run(t, a, b)
+	}
+}
+
 func TestProgramsInStandardMode(t *testing.T) {
 	some := []string{"rping", "rping-ipv6", "ucmatose", "udaddy", "cmtime", "ib_send_bw"}
 	l := newStandardLab(t)

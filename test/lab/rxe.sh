@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
-# Builds the guest's Soft-RoCE module anew, so that a device keeps a working QP 1 after
-# a move between namespaces and after its link has been down, as an adapter's does.
-# Run by install.sh; safe to run again.
+# Builds the guest's Soft-RoCE module anew, without faults that an adapter does not have.
+# There are two builds: the one that modprobe finds, and patched_rxe.ko, in which a device
+# keeps QP 1 too. docs/testing.md has the faults. Run by install.sh; safe to run again.
 set -euo pipefail
 
 cache=${RDMA_CM_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rdma-cm-plugin/lab}
-[ ! -f "$cache/patched_rxe.ko" ] || exit 0
 version=$(ls "$cache/kernel/lib/modules")
+updates=$cache/kernel/lib/modules/$version/updates
+if [ -f "$updates/rdma_rxe.ko" ] && [ -f "$cache/patched_rxe.ko" ]; then
+	exit 0
+fi
+rm -f "$cache/patched_rxe.ko"
 series=$(echo "$version" | grep -oE '^[0-9]+\.[0-9]+')
 
 # shellcheck source=test/lab/suite.sh
@@ -29,13 +33,23 @@ ln -s mawk "$root/usr/bin/awk"
 dpkg --fsys-tarfile "$work"/debs/linux-source-*.deb | tar -xO --wildcards '*/linux-source-*.tar.xz' |
 	tar -xJ -C "$root/rxe" --strip-components 5 --wildcards '*/drivers/infiniband/sw/rxe/*'
 
+build() {
+	# shellcheck disable=SC2016 # the inner shell expands them
+	unshare --map-root-user --mount sh -ec 'mount --bind /dev/null "$1/dev/null"; mount --rbind /proc "$1/proc"; exec chroot "$@"' - "$root" \
+		/usr/bin/make -s -j "$(nproc)" -C "/usr/src/linux-headers-$version" M=/rxe CONFIG_DEBUG_INFO_BTF_MODULES= modules
+	strip --strip-debug -o "$1" "$root/rxe/rdma_rxe.ko"
+}
+
+# The driver completes a receive before it acknowledges it, and sends no ACK if the program
+# has disconnected in between. The sender then retries for ever.
+sed -i 's/return pkt ? RESPST_CLEANUP : /return pkt ? RESPST_ACKNOWLEDGE : /' "$root/rxe/rxe_resp.c"
+mkdir -p "$updates"
+build "$updates/rdma_rxe.ko"
+depmod -b "$cache/kernel" "$version" 2>/dev/null
+
 # The driver never forgets its first QP 1, and so refuses to make another. The MAD layer
 # makes one at a time by itself, so that check can go.
 sed -i 's/ && port->qp_gsi_index) {/ \&\& false) {/' "$root/rxe/rxe_qp.c"
 # Linux 7.3.8 fails every QP of a link that is set down, and nothing makes QP 1 anew.
 sed -i '/case NETDEV_GOING_DOWN:/,/break;/{/rxe_flush_qps/d}' "$root/rxe/rxe_net.c"
-
-# shellcheck disable=SC2016 # the inner shell expands them
-unshare --map-root-user --mount sh -ec 'mount --bind /dev/null "$1/dev/null"; mount --rbind /proc "$1/proc"; exec chroot "$@"' - "$root" \
-	/usr/bin/make -s -j "$(nproc)" -C "/usr/src/linux-headers-$version" M=/rxe CONFIG_DEBUG_INFO_BTF_MODULES= modules
-strip --strip-debug -o "$cache/patched_rxe.ko" "$root/rxe/rdma_rxe.ko"
+build "$cache/patched_rxe.ko"
