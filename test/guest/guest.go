@@ -34,13 +34,9 @@ ln -s /proc/self/fd /dev/fd
 mount -t tmpfs shm /dev/shm
 ulimit -l unlimited
 ulimit -n 65536
-modprobe -a igb igbvf rdma_rxe ib_umad ib_uverbs rdma_ucm
+modprobe -a rdma_rxe ib_umad ib_uverbs rdma_ucm
 ip link set lo up
-PF=$(ls /sys/bus/pci/drivers/igb/*/net)
-ip link set "$PF" name pf0 up
-# Else pf0 answers ARP for the VFs beside it, and their RoCE packets go astray.
-echo 1 > /proc/sys/net/ipv4/conf/pf0/arp_ignore
-echo 7 > /sys/class/net/pf0/device/sriov_numvfs
+` + UseEthernet + `
 (
 %[2]s
 )
@@ -49,6 +45,30 @@ sync
 echo o > /proc/sysrq-trigger
 read -r _
 `
+
+// UseEthernet is a script that makes the NIC an Ethernet one, as it is at first.
+const UseEthernet = `
+modprobe -r softib
+modprobe -a igb igbvf
+ip link set "$(ls /sys/bus/pci/drivers/igb/*/net)" name pf0 up
+# Else pf0 answers ARP for the VFs beside it, and their RoCE packets go astray.
+echo 1 > /proc/sys/net/ipv4/conf/pf0/arp_ignore
+echo 7 > /sys/class/net/pf0/device/sriov_numvfs
+`
+
+// UseInfiniBand is a script that gives the NIC to softib. It becomes softib5, with seven VFs that have
+// no GUIDs yet. Of the adapters before it, which have no PCI function, the last two have two ports.
+func UseInfiniBand(sharedLID bool) string {
+	return fmt.Sprintf(`
+function=$(readlink -f /sys/class/net/pf0/device)
+echo 0 > "$function/sriov_numvfs"
+rmmod igbvf igb
+modprobe -a ib_ipoib rdma_ucm
+modprobe softib dual=2 shared_lid=%t dyndbg=+p
+echo 7 > "$function/sriov_numvfs"
+ip link set "$(ls "$function/net")" up
+`, sharedLID)
+}
 
 // Command runs a shell script in a guest whose /mnt is dir. The physical
 // function is pf0, with seven VFs. The script's exit status is left in dir/status.

@@ -101,7 +101,7 @@ func TestPodsOnOnePort(t *testing.T) {
 
 // A RoCE link that is down has no GIDs.
 func TestRestartWithTheLinkDown(t *testing.T) {
-	withPatchedSoftRoCE(t)
+	keepQP1(t)
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
@@ -159,15 +159,15 @@ func exclusiveMode(t *testing.T) {
 	t.Cleanup(func() { set("shared") })
 }
 
-// withPatchedSoftRoCE swaps in the build of rxe.sh in which a device keeps its QP 1.
-func withPatchedSoftRoCE(t *testing.T) {
+// keepQP1 swaps in the build of Soft-RoCE in which a device keeps its QP 1.
+func keepQP1(t *testing.T) {
 	swap := func(load ...string) {
 		Eventually(t, "rdma_rxe unloads", func() bool { return !sysfs.Host.Loaded("rdma_rxe") || exec.Command("rmmod", "rdma_rxe").Run() == nil })
 		if out, err := exec.Command(load[0], load[1:]...).CombinedOutput(); err != nil {
 			t.Fatalf("%s: %v: %s", load, err, out)
 		}
 	}
-	swap("insmod", filepath.Join(guest.Cache(), "patched_rxe.ko"))
+	swap("insmod", filepath.Join(guest.Cache(), "kernel", "rxe_keeping_qp1.ko"))
 	t.Cleanup(func() { swap("modprobe", "rdma_rxe") })
 }
 
@@ -181,7 +181,7 @@ func TestExclusiveMode(t *testing.T) {
 		Equal(t, "the host after the failed ADD", r.state(t), start)
 	})
 
-	withPatchedSoftRoCE(t)
+	keepQP1(t)
 	r := newRuntime(t)
 	start := r.state(t)
 	t.Run("with one that can move", func(t *testing.T) {
@@ -189,7 +189,7 @@ func TestExclusiveMode(t *testing.T) {
 		const keys = softRoCE + `"rdmaIsolation": true, "args": {"cni": {"rdmaDeviceName": "rdma0"}},`
 		a, b := r.pod(t, 0, 0, keys), r.pod(t, 1, 1, keys)
 		k := r.addresses(2)
-		k.ns, k.ifName = r.root, sysfs.Host.Netdev(r.vfs[2])
+		k.ns, k.ifName, k.rdmaDevice = r.root, sysfs.Host.Netdev(r.vfs[2]), "kernel2"
 		OK(t, testnet.AddAddresses(k.ns, k.ifName, k.ip+"/24"))
 		Sh(t, k.ns, "rdma link add kernel2 type rxe netdev %s", k.ifName)
 		t.Cleanup(func() { Sh(t, k.ns, "rdma link del kernel2; ip addr flush dev %s; ip link set %[1]s down", k.ifName) })

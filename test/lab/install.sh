@@ -31,7 +31,7 @@ done
 has_igb() { qemu-system-x86_64 -device help 2>/dev/null | grep '"igb"' >/dev/null; }
 
 if [ ${#missing[@]} = 0 ] && has_igb && [ -f "$cache/initrd" ] && [ -d "$cache/prometheus" ]; then
-	exec "$(dirname "$0")/rxe.sh"
+	exec "$(dirname "$0")/modules.sh"
 fi
 
 # A third-party source that is out of reach must not stop the install.
@@ -68,7 +68,7 @@ if ! has_igb; then
 fi
 
 if [ -f "$cache/initrd" ]; then
-	exec "$(dirname "$0")/rxe.sh"
+	exec "$(dirname "$0")/modules.sh"
 fi
 
 # Soft-RoCE works outside the initial network namespace only on recent kernels.
@@ -79,7 +79,7 @@ version=$(apt-cache "${private[@]}" pkgnames linux-binary- |
 	sed -n 's/^linux-binary-\([0-9][^-]*-amd64\)$/\1/p' | sort -V | tail -n 1)
 (cd "$work/debs" && apt-get "${private[@]}" download -qq "linux-binary-$version" "linux-modules-$version")
 
-rm -rf "$cache/kernel" "$cache/patched_rxe.ko"
+rm -rf "$cache/kernel"
 for deb in "$work"/debs/*.deb; do dpkg -x "$deb" "$cache/kernel"; done
 ln -s usr/lib "$cache/kernel/lib"
 # Unpacking modules once here saves the emulated guest seconds at every boot.
@@ -97,4 +97,4 @@ modprobe -d "$cache/kernel" -S "$version" -a --show-depends 9pnet_virtio 9p |
 done
 (cd "$work/initrd" && find . | cpio -o -H newc --quiet) >"$cache/initrd.new"
 mv "$cache/initrd.new" "$cache/initrd"
-"$(dirname "$0")/rxe.sh"
+"$(dirname "$0")/modules.sh"

@@ -1,13 +1,12 @@
 //go:build lab
 
-// Package lab tests against real VFs, Soft-RoCE and the kernel's own CM. The
+// Package lab tests against real VFs, Soft-RoCE, InfiniBand and the kernel's own CM. The
 // test binary boots a guest and runs itself there.
 package lab
 
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -96,14 +95,14 @@ type lab struct {
 // newLab makes stock nodes: the kernel's CM is loaded before any agent, and so has every port.
 func newLab(t *testing.T, flags ...string) *lab {
 	OK(t, exec.Command("modprobe", "rdma_ucm").Run())
-	return startLab(t, flags)
+	return startLab(t, "pf0", flags)
 }
 
 // newStandardLab makes nodes without the kernel's CM. A device that an agent
 // serves before the first call of kernel keeps the standard class.
 func newStandardLab(t *testing.T, flags ...string) *lab {
 	unloadKernelCM(t)
-	return startLab(t, flags)
+	return startLab(t, "pf0", flags)
 }
 
 func unloadKernelCM(t *testing.T) {
@@ -112,8 +111,8 @@ func unloadKernelCM(t *testing.T) {
 	}
 }
 
-func startLab(t *testing.T, flags []string) *lab {
-	l := &lab{root: Must(netns.Current())(t), vfs: sysfs.Host.VFs(sysfs.Host.DeviceOf("pf0"))}
+func startLab(t *testing.T, pf string, flags []string) *lab {
+	l := &lab{root: Must(netns.Current())(t), vfs: sysfs.Host.VFs(sysfs.Host.DeviceOf(pf))}
 	t.Cleanup(l.root.Close)
 	c := Cluster(t)
 	for i, name := range []string{"node-1", "node-2"} {
@@ -123,13 +122,13 @@ func startLab(t *testing.T, flags []string) *lab {
 	return l
 }
 
-// host is a namespace with a VF and a Soft-RoCE device: a pod, or the kernel CM's.
+// host is a namespace with an RDMA device: a pod, or the kernel CM's.
 type host struct {
 	ns       *netns.NS
 	pod      *testnet.Pod
 	ip, ipv6 string
-	// ifName is set for the kernel's; a pod's is net1.
-	ifName string
+	// ifName and rdmaDevice are set for the kernel's; a pod's interface is net1.
+	ifName, rdmaDevice string
 	// ownSysfs gives its programs the namespace's own /sys, as a container has.
 	ownSysfs bool
 	// library, if set, is preloaded in a pod in place of today's.
@@ -162,7 +161,7 @@ const softRoCE = `"softRoCE": true,`
 // kernel loads the kernel's CM, and gives it a namespace that no agent knows.
 func (l *lab) kernel(t *testing.T, vf int) *host {
 	h, name := l.addresses(vf), sysfs.Host.Netdev(l.vfs[vf])
-	h.ns, h.ifName = Must(netns.New())(t), name
+	h.ns, h.ifName, h.rdmaDevice = Must(netns.New())(t), name, fmt.Sprint("kernel", vf)
 	Sh(t, l.root, "modprobe rdma_ucm; ip link set %s netns %s", name, h.ns.Path())
 	OK(t, testnet.AddAddresses(h.ns, name, h.ip+"/24", h.ipv6+"/64"))
 	Sh(t, h.ns, "ip link set lo up; rdma link add kernel%d type rxe netdev %s", vf, name)
@@ -211,12 +210,12 @@ func (h *host) listening(t *testing.T, server *Process) {
 	})
 }
 
-// device is the host's own Soft-RoCE device, of all that shared mode shows it.
+// device is the host's own RDMA device, of all that shared mode shows it.
 func (h *host) device(t *testing.T) string {
 	if h.pod != nil {
 		return h.scope(t).RDMADevice
 	}
-	return fmt.Sprint("kernel", netip.MustParseAddr(h.ip).As4()[3]-1)
+	return h.rdmaDevice
 }
 
 func (h *host) scope(t *testing.T) nodeapi.Scope {

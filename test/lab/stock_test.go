@@ -433,7 +433,7 @@ func TestAgentFoundLater(t *testing.T) {
 
 func TestNeitherWayToAKernelPeer(t *testing.T) {
 	unloadKernelCM(t)
-	l := startLab(t, nil)
+	l := startLab(t, "pf0", nil)
 	// The guest's modprobe refuses the kernel's own requests for rdma_ucm, as a blocking rule would.
 	Sh(t, l.root, "modprobe ib_cm")
 	Contains(t, l.doctor(0), "FAIL  kernel peers", "modprobe rdma_ucm")
