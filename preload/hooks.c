@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
-#include <sys/sysmacros.h>
 
 /* AddressSanitizer's runtime refuses to start unless it is the first library, lest another take its
  * functions from it. Ours pass every call on. A program that defines this function itself must add the option. */
@@ -50,12 +49,9 @@ static int open_device(int flags)
 	return -1;
 }
 
-/* When the first path fails, librdmacm tries the kernel's device by number. */
-static bool is_device_number(const char *path);
-
 #define OPEN_BODY(name, dir, ...)                                                       \
 	{                                                                               \
-		if (is_device(path) || is_device_number(path))                          \
+		if (is_device(path))                                                    \
 			return open_device(flags);                                      \
 		mode_t mode = 0;                                                        \
 		if (flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE) {              \
@@ -74,36 +70,11 @@ HOOK(int, openat64, int dir, const char *path, int flags, ...) OPEN_BODY(openat6
 
 /* What _FORTIFY_SOURCE makes of open. */
 #define FORTIFIED_BODY(name) \
-	{ return NEXT(name) && !is_device(path) && !is_device_number(path) ? NEXT(name)(path, flags) : hook_open(path, flags, 0); }
+	{ return NEXT(name) && !is_device(path) ? NEXT(name)(path, flags) : hook_open(path, flags, 0); }
 HOOK(int, __open_2, const char *path, int flags) FORTIFIED_BODY(__open_2)
 HOOK(int, __open64_2, const char *path, int flags) FORTIFIED_BODY(__open64_2)
 
-/* The kernel's device number as "major:minor", or empty if rdma_ucm is not loaded. */
-static void read_device_number(char number[32])
-{
-	int saved = errno;
-	long fd = syscall(SYS_openat, AT_FDCWD, "/sys/class/misc/rdma_cm/dev", O_RDONLY | O_CLOEXEC, 0);
-	memset(number, 0, 32);
-	if (fd >= 0) {
-		long n = syscall(SYS_read, fd, number, 31);
-		if (n > 0)
-			number[n - 1] = 0;
-		syscall(SYS_close, fd);
-	}
-	errno = saved;
-}
-
-static bool is_device_number(const char *path)
-{
-	static const char prefix[] = "/dev/char/";
-	char number[32];
-	if (!path || strncmp(path, prefix, sizeof prefix - 1) != 0)
-		return false;
-	read_device_number(number);
-	return number[0] && strcmp(path + sizeof prefix - 1, number) == 0;
-}
-
-/* librdmacm insists on a character device, with the kernel's number if there is one. */
+/* librdmacm insists on a character device. */
 static int report_as_device(int rc, int fd, struct stat *st)
 {
 	if (rc != 0 || !channel_maybe(fd))
@@ -112,17 +83,7 @@ static int report_as_device(int rc, int fd, struct stat *st)
 	guard_enter(&g);
 	struct channel *c = channel_get(fd, &g);
 	if (c) {
-		char number[32];
-		unsigned part[2] = {0, 0}, i = 0;
-		read_device_number(number);
-		for (const char *p = number; *p; p++) {
-			if (*p == ':')
-				i = 1;
-			else
-				part[i] = part[i] * 10 + (unsigned)(*p - '0');
-		}
 		st->st_mode = S_IFCHR | 0666;
-		st->st_rdev = makedev(part[0], part[1]);
 		channel_put(c, &g);
 	}
 	guard_leave(&g);

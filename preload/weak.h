@@ -6,8 +6,8 @@
 
 /* This is the assembler's, since the compiler makes up calls of memcpy and the like by itself. */
 __asm__(".weak __errno_location, getenv, getpid, getrlimit, setrlimit, syscall\n"
-	".weak memcpy, memmove, memset, snprintf, strcmp, strncmp\n"
-	".weak bind, connect, recv, send, sendmsg, sendto, shutdown, socket\n"
+	".weak memcmp, memcpy, memmove, memset, snprintf, strcmp\n"
+	".weak bind, connect, recv, send, sendto, shutdown, socket\n"
 	".weak clock_gettime, nanosleep, pause, poll\n"
 	".weak ftruncate, mmap, munmap\n"
 	".weak sigaction, sigaddset, sigdelset, sigemptyset, sigfillset, sigismember, sigpending, sigprocmask\n"
