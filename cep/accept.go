@@ -271,7 +271,7 @@ func sendREP(m *Manager, e *endpoint, in *arguments) error {
 		return err
 	}
 	qpn := cmp.Or(o.QPN&mad.MaxQPN, e.LocalQPN)
-	if err := m.checkQP(e, e.LocalGUID, qpn); err != nil && !in.terms.Linux {
+	if err := m.checkQP(e, e.LocalGUID, qpn, o.NewQP); err != nil && !in.terms.Linux {
 		return err
 	}
 	m.sampleTurnaround(e)

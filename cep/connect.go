@@ -140,7 +140,7 @@ func sendREQ(m *Manager, e *endpoint, in *arguments) error {
 	if r.RetryCount > 7 {
 		return cm.ErrInvalid.With("retry count %d is over 7", r.RetryCount)
 	}
-	if err := m.checkQP(e, p.Adapter, r.QPN); err != nil && !in.terms.Linux {
+	if err := m.checkQP(e, p.Adapter, r.QPN, r.NewQP); err != nil && !in.terms.Linux {
 		return err
 	}
 	if alt != nil {

@@ -38,14 +38,18 @@ func (m *Manager) assignID(e *endpoint) {
 	m.byID[e.LocalID] = e.slot
 }
 
-// checkQP refuses a QP that another endpoint holds.
-func (m *Manager) checkQP(e *endpoint, adapter mad.GUID, qpn mad.QPN) error {
+// checkQP refuses a QP that another endpoint holds. A new QP only shares its number with that of a closing connection.
+func (m *Manager) checkQP(e *endpoint, adapter mad.GUID, qpn mad.QPN, isNew bool) error {
 	holder := m.byLocalQP[m.localQP(adapter, qpn)]
 	if holder == 0 || holder == e.slot || m.cfg.ReuseQP {
 		return nil
 	}
+	state := m.slots.at(holder).state
+	if isNew && slices.Contains(states(cm.DREQSent, cm.DREQRcvd, cm.SimDREQRcvd, cm.TimeWait), state) {
+		return nil
+	}
 	return cm.ErrQPInUse.With("QP %#x has a connection in %v; wait for its time-wait to end, or set reuse-qp",
-		uint32(qpn), m.slots.at(holder).state)
+		uint32(qpn), state)
 }
 
 // claimQP records the endpoint's QP. A consumer without one gets a number that
@@ -59,8 +63,13 @@ func (m *Manager) claimQP(e *endpoint, qpn mad.QPN) {
 	for e.LocalQPN == 0 || qpn == 0 && m.byLocalQP[m.localQP(e.LocalGUID, e.LocalQPN)] != 0 {
 		e.LocalQPN = 1<<23 + mad.QPN(m.rand.Uint64()%(1<<23-1))
 	}
+	key := m.localQP(e.LocalGUID, e.LocalQPN)
+	if earlier := m.byLocalQP[key]; earlier != 0 {
+		m.releaseQP(m.slots.at(earlier))
+		m.markChanged(m.slots.at(earlier))
+	}
 	e.set(holdsLocalQP, true)
-	m.byLocalQP[m.localQP(e.LocalGUID, e.LocalQPN)] = e.slot
+	m.byLocalQP[key] = e.slot
 }
 
 func (m *Manager) releaseQP(e *endpoint) {

@@ -101,6 +101,9 @@ type ECE struct {
 type Offer struct {
 	// QPN is the number of this side's QP.
 	QPN mad.QPN
+	// NewQP says that the QP has never been connected. An adapter may give it the number of one that has
+	// just been destroyed, whose connection is still closing.
+	NewQP bool
 	// StartingPSN is the packet sequence number that this side expects first. Zero picks a random one.
 	StartingPSN mad.PSN
 	// ResponderResources is how many of the peer's RDMA reads and atomics this side serves at once.

@@ -15,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -44,6 +45,8 @@ type QP struct {
 	own     *resources
 	device  *Device
 	wrapped bool
+	// used means that qp has been readied for a connection.
+	used atomic.Bool
 }
 
 // New makes a QP. It is created on the right adapter when a connection needs it.
@@ -72,6 +75,7 @@ func (q *QP) Offer(adapter mad.GUID, o *cm.Offer) error {
 			q.destroy()
 			return err
 		}
+		q.used.Store(false)
 	}
 	if q.qp == nil || q.adapter != adapter {
 		return fmt.Errorf("the QP is on adapter %v, and the path starts at %v", q.adapter, adapter)
@@ -82,7 +86,7 @@ func (q *QP) Offer(adapter mad.GUID, o *cm.Offer) error {
 	} else if rc := C.ibv_query_device(q.qp.context, &device); rc != 0 {
 		return fmt.Errorf("querying the RDMA device: %w", syscall.Errno(rc))
 	}
-	o.QPN, o.SRQ = mad.QPN(q.qp.qp_num), q.qp.srq != nil
+	o.QPN, o.NewQP, o.SRQ = mad.QPN(q.qp.qp_num), !q.used.Load(), q.qp.srq != nil
 	o.ResponderResources = uint8(min(C.int(o.ResponderResources), device.max_qp_rd_atom))
 	o.InitiatorDepth = uint8(min(C.int(o.InitiatorDepth), device.max_qp_init_rd_atom))
 	return nil
@@ -124,6 +128,7 @@ func setAlternate(attr *C.struct_ibv_qp_attr, r *cm.Route) C.int {
 
 // Ready implements client.QP.
 func (q *QP) Ready(c *cm.Connection) error {
+	q.used.Store(true)
 	initial, rtr, rts := c.Init(), c.RTR(), c.RTS()
 	attr := C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(initial.PortNum),
 		pkey_index: C.uint16_t(initial.PKeyIndex), qp_access_flags: C.uint(initial.Access)}

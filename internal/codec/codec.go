@@ -75,6 +75,13 @@ func Trailing[T Integer](c *Coder, v *T) {
 	}
 }
 
+// TrailingBool is Trailing for a flag.
+func (c *Coder) TrailingBool(v *bool) {
+	if c.reading && len(c.Buf) > 0 || !c.reading && *v {
+		c.Bool(v)
+	}
+}
+
 // Bool carries one byte.
 func (c *Coder) Bool(v *bool) {
 	var b uint8

@@ -91,8 +91,10 @@ func (r *Request) Walk(c *codec.Coder) {
 	case OpConnect, OpQuery, OpPrepare, OpLoadAlternate, OpHandOff:
 		c.Options(&r.Options)
 		c.Request(&r.Request)
+		c.TrailingBool(&r.NewQP)
 	case OpAccept:
 		c.Offer(&r.Offer)
+		c.TrailingBool(&r.NewQP)
 	case OpRespond:
 		c.Offer(&r.Offer)
 		codec.Int(c, &r.Code)
