@@ -220,3 +220,48 @@ func TestGlobalPathsOnInfiniBand(t *testing.T) {
 		}
 	}
 }
+
+// A port whose LID has changed ends its connections, and only its GID lets it.
+func TestDisconnectFromANewLID(t *testing.T) {
+	s := started("listen b1")
+	a, b := s.node("a"), s.node("b")
+	setLID := func(n *node, lid mad.LID) {
+		n.ports[0].Ethernet, n.ports[0].LID = false, lid
+		_ = n.m.SetPort(n.ports[0])
+	}
+	// pass delivers the last message of one node, from a LID and with a GID or none.
+	pass := func(from, to *node, gid mad.GID) {
+		path := cm.Path{LocalGID: to.gid(0), RemoteLID: from.ports[0].LID, RemoteGID: gid}
+		if !gid.IsZero() {
+			path.HopLimit = 1
+		}
+		to.m.Receive(&Datagram{Port: to.ports[0].ID, MAD: from.m.Ready.Send[len(from.m.Ready.Send)-1].MAD, Path: path})
+	}
+	setLID(a, 1)
+	setLID(b, 2)
+	path := a.pathTo(b, 0, 0)
+	path.RemoteLID, path.HopLimit = 2, 0
+	active, _ := a.m.Create(1, cm.Options{})
+	_ = a.m.Connect(active, cm.Request{ServiceID: b.m.Listeners()[0].ServiceID, Path: path}, Terms{})
+	pass(a, b, mad.GID{})
+	passive := b.m.Ready.Events[0].Endpoint
+	_ = b.m.Accept(passive, cm.Offer{}, Terms{})
+	pass(b, a, mad.GID{})
+	_ = a.m.Accept(active, cm.Offer{}, Terms{})
+	pass(a, b, mad.GID{})
+
+	setLID(a, 9)
+	if dreq := a.m.Ready.Send[len(a.m.Ready.Send)-1]; dreq.MAD.Attr() != mad.AttrDREQ || dreq.Path.HopLimit == 0 {
+		t.Fatalf("the last message is a %v, with the hop limit %d", dreq.MAD.Attr(), dreq.Path.HopLimit)
+	}
+	for _, c := range []struct {
+		gid   mad.GID
+		state cm.State
+		lid   mad.LID
+	}{{mad.GID{}, cm.Established, 1}, {b.gid(0), cm.Established, 1}, {a.gid(0), cm.DREQRcvd, 9}} {
+		pass(a, b, c.gid)
+		if info, _ := b.m.Info(passive); info.State != c.state || info.Primary.RemoteLID != c.lid {
+			t.Errorf("after a DREQ from the GID %v, the peer is in %v, and answers to LID %d", c.gid, info.State, info.Primary.RemoteLID)
+		}
+	}
+}

@@ -118,7 +118,7 @@ func (m *Manager) portFor(gid mad.GID, pkey mad.PKey) *port {
 }
 
 // SetPort adds a port, or updates it. Endpoints on an address that it has lost
-// are told that their port is gone.
+// are told that their port is gone, and so are all if its LID has changed.
 func (m *Manager) SetPort(update Port) error {
 	p := m.port(update.ID)
 	if p == nil {
@@ -128,10 +128,29 @@ func (m *Manager) SetPort(update Port) error {
 		m.ports = append(m.ports, &port{Port: update})
 		return nil
 	}
-	moved := p.LID != update.LID || p.Adapter != update.Adapter
+	before := p.Port
 	p.Port, p.closed = update, false
-	m.review(p, moved, callPortGone)
+	switch {
+	case update.Adapter != before.Adapter:
+		m.review(p, true, callPortGone)
+	case update.LID != before.LID:
+		m.endAfterMove(p)
+	default:
+		m.review(p, false, callPortGone)
+	}
 	return nil
+}
+
+// endAfterMove ends the connections of a port whose LID has changed, since the peers' QPs still send
+// to the old one. The DREQs have a global route header: a peer now knows us only by our GID.
+func (m *Manager) endAfterMove(p *port) {
+	m.each(func(e *endpoint) bool {
+		if e.port == p.ID {
+			e.Primary.HopLimit = max(e.Primary.HopLimit, 1)
+		}
+		return true
+	})
+	m.review(p, true, callPortClosing)
 }
 
 // ClosePort starts to take a port away: consumers get EventPortGone, and

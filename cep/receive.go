@@ -31,6 +31,9 @@ func (m *Manager) Receive(d *Datagram) {
 	e, why := m.addressee(in, kind)
 	switch {
 	case e != nil:
+		if kind == msgDREQ && hasMoved(e, in) {
+			e.Primary.RemoteLID = in.from.lid
+		}
 		e.ladder.add(m.now, d.MAD.Attr(), false)
 		m.markChanged(e)
 		m.force(e, kind)
@@ -69,7 +72,7 @@ func (m *Manager) addressee(in *arguments, kind input) (*endpoint, DropReason) {
 	}
 	e := m.slots.at(slot)
 	switch {
-	case !m.comesFromPeer(e, in):
+	case !m.comesFromPeer(e, in) && (kind != msgDREQ || !hasMoved(e, in)):
 		return nil, DropWrongSource
 	case e.RemoteID != 0 && e.RemoteID != sender, e.version != msg.Version():
 		return nil, DropUnknownID
@@ -95,6 +98,12 @@ func (m *Manager) comesFromPeer(e *endpoint, in *arguments) bool {
 	}
 	d := m.pathChanges[e.slot]
 	return d != nil && (over(d.formerPort, &d.former) || over(d.offeredPort, &d.offered))
+}
+
+// hasMoved reports a message with the GID of the connection's peer, and another LID. Such a peer may only disconnect.
+func hasMoved(e *endpoint, in *arguments) bool {
+	return e.port == in.port.ID && !in.port.Ethernet && !in.from.gid.IsZero() &&
+		in.from.gid == e.Primary.RemoteGID && in.from.lid != e.Primary.RemoteLID
 }
 
 func messageInput(msg *mad.MAD) (input, bool) {
