@@ -66,6 +66,10 @@ func (m *Manager) Unanswered(id mad.CommID) (r cm.Request, ok bool) {
 	}
 	r = cm.Request{ServiceID: e.ServiceID, Transport: e.Transport, Path: e.Primary.Path, Alternate: e.Alternate.Path, Peer: e.has(peerToPeer)}
 	r.PrivateData = slices.Clone(m.messages.at(e.request).PrivateData())
+	// Such a consumer expects Linux's ways, and Linux clears this byte.
+	if e.has(unchecked) {
+		r.PrivateData[0] = 0
+	}
 	return r, true
 }
 

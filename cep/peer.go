@@ -141,3 +141,6 @@ func (m *Manager) Probe(port PortID, path cm.Path, v mad.Version) mad.CommID {
 	m.countSent(d)
 	return dreq.LocalID
 }
+
+// SendOther puts a MAD that is no CM message in Ready, behind those that are there.
+func (m *Manager) SendOther(d Datagram) { m.Ready.Send = append(m.Ready.Send, d) }

@@ -19,6 +19,28 @@ func FromAgent(msg *mad.MAD) bool {
 	return string(msg[end-len(agentMark):end]) == agentMark
 }
 
+// Disown answers a request for an IP address that is on the port, and is not one of ours.
+// Only another agent is told, which then asks the port's kernel.
+func (m *Manager) Disown(request *Datagram) {
+	if request.MAD.Version() != mad.VersionPrivate {
+		return
+	}
+	sender, _ := request.MAD.IDs()
+	var msg mad.MAD
+	(&mad.REJ{IDPair: mad.IDPair{RemoteID: sender}, Subject: mad.SubjectOther, Reason: mad.RejectInvalidGID}).Encode(&msg)
+	m.replyTo(request, &msg)
+}
+
+// IsDisowning reports what Disown sends. No consumer can, since its refusals have their endpoint's ID.
+func IsDisowning(msg *mad.MAD) bool {
+	if msg.Attr() != mad.AttrREJ || msg.Version() != mad.VersionPrivate {
+		return false
+	}
+	var rej mad.REJ
+	rej.Decode(msg)
+	return rej.LocalID == 0 && rej.Subject == mad.SubjectOther && rej.Reason == mad.RejectInvalidGID
+}
+
 func (e *endpoint) rej(subject mad.Subject, r cm.Rejection) (msg mad.MAD) {
 	rej := mad.REJ{IDPair: e.ids(), Subject: subject, Reason: r.Reason, InfoLength: uint8(len(r.Info))}
 	copy(rej.Info[mad.InfoSize-len(agentMark):], agentMark)

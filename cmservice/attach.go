@@ -22,9 +22,8 @@ import (
 
 const (
 	sweepInterval = 2 * time.Second
-	// How long ADD waits for the kernel to give an address its GID, and for the
-	// subnet manager to grant a partition.
-	gidWait, fabricWait = 3 * time.Second, 10 * time.Second
+	// gidWait is how long ADD waits for the kernel to give an address its GID.
+	gidWait = 3 * time.Second
 )
 
 // Attach serves a new attachment.
@@ -82,7 +81,7 @@ func (a *agent) awaitLink(ctx context.Context, ns *netns.NS, at *record.Attachme
 	retry.Pace{First: time.Millisecond, Longest: time.Second / 4, Limit: retry.NoLimit}.Until(ctx, func() bool {
 		found = a.shared.Fabric.Survey(ns, at, nil)
 		waited := time.Since(began)
-		awaitsFabric := errors.Is(found.Err, gsi.ErrNotReady) && waited <= fabricWait
+		awaitsFabric := errors.Is(found.Err, gsi.ErrNotReady) && waited <= gsi.ReadyWait
 		awaitsGID := found.Err == nil && len(found.Link.Missing) > 0 && waited <= gidWait
 		return !awaitsFabric && !awaitsGID
 	})

@@ -98,7 +98,7 @@ func NewConfig() *Config {
 	c := &Config{cm: cep.DefaultConfig(), flags: pflag.NewFlagSet("agent", pflag.ContinueOnError),
 		pool:    gsi.PoolConfig{Preallocated: 256, LowWater: 32, Increment: 256, Maximum: 1 << 16},
 		maxPods: 1024, maxEndpoints: 1 << 21, podClients: 1024, podEvents: 1 << 16, podRate: 500_000,
-		modeProbe: 400 * time.Millisecond, agentProbe: 30 * time.Millisecond, evidenceRetention: 24 * time.Hour}
+		modeProbe: 400 * time.Millisecond, agentProbe: time.Second, evidenceRetention: 24 * time.Hour}
 	c.responseTimeout, c.reqRetries, c.repRetries = int(c.cm.ResponseTimeout), int(c.cm.REQRetries), int(c.cm.REPRetries)
 	var f *pflag.FlagSet
 	number := func(v *int, name string, low, high int, help string) {
@@ -145,7 +145,7 @@ func NewConfig() *Config {
 	f.BoolVar(&c.udpTunnels, "udp-tunnels", true,
 		"on RoCE, send bursts of messages to other agents in plain UDP, where that gets through")
 	duration(&c.agentProbe, "agent-probe", ms, 10*time.Second, false,
-		"how long the first request to a peer waits to learn if it has an agent")
+		"how long a first request waits for a peer that does not say if it has an agent")
 	duration(&c.modeProbe, "mode-probe", 10*ms, 10*time.Second, false,
 		"how long to look for an agent behind a kernel's reject")
 

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
@@ -70,23 +69,23 @@ func (l *Link) readDevice(view sysfs.FS, nic *netdev, known *Link) error {
 	if known != nil && known.DeviceIndex != l.DeviceIndex {
 		known = nil
 	}
-	port, err := l.choosePort(view, nic)
+	port, err := l.choosePort(view, nic, known)
 	if err != nil {
 		return err
 	}
-	if known != nil {
+	if known != nil && known.PortNum == port.Num {
 		l.UmadNode, l.VerbsNode = known.UmadNode, known.VerbsNode
 	} else if err := l.findNodes(); err != nil {
 		return err
 	}
 	if l.Ethernet {
-		l.readGIDs(port, nic.ips)
+		l.readGIDs(port, nic.ips, known)
 		return nil
 	}
 	return l.readInfiniBand(port, nic, known)
 }
 
-func (l *Link) choosePort(view sysfs.FS, nic *netdev) (port sysfs.RDMAPort, err error) {
+func (l *Link) choosePort(view sysfs.FS, nic *netdev, known *Link) (port sysfs.RDMAPort, err error) {
 	ports := view.RDMAPorts(l.Device)
 	if len(ports) == 0 {
 		// Only netlink says that a device is gone; a file can be unreadable for other reasons.
@@ -97,12 +96,24 @@ func (l *Link) choosePort(view sysfs.FS, nic *netdev) (port sysfs.RDMAPort, err 
 	}
 	port = ports[0]
 	for _, other := range ports[1:] {
-		if gid := other.GID(0); other.GIDNetdev(0) == l.IfName || bytes.HasSuffix(nic.hardware, gid[8:]) {
+		wasChosen := known != nil && known.PortNum == other.Num
+		if l.isOn(other, nic) || wasChosen && !l.isOn(port, nic) {
 			port = other
 		}
 	}
 	l.Transport, l.Ethernet, l.PortNum, l.Adapter = Umad, port.Ethernet(), port.Num, view.NodeGUID(l.Device)
+	l.Driver = view.RDMADriver(l.Device)
 	return port, nil
+}
+
+// isOn reports whether a port shows the link's interface. A RoCE port does not while that is down.
+func (l *Link) isOn(port sysfs.RDMAPort, nic *netdev) bool {
+	if !port.Ethernet() {
+		gid := port.GID(0)
+		return bytes.HasSuffix(nic.hardware, gid[8:])
+	}
+	own := slices.DeleteFunc(slices.Clone(nic.ips), func(ip netip.Addr) bool { return l.InterfaceOf(ip).Distance > 0 })
+	return len(l.findGIDs(port, own, nil)) > 0
 }
 
 // findNodes asks the kernel: sysfs ties these files to a name, which another namespace's device may have too.
@@ -114,36 +125,4 @@ func (l *Link) findNodes() (err error) {
 		return fmt.Errorf("%s has no umad file (%w): run modprobe ib_umad on the node", l.Device, err)
 	}
 	return nil
-}
-
-// readGIDs picks, for each of the pod's addresses, the entry on the pod's own
-// interface, v2 before v1. A shared device's table has other pods' too.
-func (l *Link) readGIDs(port sysfs.RDMAPort, ips []netip.Addr) {
-	found, wanted := map[netip.Addr]uint8{}, len(ips)
-	// A long run of free entries ends the search; each one costs a file read.
-	for i, free := 0, 0; i < 256 && wanted > 0 && free < 32; i++ {
-		index := uint8(i)
-		gid := port.GID(index)
-		if gid.IsZero() {
-			free++
-		} else {
-			free = 0
-		}
-		if !slices.Contains(ips, gid.IP()) || port.GIDNetdev(index) != l.InterfaceOf(gid.IP()).IfName {
-			continue
-		}
-		if _, have := found[gid.IP()]; port.GIDRoutable(index) {
-			found[gid.IP()] = index
-			wanted--
-		} else if !have {
-			found[gid.IP()] = index
-		}
-	}
-	for _, ip := range ips {
-		if index, ok := found[ip]; ok {
-			l.Addresses = append(l.Addresses, Address{mad.GIDFromIP(ip), index, ip})
-		} else if !ip.IsLinkLocalUnicast() {
-			l.Missing = append(l.Missing, ip)
-		}
-	}
 }

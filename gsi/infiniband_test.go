@@ -1,19 +1,21 @@
 package gsi
 
 import (
-	"fmt"
+	"encoding/binary"
 	"io"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
-// fakePort is an InfiniBand port's sysfs, which no virtual device has.
+// fakePort is an InfiniBand port's sysfs that counts its reads.
 type fakePort struct {
 	active     bool
 	lid, sm    mad.LID
@@ -45,20 +47,6 @@ func (p *fakePort) describe(spec Spec, child mad.PKey, known *Link) (*Link, erro
 	return l, l.readInfiniBand(p, &netdev{childPKey: child}, known)
 }
 
-func TestPartitionOfAnInterface(t *testing.T) {
-	for want, c := range map[string]struct {
-		spec  Spec
-		child mad.PKey
-	}{
-		"0x8001 at 0, interface 0x8001": {Spec{PKey: mad.DefaultPKey, OwnPKey: true}, 0},
-		"0x8002 at 2, interface 0x8002": {Spec{PKey: mad.DefaultPKey, OwnPKey: true}, 0x8002},
-		"0x7fff at 1, interface 0x8001": {Spec{PKey: mad.DefaultPKey}, 0},
-	} {
-		l := Must(activePort().describe(c.spec, c.child, nil))(t)
-		Equal(t, "the partition", fmt.Sprintf("%v at %d, interface %v", l.Granted, l.PKeyIndex, l.InterfacePKey), want)
-	}
-}
-
 func TestPKeyTableIsSearchedOnlyAfterAChange(t *testing.T) {
 	p, spec := activePort(), Spec{PKey: 0x8002}
 	first := Must(p.describe(spec, 0x8002, nil))(t)
@@ -71,68 +59,75 @@ func TestPKeyTableIsSearchedOnlyAfterAChange(t *testing.T) {
 	Is(t, Err(p.describe(spec, 0x8002, first)), ErrNotReady)
 }
 
-func TestPortThatIsDownKeepsItsAddress(t *testing.T) {
-	spec := Spec{PKey: 0x8002}
-	up := Must(activePort().describe(spec, 0, nil))(t)
-	withoutManager := activePort()
-	withoutManager.sm = 0
-	for _, down := range []*fakePort{{lid: mad.PermissiveLID, gid: mad.GID{0xfe, 0x80, 15: 7}, table: []mad.PKey{0xffff}}, {}, withoutManager} {
-		Is(t, Err(down.describe(spec, 0, nil)), ErrNotReady)
-		during := Must(down.describe(spec, 0, up))(t)
-		Equal(t, "up", during.Up, false)
-		Equal(t, "the link afterwards", Must(activePort().describe(spec, 0, during))(t), up)
-		during.Up = true
-		Equal(t, "the link meanwhile, but for that", during, up)
-	}
-}
-
-// grhPort is a umad file of a port that refuses an address without a global route
-// header, as rdma_check_ah_attr does. Its administrator echoes each query.
-type grhPort struct {
+// administrator is a umad file that counts the queries written to it. Each is answered with a path to lid, unless that is zero.
+type administrator struct {
 	*io.PipeReader
-	answers *io.PipeWriter
-	writes  []string
+	answers      *io.PipeWriter
+	lid, queries atomic.Uint32
 }
 
-func (p *grhPort) Write(b []byte) (int, error) {
-	packet := *(*umadPacket)(unsafe.Pointer(&b[0]))
-	if packet.grhPresent == 0 {
-		p.writes = append(p.writes, "refused")
-		return 0, unix.EINVAL
+func (a *administrator) Write(b []byte) (int, error) {
+	a.queries.Add(1)
+	if a.lid.Load() == 0 {
+		return len(b), nil
 	}
-	p.writes = append(p.writes, packet.gid.String())
+	const dlidAt = 56 + 40
+	packet := *(*umadPacket)(unsafe.Pointer(&b[0]))
 	header := packet.mad.Header()
 	header.Method = mad.MethodGetResp
 	packet.mad.SetHeader(header)
-	return p.answers.Write(packet.bytes())
+	binary.BigEndian.PutUint16(packet.mad[dlidAt:], uint16(a.lid.Load()))
+	return a.answers.Write(packet.bytes())
 }
 
-func TestAdministratorBehindAGRH(t *testing.T) {
-	port := &grhPort{}
-	port.PipeReader, port.answers = io.Pipe()
-	sa := newSA(port, 0, Must(activePort().describe(Spec{PKey: 0x8001}, 0, nil))(t), time.Minute)
-	defer sa.Close()
-	for peer := range byte(2) {
-		Must(sa.PathFor(Context(t), mad.PathRequest{SGID: mad.GID{1}, DGID: mad.GID{peer}, PKey: 0x8001}))(t)
-	}
-	Equal(t, "the writes", port.writes, []string{"refused", "fec0::200:0:0:2", "fec0::200:0:0:2"})
+func newAdministrator(t *testing.T) (*administrator, *SA) {
+	a := &administrator{}
+	a.PipeReader, a.answers = io.Pipe()
+	a.lid.Store(7)
+	sa := newSA(a, 0, Must(activePort().describe(Spec{PKey: 0x8001}, 0, nil))(t), time.Second)
+	t.Cleanup(sa.Close)
+	return a, sa
+}
+
+func pathTo(peer int) mad.PathRequest {
+	return mad.PathRequest{SGID: mad.GID{1}, DGID: mad.GID{byte(peer >> 8), byte(peer)}, PKey: 0x8001}
+}
+
+func TestPathFollowsALID(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, sa := newAdministrator(t)
+		var askers errgroup.Group
+		for range 20 {
+			askers.Go(func() error { return Err(sa.PathFor(t.Context(), pathTo(1))) })
+		}
+		OK(t, askers.Wait())
+		Equal(t, "the queries for 20 askers", a.queries.Load(), 1)
+
+		a.lid.Store(8)
+		time.Sleep(saPathFresh)
+		Equal(t, "the LID after it has changed", Must(sa.PathFor(t.Context(), pathTo(1)))(t).DLID, 8)
+		a.lid.Store(0)
+		time.Sleep(saPathFresh)
+		Equal(t, "the LID without an administrator", Must(sa.PathFor(t.Context(), pathTo(1)))(t).DLID, 8)
+		time.Sleep(saPathLife)
+		Fails(t, Err(sa.PathFor(t.Context(), pathTo(1))), "did not answer 4 queries")
+	})
 }
 
 func TestFullPathCacheKeepsWhatIsInUse(t *testing.T) {
-	port := &grhPort{}
-	port.PipeReader, port.answers = io.Pipe()
-	sa := newSA(port, 0, Must(activePort().describe(Spec{PKey: 0x8001}, 0, nil))(t), time.Minute)
-	defer sa.Close()
-	queriesFor := func(peer int) int {
-		before := len(port.writes)
-		Must(sa.PathFor(t.Context(), mad.PathRequest{SGID: mad.GID{1}, DGID: mad.GID{byte(peer >> 8), byte(peer)}, PKey: 0x8001}))(t)
-		return len(port.writes) - before
-	}
-	for peer := range maxSAPaths {
-		queriesFor(peer)
-	}
-	Equal(t, "the queries for the first peer", queriesFor(0), 0)
-	Equal(t, "the queries for one peer too many", queriesFor(maxSAPaths), 1)
-	Equal(t, "the queries for the first peer, which was just used", queriesFor(0), 0)
-	Equal(t, "the queries for the second, which was not", queriesFor(1), 1)
+	synctest.Test(t, func(t *testing.T) {
+		a, sa := newAdministrator(t)
+		queriesFor := func(peer int) uint32 {
+			before := a.queries.Load()
+			Must(sa.PathFor(t.Context(), pathTo(peer)))(t)
+			return a.queries.Load() - before
+		}
+		for peer := range maxSAPaths {
+			queriesFor(peer)
+		}
+		Equal(t, "the queries for the first peer", queriesFor(0), 0)
+		Equal(t, "the queries for one peer too many", queriesFor(maxSAPaths), 1)
+		Equal(t, "the queries for the first peer, which was just used", queriesFor(0), 0)
+		Equal(t, "the queries for the second, which was not", queriesFor(1), 1)
+	})
 }

@@ -2,7 +2,12 @@ package gsi
 
 import (
 	"errors"
+	"maps"
+	"math"
 	"net/netip"
+	"slices"
+	"strings"
+	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
@@ -16,7 +21,10 @@ const (
 // MaxAddresses bounds the addresses served on one link.
 const MaxAddresses = 32
 
-// Errors of Describe that are about the link, and not about the asking.
+// ReadyWait is how long a new link may be ErrNotReady, while the subnet manager takes it in and grants its partition.
+const ReadyWait = 10 * time.Second
+
+// Errors of Refresh that are about the link, and not about the asking.
 var (
 	ErrGone     = errors.New("is gone")
 	ErrNotReady = errors.New("not ready")
@@ -39,12 +47,17 @@ type Spec struct {
 	OwnPKey bool
 }
 
-// VLAN is an interface that the pod has put on top of the link.
-type VLAN struct {
+// Interface is one of the pod's whose addresses the link's port has.
+type Interface struct {
 	IfName  string
 	IfIndex int
 	MTU     mad.MTU
+	// Distance is zero for the link's own, and else how far the interface is on top of that, or Beside.
+	Distance int
 }
+
+// Beside is the Distance of an interface that leads out of the pod by itself, such as a second macvlan.
+const Beside = math.MaxInt
 
 // Address is a GID that the pod may use, and the IP address that stands for it.
 type Address struct {
@@ -60,14 +73,16 @@ type Link struct {
 	Transport Transport
 	Ethernet  bool
 	Up        bool
+	// Carrier is the interface's. On InfiniBand, Up is the port's.
+	Carrier   bool
 	Adapter   mad.GUID
 	PortNum   uint8
 	MTU       mad.MTU
 	Addresses []Address
 	// Missing lists IP addresses that have no GID yet.
 	Missing []netip.Addr
-	// VLANs has the interface of each address that is not on the link itself.
-	VLANs map[netip.Addr]VLAN
+	// Others has the interface of each address that is not on the link itself.
+	Others map[netip.Addr]Interface
 	// HopLimit4 and HopLimit6 are the namespace's, for routes that set none.
 	HopLimit4, HopLimit6 uint8
 
@@ -76,6 +91,8 @@ type Link struct {
 	PKeyIndex uint16
 
 	UmadNode, VerbsNode string
+	// Driver is that of the function that the device is on, if there is one.
+	Driver string
 	// DeviceIndex is the kernel's number for the device; it changes when the
 	// device is made anew.
 	DeviceIndex uint32
@@ -88,12 +105,39 @@ type Link struct {
 	InterfacePKey mad.PKey
 }
 
+// HasDEVX reports an mlx5, on which programs can make QPs through the firmware, unknown to the kernel.
+func (l *Link) HasDEVX() bool { return strings.HasPrefix(l.Driver, "mlx5_core") }
+
 // InterfaceOf is the interface that has one of the link's addresses.
-func (l *Link) InterfaceOf(ip netip.Addr) VLAN {
-	if vlan, ok := l.VLANs[ip]; ok {
-		return vlan
+func (l *Link) InterfaceOf(ip netip.Addr) Interface {
+	if other, ok := l.Others[ip]; ok {
+		return other
 	}
-	return VLAN{l.IfName, l.IfIndex, l.MTU}
+	return Interface{IfName: l.IfName, IfIndex: l.IfIndex, MTU: l.MTU}
+}
+
+// Has reports whether an IP address is the link's, with a GID or not yet.
+func (l *Link) Has(ip netip.Addr) bool {
+	return slices.Contains(l.Missing, ip) || slices.ContainsFunc(l.Addresses, func(a Address) bool { return a.IP == ip })
+}
+
+// Without is the link without some of its Others. If there are none such, it is the link itself.
+func (l *Link) Without(unwanted func(netip.Addr, Interface) bool) *Link {
+	kept := maps.Clone(l.Others)
+	maps.DeleteFunc(kept, unwanted)
+	if len(kept) == len(l.Others) {
+		return l
+	}
+	isDropped := func(ip netip.Addr) bool { return l.Others[ip] != kept[ip] }
+	rest := *l
+	rest.Others = kept
+	rest.Missing = slices.DeleteFunc(slices.Clone(l.Missing), isDropped)
+	rest.Addresses = slices.DeleteFunc(slices.Clone(l.Addresses), func(a Address) bool { return isDropped(a.IP) })
+	// An InfiniBand link always has its port's GID.
+	if len(rest.Addresses) == 0 && !l.Ethernet {
+		rest.Addresses = []Address{{GID: l.Addresses[0].GID}}
+	}
+	return &rest
 }
 
 // roceMTU is the largest path MTU whose packets fit an Ethernet MTU.

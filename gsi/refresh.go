@@ -8,14 +8,12 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"strconv"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -77,12 +75,13 @@ func (l *Link) readNetdev(known *Link) (n netdev, err error) {
 	attrs := nic.Attrs()
 	l.IfName = attrs.Name
 	l.IfIndex, l.MTU, n.hardware = attrs.Index, roceMTU(attrs.MTU), attrs.HardwareAddr
-	l.Up = attrs.RawFlags&unix.IFF_UP != 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0
+	l.Carrier = attrs.RawFlags&unix.IFF_UP != 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0
+	l.Up = l.Carrier
 	l.HopLimit4, l.HopLimit6 = readHopLimit("ipv4/ip_default_ttl"), readHopLimit("ipv6/conf/"+l.IfName+"/hop_limit")
 	if child, ok := nic.(*netlink.IPoIB); ok && attrs.ParentIndex != 0 {
 		n.childPKey = mad.PKey(child.Pkey)
 	}
-	n.ips, err = l.readAddresses()
+	n.ips, err = l.readAddresses(nic)
 	return n, err
 }
 
@@ -90,56 +89,4 @@ func readHopLimit(setting string) uint8 {
 	text, _ := os.ReadFile("/proc/sys/net/" + setting)
 	limit, _ := strconv.ParseUint(string(bytes.TrimSpace(text)), 10, 8)
 	return cmp.Or(uint8(limit), DefaultHopLimit)
-}
-
-// readAddresses lists the link's own addresses, and then those of its VLANs.
-func (l *Link) readAddresses() (ips []netip.Addr, err error) {
-	all, err := netdump.Addresses(nil)
-	var onVLANs []netip.Addr
-	vlans := map[int]*VLAN{}
-	for _, a := range all {
-		ip, _ := netip.AddrFromSlice(a.IP)
-		ip = ip.Unmap()
-		if a.LinkIndex == l.IfIndex {
-			ips = append(ips, ip)
-			continue
-		}
-		// A VLAN has its parent's link-local address.
-		if !ip.IsGlobalUnicast() || len(onVLANs) >= MaxAddresses {
-			continue
-		}
-		if _, seen := vlans[a.LinkIndex]; !seen {
-			vlans[a.LinkIndex] = l.vlanAt(a.LinkIndex)
-		}
-		if vlan := vlans[a.LinkIndex]; vlan != nil {
-			if l.VLANs == nil {
-				l.VLANs = map[netip.Addr]VLAN{}
-			}
-			l.VLANs[ip] = *vlan
-			onVLANs = append(onVLANs, ip)
-		}
-	}
-	// An address that the link has too is served there.
-	for _, ip := range ips {
-		delete(l.VLANs, ip)
-	}
-	for _, ip := range onVLANs {
-		if !slices.Contains(ips, ip) {
-			ips = append(ips, ip)
-		}
-	}
-	return ips[:min(len(ips), MaxAddresses)], err
-}
-
-// vlanAt is nil unless the interface is a VLAN on this link.
-func (l *Link) vlanAt(ifIndex int) *VLAN {
-	nic, err := netlink.LinkByIndex(ifIndex)
-	if err != nil {
-		return nil
-	}
-	// With a namespace ID, the parent's index is one of another namespace.
-	if a := nic.Attrs(); nic.Type() == "vlan" && a.ParentIndex == l.IfIndex && a.NetNsID < 0 {
-		return &VLAN{a.Name, a.Index, roceMTU(a.MTU)}
-	}
-	return nil
 }

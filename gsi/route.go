@@ -45,6 +45,11 @@ func FindHop(h *netlink.Handle, from, to netip.Addr, ifindex int) (Hop, error) {
 	if gateway, ok := netip.AddrFromSlice(r.Gw); ok {
 		hop.Next = gateway.Unmap()
 	}
+	// An IPv4 route can have an IPv6 next hop (RFC 8950).
+	if via, ok := r.Via.(*netlink.Via); ok {
+		gateway, _ := netip.AddrFromSlice(via.Addr)
+		hop.Next = gateway.Unmap()
+	}
 	return hop, nil
 }
 

@@ -19,10 +19,13 @@ import (
 )
 
 const (
-	saTries     = 4
-	maxSAPaths  = 1 << 14
-	saPathLife  = 5 * time.Minute
-	saNoRecords = 3 << 8
+	saTries    = 4
+	maxSAPaths = 1 << 14
+	// A peer's LID can change without a word to us, so a path is asked for again after saPathFresh.
+	// If the administrator then takes over saPatience, a path of up to saPathLife is better than none.
+	saPathFresh, saPathLife = 3 * time.Second, 5 * time.Minute
+	saPatience              = 400 * time.Millisecond
+	saNoRecords             = 3 << 8
 	// saGUID follows the subnet prefix in the administrator's well-known GID.
 	saGUID = 0x0200000000000002
 )
@@ -52,7 +55,12 @@ type SA struct {
 
 type knownPath struct {
 	mad.PathRecord
-	until time.Time
+	// answered is zero if there is no such path.
+	answered time.Time
+}
+
+func (p *knownPath) isYoungerThan(age time.Duration) bool {
+	return !p.answered.IsZero() && time.Since(p.answered) < age
 }
 
 // OpenSA opens a channel of its own to the administrator of an InfiniBand link.
@@ -94,7 +102,7 @@ func (sa *SA) Follow(link *Link) {
 	}
 }
 
-// Forget drops the paths to a GID that has stopped answering: its LID may have changed.
+// Forget drops the paths to a GID that has stopped answering, or is gone.
 func (sa *SA) Forget(to mad.GID) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
@@ -132,10 +140,24 @@ func (sa *SA) read() {
 
 // PathFor finds a reversible path. Concurrent askers share one query.
 func (sa *SA) PathFor(ctx context.Context, key mad.PathRequest) (mad.PathRecord, error) {
-	record, epoch, ok := sa.known(key)
-	if ok {
-		return record, nil
+	path, epoch := sa.known(key)
+	if path.isYoungerThan(saPathFresh) {
+		return path.PathRecord, nil
 	}
+	hasOldPath := path.isYoungerThan(saPathLife)
+	if hasOldPath {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, saPatience)
+		defer cancel()
+	}
+	record, err := sa.await(ctx, key, epoch)
+	if hasOldPath && errors.Is(err, unix.ETIMEDOUT) {
+		return path.PathRecord, nil
+	}
+	return record, err
+}
+
+func (sa *SA) await(ctx context.Context, key mad.PathRequest, epoch int) (mad.PathRecord, error) {
 	select {
 	case r := <-sa.flights.DoChan(fmt.Sprint(key, epoch), func() (any, error) { return sa.query(key, epoch) }):
 		return r.Val.(mad.PathRecord), r.Err
@@ -144,17 +166,17 @@ func (sa *SA) PathFor(ctx context.Context, key mad.PathRequest) (mad.PathRecord,
 	}
 }
 
-func (sa *SA) known(key mad.PathRequest) (_ mad.PathRecord, epoch int, ok bool) {
+func (sa *SA) known(key mad.PathRequest) (path knownPath, epoch int) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
-	path, _ := sa.paths.Get(key)
-	return path.PathRecord, sa.epoch, time.Now().Before(path.until)
+	path, _ = sa.paths.Get(key)
+	return path, sa.epoch
 }
 
 func (sa *SA) query(key mad.PathRequest, epoch int) (mad.PathRecord, error) {
 	// Another query may have ended between this asker's look at the cache and now.
-	if record, _, ok := sa.known(key); ok {
-		return record, nil
+	if path, _ := sa.known(key); path.isYoungerThan(saPathFresh) {
+		return path.PathRecord, nil
 	}
 	for range saTries {
 		reply, err := sa.exchange(key)
@@ -165,6 +187,7 @@ func (sa *SA) query(key mad.PathRequest, epoch int) (mad.PathRecord, error) {
 		case status&mad.StatusBusy != 0:
 			time.Sleep(sa.timeout / 4)
 		case status == saNoRecords:
+			sa.Forget(key.DGID)
 			return mad.PathRecord{}, fmt.Errorf("%w to %v in partition %v: both ports must be members, and one a full member", ErrNoPath, key.DGID, key.PKey)
 		case status != 0:
 			return mad.PathRecord{}, fmt.Errorf("%w to %v (status %#04x)", ErrNoPath, key.DGID, uint16(status))
@@ -180,7 +203,7 @@ func (sa *SA) remember(key mad.PathRequest, record mad.PathRecord, epoch int) {
 	sa.mu.Lock()
 	defer sa.mu.Unlock()
 	if epoch == sa.epoch {
-		sa.paths.Add(key, knownPath{record, time.Now().Add(saPathLife)})
+		sa.paths.Add(key, knownPath{record, time.Now()})
 	}
 }
 

@@ -50,6 +50,8 @@ type destination struct {
 	lid  mad.LID
 }
 
+func destinationOf(d *Datagram) destination { return destination{d.GIDIndex, d.RemoteGID, d.RemoteLID} }
+
 // queue is one destination's datagrams, which leave in order.
 type queue struct {
 	destination
@@ -104,7 +106,7 @@ func (s *sender) Send(batch []*Datagram) (failed int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, d := range batch {
-		q := s.queueFor(destination{d.GIDIndex, d.RemoteGID, d.RemoteLID})
+		q := s.queueFor(destinationOf(d))
 		crowded := q.source.queued >= sourceShare && (s.queued >= maxQueued || s.pool.isScarce())
 		if crowded || len(q.datagrams) >= maxQueueLength {
 			s.pool.Put(d)

@@ -10,10 +10,15 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// umadPort only reads its file. A write holds a file's lock, which read and poll
-// take too, for as long as it sleeps; so the sender has files of its own.
+// answerWaitMS is how long the kernel passes on the answer to a Question.
+const answerWaitMS = 1000
+
+// umadPort reads its file, and writes only questions to it. A write holds a file's lock, which
+// read and poll take too, for as long as it sleeps; so the sender has files of its own.
 type umadPort struct {
-	fd          int
+	fd int
+	// agent is the registration for the private class version.
+	agent       uint32
 	hasStandard bool
 	packet      umadPacket
 	*sender
@@ -29,7 +34,7 @@ func OpenUmad(ns *netns.NS, link *Link, wantStandard bool, pool *Pool) (Port, er
 	}
 	p := &umadPort{fd: fd}
 	methods := []mad.Method{mad.MethodGet, mad.MethodSet, mad.MethodSend}
-	_, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...)
+	p.agent, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...)
 	if err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("registering for CM MADs on %s (does another agent serve it?): %w", link.Device, err)
@@ -62,13 +67,16 @@ func (p *umadPort) Close() {
 
 // umadWriter is a file that only sends.
 type umadWriter struct {
+	port   *umadPort
 	fd     int
 	agent  uint32
 	packet umadPacket
+	// reached is where the last write went, if that succeeded.
+	reached destination
 }
 
 func (p *umadPort) openWriter(ns *netns.NS, node string) (_ writer, err error) {
-	w := &umadWriter{}
+	w := &umadWriter{port: p}
 	w.fd, err = openNode(ns, node)
 	if err != nil {
 		return nil, err
@@ -88,25 +96,47 @@ func (p *umadPort) openWriter(ns *netns.NS, node string) (_ writer, err error) {
 }
 
 func (w *umadWriter) Write(d *Datagram) error {
+	if IsQuestion(&d.MAD) {
+		return w.ask(d)
+	}
 	w.packet.pack(w.agent, d)
 	_, err := unix.Write(w.fd, w.packet.bytes())
+	w.reached = destination{}
+	if err == nil {
+		w.reached = destinationOf(d)
+	}
+	return err
+}
+
+// ask writes to the port's own file, since the kernel gives an answer only to the file that asked.
+// That write must not sleep, so a question is sent only right behind another MAD to its destination.
+func (w *umadWriter) ask(question *Datagram) error {
+	if w.reached != destinationOf(question) {
+		return nil // it counts as lost, and is asked again
+	}
+	w.packet.pack(w.port.agent, question)
+	w.packet.timeoutMS = answerWaitMS
+	_, err := unix.Write(w.port.fd, w.packet.bytes())
 	return err
 }
 
 func (w *umadWriter) Close() { _ = unix.Close(w.fd) }
 
-func (p *umadPort) Receive(batch []Datagram) (int, error) {
-	for i := range batch {
+func (p *umadPort) Receive(batch []Datagram) (count int, err error) {
+	for count < len(batch) {
 		b := p.packet.bytes()
 		n, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(p.fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)))
-		switch errno {
-		case 0:
-			p.packet.unpack(&batch[i], int(n))
-		case unix.EAGAIN, unix.EINTR:
-			return i, nil
+		switch {
+		case errno == unix.EAGAIN || errno == unix.EINTR:
+			return count, nil
+		case errno != 0:
+			return count, fmt.Errorf("reading MADs: %w", errno)
+		case p.packet.status == uint32(unix.ETIMEDOUT):
+			// The kernel hands back a question that got no answer.
 		default:
-			return i, fmt.Errorf("reading MADs: %w", errno)
+			p.packet.unpack(&batch[count], int(n))
+			count++
 		}
 	}
-	return len(batch), nil
+	return count, nil
 }

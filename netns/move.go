@@ -46,3 +46,14 @@ func ExclusiveRDMA() (bool, error) {
 	mode, err := netlink.RdmaSystemGetNetnsMode()
 	return mode == "exclusive", err
 }
+
+// NumberFor is the number by which this namespace's interfaces name another, or negative if they never have.
+func (ns *NS) NumberFor(other *NS) (number int, err error) {
+	err = ns.Do(func() error {
+		return other.control(func(fd int) (err error) {
+			number, err = netlink.GetNetNsIdByFd(fd)
+			return err
+		})
+	})
+	return number, err
+}

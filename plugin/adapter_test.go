@@ -1,15 +1,17 @@
 package plugin
 
 import (
-	"errors"
 	"fmt"
+	"os"
 	"testing"
 
-	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
@@ -82,90 +84,23 @@ func TestUndoByName(t *testing.T) {
 	})
 }
 
-func TestPartitionGetsAChildInterface(t *testing.T) {
-	onEachKernel(t, func(t *testing.T, k linux) {
-		f := newFakeHCA(t, k, true)
-		f.firstPKey = 0x8001
-		start := f.state()
-		for pkey, wantsChild := range map[mad.PKey]bool{0: false, 0x8001: false, 0x0002: true} {
-			a := f.newPod()
-			if pkey != 0 {
-				a.rec.PKey, a.rec.OwnPKey = pkey, false
-			}
-			OK(t, a.add(Request{MTU: 1400}))
-			if wantsChild {
-				Equal(t, "the pod's interfaces", a.links(), []string{a.rec.IPoIBParent + " veth true", "net1 macvlan true"})
-				Equal(t, "the child's P_Key", f.childPKey, 0x8002)
-			} else {
-				Equal(t, "the pod's interfaces", a.links(), []string{"net1 veth true"})
-			}
-			a.del()
-			Equal(t, "the pod after DEL", len(a.links()), 0)
-			Equal(t, "the host after DEL", f.state(), start)
-		}
-	})
-}
-
-// A namespace that dies hands an IPoIB child to the host, along with its parent.
-func TestChildOfADeadPod(t *testing.T) {
-	f := newFakeHCA(t, kernels["7.3"], true)
-	f.isExclusive, f.guids = false, record.GUIDs{Node: 1, Port: 1}
-	OK(t, f.rebind(f.sys, vfAddress, "mlx5_core"))
+// chained has an earlier plugin give a pod the VF.
+func (f *fakeHCA) chained() *attachment {
 	a := f.newPod()
-	a.rec.PKey, a.rec.OwnPKey = 0x8002, false
-	OK(t, a.add(Request{}))
-	OK(t, a.pod.Do(func() error {
-		links, err := netlink.LinkList()
-		for i, l := range links[1:] {
-			err = errors.Join(err, f.host.TakeLink(l, fmt.Sprint("dev", i)))
-		}
-		return err
-	}))
-	f.tick()
-	a.rec.Netns = "/gone"
-	OK(t, a.store.Write(a.rec))
-	a.del()
-	for _, l := range Must(netlink.LinkList())(t) {
-		Equal(t, "a child is left: "+l.Attrs().Name, l.Type() == "macvlan", false)
-	}
-}
-
-// chained has an earlier plugin give a pod the VF, and with isolate its RDMA device too.
-func (f *fakeHCA) chained(isolate bool) *attachment {
-	a := f.newPod()
-	if isolate {
-		OK(f.t, f.moveRDMA(f.device.Index, a.pod))
-	}
 	j := &job{Host: a.Host, rec: &record.Record{VF: &record.VF{PCI: vfAddress}, RDMAMove: &record.RDMAMove{}, Attachment: a.rec.Attachment}, pod: a.pod}
 	OK(f.t, j.takeVF())
 	f.tick()
 	return a
 }
 
-func TestChainedInExclusiveMode(t *testing.T) {
+func TestChainedRoCEInExclusiveMode(t *testing.T) {
 	onEachKernel(t, func(t *testing.T, k linux) {
-		t.Run("a device in the pod is adopted", func(t *testing.T) {
-			f := newFakeHCA(t, k, true)
-			a := f.chained(true)
-			generation := f.generation
-			OK(t, a.add(Request{Chained: true, Isolate: true}))
-			Equal(t, "the device", fmt.Sprint(a.rec.RDMADevice, *a.rec.RDMAIndex), fmt.Sprint(f.device.Name, f.device.Index))
-			a.del()
-			Equal(t, "the interface and the device, after ADD and DEL", fmt.Sprint(f.generation, f.device.in.ID()), fmt.Sprint(generation, a.pod.ID()))
-		})
-		t.Run("IPoIB would not survive a move", func(t *testing.T) {
-			a := newFakeHCA(t, k, true).chained(false)
-			Fails(t, a.add(Request{Chained: true}), "would destroy net1", "rdmaIsolation")
-			Equal(t, "the pod's interfaces", len(a.links()), 1)
-		})
-		t.Run("Ethernet does", func(t *testing.T) {
-			f := newFakeHCA(t, k, false)
-			a := f.chained(false)
-			OK(t, a.add(Request{Chained: true}))
-			Equal(t, "where the device is", f.device.in.ID(), a.pod.ID())
-			a.del()
-			Equal(t, "where it is after DEL", f.device.in.ID(), f.host.ID())
-		})
+		f := newFakeHCA(t, k, false)
+		a := f.chained()
+		OK(t, a.add(Request{Chained: true}))
+		Equal(t, "where the device is", f.device.in.ID(), a.pod.ID())
+		a.del()
+		Equal(t, "where it is after DEL", f.device.in.ID(), f.host.ID())
 	})
 }
 
@@ -184,34 +119,28 @@ func TestVFWithoutAUsableDevice(t *testing.T) {
 }
 
 // ib-kubernetes writes the partition in the pod's annotation, as the pod's author could.
-func TestPartitionOfIBKubernetes(t *testing.T) {
-	for _, c := range []struct {
-		what                string
-		infiniBand, chained bool
-		networks, want      mad.PKey
-	}{
-		{"after ib-sriov", true, true, 0, 0x8006},
-		{"alone", true, false, 0, 0x8006},
-		{"against the network's", true, true, 0x8001, 0x8001},
-		{"on RoCE, after sriov", false, true, 0, mad.DefaultPKey},
-		{"on RoCE, alone", false, false, 0, mad.DefaultPKey},
-	} {
-		t.Run(c.what, func(t *testing.T) {
-			f := newFakeHCA(t, kernels["7.3"], c.infiniBand)
-			f.firstPKey = 0x8006
-			a := f.newPod()
-			if c.chained {
-				a = f.chained(true)
-			}
-			if c.networks != 0 {
-				a.rec.PKey, a.rec.OwnPKey = c.networks, false
-			}
-			OK(t, a.add(Request{Chained: c.chained, GrantedPKey: 0x8006}))
-			Equal(t, "the partition", a.rec.PKey, c.want)
-			Equal(t, "the pod's interfaces", len(a.links()), 1)
-			a.del()
-		})
+func TestPartitionOfIBKubernetesIsNotForRoCE(t *testing.T) {
+	for _, chained := range []bool{true, false} {
+		f := newFakeHCA(t, kernels["7.3"], false)
+		a := f.newPod()
+		if chained {
+			a = f.chained()
+		}
+		OK(t, a.add(Request{Chained: chained, GrantedPKey: 0x8006}))
+		Equal(t, "the partition", a.rec.PKey, mad.DefaultPKey)
+		a.del()
 	}
+}
+
+// In switchdev mode mlx5 has a switch ID, and refuses a VF's VLAN as mlx5_eswitch_set_vport_vlan does.
+func TestSwitchdevIsExplained(t *testing.T) {
+	sys := sysfs.FS(t.TempDir())
+	Fails(t, explainRefusal(sys, "pf0", "vlan", unix.EOPNOTSUPP), "vlan: the driver of pf0 refused it")
+	OK(t, atomicfile.Write(string(sys)+"/class/net/pf0/phys_switch_id", []byte("7cfe900003a1420c\n"), 0o600))
+	OK(t, os.Symlink(string(pfAddress), string(sys)+"/class/net/pf0/device"))
+	err := explainRefusal(sys, "pf0", "vlan", unix.EOPNOTSUPP)
+	Is(t, err, ErrConfig)
+	Fails(t, err, "vlan: pf0 is in switchdev mode", "representor", "devlink dev eswitch set pci/0000:3b:00.0 mode legacy")
 }
 
 func TestRebindsTakeTurns(t *testing.T) {

@@ -56,6 +56,8 @@ func (j *job) candidates() (vfs []sysfs.PCI, err error) {
 			return nil, misconfigured("deviceID: this node has no PCI device %s", j.Device)
 		} else if j.sys.PF(j.Device) == "" {
 			return nil, misconfigured(`deviceID: %s is not a virtual function; to take one of a physical function's, name it as "master"`, j.Device)
+		} else if j.sys.LacksIPoIB(j.Device) {
+			return nil, misconfigured("VF %s: %v", j.Device, sysfs.ErrNoIPoIB)
 		}
 		return []sysfs.PCI{j.Device}, nil
 	}
@@ -63,6 +65,10 @@ func (j *job) candidates() (vfs []sysfs.PCI, err error) {
 		pf, err := sysfs.ParsePCI(master)
 		if err != nil {
 			pf = j.sys.DeviceOf(master)
+		}
+		// Without the module, an InfiniBand function has no name to be found by.
+		if j.sys.LacksIPoIB(pf) || pf == "" && slices.ContainsFunc(j.sys.PFs(), j.sys.LacksIPoIB) {
+			return nil, misconfigured("master: %q: %v", master, sysfs.ErrNoIPoIB)
 		}
 		if pf == "" || len(j.sys.VFs(pf)) == 0 {
 			return nil, misconfigured("master: %q is not a physical function with VFs; check its name, and its sriov_numvfs", master)
@@ -131,6 +137,7 @@ func (j *job) noteVF(pci sysfs.PCI) error {
 	}
 	_, infiniBand := j.hw.pkeyOf(link)
 	if infiniBand {
+		vf.IPoIBMode = modeOf(link)
 		err = j.planGUID(vf, device)
 	} else {
 		vf.MAC = a.HardwareAddr.String()

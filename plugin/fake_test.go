@@ -47,12 +47,13 @@ type fakeDevice struct {
 	in *netns.NS
 }
 
-// fakeHCA is an adapter with one VF, for what the lab cannot emulate. Its
-// interfaces are real veths in real namespaces, and an IPoIB child is a macvlan.
+// fakeHCA is an adapter with one VF, for what the lab cannot show: Linux 6.12, udev, a RoCE VF with a
+// device of its own, and calls that fail. Its
+// interfaces are real veths in real namespaces.
 // As in Linux:
 //   - a driver reads the GUIDs and the MAC that the PF holds only when it is bound;
 //   - binding makes the interface and the RDMA device anew, under the next free names and a new index;
-//   - moving an RDMA device makes its IPoIB interface anew, which has the first P_Key of the table;
+//   - moving an RDMA device makes its IPoIB interface anew;
 //   - an RDMA device shows only in its own namespace's sysfs;
 //   - udev renames an RDMA device some time after it has appeared on the host.
 type fakeHCA struct {
@@ -65,12 +66,11 @@ type fakeHCA struct {
 	refusesZero bool
 	failMove    bool
 	// noRDMA is a VF whose driver has no RDMA device.
-	noRDMA, iWARP        bool
-	firstPKey, childPKey mad.PKey
-	held                 record.VFAdmin
-	guids, bound         record.GUIDs
-	generation           int
-	device               fakeDevice
+	noRDMA, iWARP bool
+	held          record.VFAdmin
+	guids, bound  record.GUIDs
+	generation    int
+	device        fakeDevice
 	// others belong to other functions.
 	others []fakeDevice
 	// udev renames the device in the udevDelay-th call after its arrival; udevIn counts down to that.
@@ -97,7 +97,7 @@ func (f *fakeHCA) link(path, target string) {
 func newFakeHCA(t *testing.T, k linux, infiniBand bool) *fakeHCA {
 	Need(t)
 	f := &fakeHCA{linux: k, t: t, sys: sysfs.FS(t.TempDir()), host: Must(netns.Current())(t), infiniBand: infiniBand, isExclusive: true,
-		firstPKey: mad.DefaultPKey, udevDelay: 1, held: record.VFAdmin{MAC: "00:00:00:00:00:00"}}
+		udevDelay: 1, held: record.VFAdmin{MAC: "00:00:00:00:00:00"}}
 	f.put("bus/pci/devices/"+string(pfAddress)+"/sriov_numvfs", "1")
 	f.put("bus/pci/devices/"+string(vfAddress)+"/vendor", "0x15b3")
 	f.link("bus/pci/devices/"+string(pfAddress)+"/virtfn0", "../"+string(vfAddress))
@@ -224,17 +224,7 @@ func (f *fakeHCA) busAddress(l netlink.Link) sysfs.PCI {
 	return vfAddress
 }
 
-func (f *fakeHCA) pkeyOf(l netlink.Link) (mad.PKey, bool) {
-	if l.Type() == "macvlan" {
-		return f.childPKey, true
-	}
-	return f.firstPKey, f.infiniBand
-}
-
-func (f *fakeHCA) addChild(attrs netlink.LinkAttrs, pkey mad.PKey) error {
-	f.childPKey = pkey
-	return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs})
-}
+func (f *fakeHCA) pkeyOf(netlink.Link) (mad.PKey, bool) { return mad.DefaultPKey, f.infiniBand }
 
 func (f *fakeHCA) here() netns.ID {
 	ns := Must(netns.Current())(f.t)

@@ -40,8 +40,6 @@ type hardware interface {
 
 	// pkeyOf gives an IPoIB interface's partition, and false for any other interface.
 	pkeyOf(netlink.Link) (mad.PKey, bool)
-	// addChild makes an IPoIB interface in another partition of its parent's port.
-	addChild(netlink.LinkAttrs, mad.PKey) error
 }
 
 type kernel struct{}
@@ -81,9 +79,7 @@ func (kernel) setAdmin(sys sysfs.FS, vf sysfs.PCI, from, to record.VFAdmin) erro
 	var failures []error
 	change := func(key string, differs bool, set func() error) {
 		if differs {
-			if err := set(); err != nil {
-				failures = append(failures, fmt.Errorf("%s: the driver of %s refused it: %w", key, pf.Attrs().Name, err))
-			}
+			failures = append(failures, explainRefusal(sys, pf.Attrs().Name, key, set()))
 		}
 	}
 	change("mac", from.MAC != to.MAC, func() error {
@@ -100,6 +96,18 @@ func (kernel) setAdmin(sys sysfs.FS, vf sysfs.PCI, from, to record.VFAdmin) erro
 		return netlink.LinkSetVfRate(pf, n, to.MinTxRate, to.MaxTxRate)
 	})
 	return errors.Join(failures...)
+}
+
+// explainRefusal gives nil for nil.
+func explainRefusal(sys sysfs.FS, pf, key string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, unix.EOPNOTSUPP) && sys.Switchdev(pf):
+		return misconfigured("%s: %s is in switchdev mode, where its driver leaves that to the VF's representor; set it there, "+
+			"with tc or Open vSwitch, and drop the key; or run: devlink dev eswitch set pci/%s mode legacy", key, pf, sys.DeviceOf(pf))
+	}
+	return fmt.Errorf("%s: the driver of %s refused it: %w", key, pf, err)
 }
 
 func (kernel) setGUIDs(sys sysfs.FS, vf sysfs.PCI, g record.GUIDs) error {
@@ -149,8 +157,4 @@ func (kernel) pkeyOf(link netlink.Link) (mad.PKey, bool) {
 		return mad.PKey(ipoib.Pkey), true
 	}
 	return 0, link.Attrs().EncapType == "infiniband"
-}
-
-func (kernel) addChild(attrs netlink.LinkAttrs, pkey mad.PKey) error {
-	return netlink.LinkAdd(&netlink.IPoIB{LinkAttrs: attrs, Pkey: uint16(pkey), Mode: netlink.IPOIB_MODE_DATAGRAM})
 }

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/vishvananda/netlink"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -97,79 +95,6 @@ func (j *job) noteRDMAName() error {
 		j.rec.RDMADevice = device.Name
 		return nil
 	})
-}
-
-// planChained finds the RDMA device behind an interface that another plugin
-// made: its own if it is a VF, and else its parent's, which it shares.
-func (j *job) planChained() error {
-	var parent int
-	var pci sysfs.PCI
-	if err := j.inPod(func(link netlink.Link) error {
-		pci = j.hw.busAddress(link)
-		_, j.infiniBand = j.hw.pkeyOf(link)
-		if link.Type() != "veth" {
-			parent = link.Attrs().ParentIndex
-		}
-		return nil
-	}); err != nil {
-		return err
-	}
-	if j.infiniBand {
-		j.useGrantedPKey()
-	}
-	if pci != "" {
-		j.rec.DeviceID, j.ownsDevice = cmp.Or(j.rec.DeviceID, string(pci)), true
-		return j.planOwnDevice(pci)
-	}
-	if parent == 0 || j.SoftRoCE {
-		return nil
-	}
-	lower, err := netlink.LinkByIndex(parent)
-	if err != nil {
-		return fmt.Errorf("the parent of %s: %w", j.rec.IfName, err)
-	}
-	return j.planSharedDevice(lower.Attrs().Name)
-}
-
-// planOwnDevice looks on the host, and then in the pod, where an earlier plugin may have put the device.
-func (j *job) planOwnDevice(pci sysfs.PCI) error {
-	device, err := j.readHCA(j.sys, pci)
-	if exclusive, _ := j.hw.exclusive(); device != nil || err != nil || !exclusive {
-		j.useHCA(device)
-		return err
-	}
-	view, done, err := j.hw.sysfsOf(j.pod)
-	if err != nil {
-		return err
-	}
-	defer done()
-	return j.pod.Do(func() error {
-		device, err := j.readHCA(view, pci)
-		j.useHCA(device)
-		j.adopted = device != nil
-		return err
-	})
-}
-
-func (j *job) planSharedDevice(parent string) error {
-	for _, port := range j.sys.RDMAPorts("") {
-		if port.GIDNetdev(0) != parent {
-			continue
-		}
-		device, err := j.hw.rdmaByName(port.Device)
-		if err != nil {
-			return fmt.Errorf("RDMA device %s: %w", port.Device, err)
-		}
-		j.rec.RDMADevice, j.rec.RDMAIndex = device.Name, &device.Index
-		return nil
-	}
-	pci := j.sys.DeviceOf(parent)
-	if pci == "" {
-		return nil
-	}
-	device, err := j.readHCA(j.sys, pci)
-	j.useHCA(device)
-	return err
 }
 
 const toExclusive = "rdma system set netns exclusive"

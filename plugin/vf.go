@@ -133,6 +133,12 @@ func (j *job) moveVF() error {
 	if err := j.takeVF(); err != nil {
 		return fmt.Errorf("VF %s as %s: %w", j.rec.VF.PCI, j.rec.IfName, err)
 	}
+	// A rebind or a move makes an IPoIB interface anew, in datagram mode.
+	if j.rec.VF.IPoIBMode == record.Connected {
+		if err := j.inPod(func(link netlink.Link) error { return setMode(link, record.Connected, 0) }); err != nil {
+			return err
+		}
+	}
 	return j.inPod(j.raise)
 }
 
@@ -168,6 +174,9 @@ func (j *job) takeVF() error {
 }
 
 func (j *job) raise(link netlink.Link) error {
+	if err := setMode(link, "", j.MTU); err != nil {
+		return err
+	}
 	if j.MTU != 0 {
 		if err := netlink.LinkSetMTU(link, j.MTU); err != nil {
 			return fmt.Errorf("mtu %d (is the physical function's as large?): %w", j.MTU, err)
@@ -262,7 +271,8 @@ func (j *job) restoreLink() error {
 	if a.Alias != vf.Alias {
 		failures = append(failures, netlink.LinkSetAlias(link, vf.Alias))
 	}
-	if a.MTU != vf.MTU {
+	failures = append(failures, setMode(link, vf.IPoIBMode, vf.MTU))
+	if a.MTU != vf.MTU || modeOf(link) != vf.IPoIBMode {
 		failures = append(failures, netlink.LinkSetMTU(link, vf.MTU))
 	}
 	if vf.Up && a.Flags&net.FlagUp == 0 {

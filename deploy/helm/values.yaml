@@ -66,7 +66,7 @@ controller:
 nri:
   enabled: false
 
-# Gives containers NCCL's and UCX's settings for their devices, unless they set them. It turns nri on.
+# Gives containers NCCL's, UCX's and NVSHMEM's settings for their devices, unless they set them. It turns nri on.
 injectEnv: false
 
 # Any flag of `rdma-cm-plugin agent`, such as {peer-timeout: 1m}. A change restarts the agents.

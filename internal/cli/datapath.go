@@ -19,6 +19,7 @@ import (
 
 func qpsCommand() *cobra.Command {
 	cmd := inspect("qps", "List queue pairs, with or without a CM", cobra.NoArgs, []string{"pkey", "state", "peer"}, func(ctx context.Context, in *inspection, _ []string) error {
+		defer in.noteDEVX(ctx)
 		return list(ctx, in, http.MethodGet, "qps", view.QPHeader, oneRow(view.QPRow))
 	})
 	cmd.Flags().Lookup("state").Usage = view.QPStateHelp
@@ -45,7 +46,7 @@ func topCommand() *cobra.Command {
 }
 
 func envCommand() *cobra.Command {
-	cmd := inspect("env", "Print shell exports that point NCCL and UCX at a pod's devices", cobra.NoArgs, []string{"pkey"}, func(ctx context.Context, in *inspection, _ []string) error {
+	cmd := inspect("env", "Print shell exports that point NCCL, UCX and NVSHMEM at a pod's devices", cobra.NoArgs, []string{"pkey"}, func(ctx context.Context, in *inspection, _ []string) error {
 		all, err := nodeapi.Get[[]nodeapi.Env](ctx, in.agent(), "env", in.query())
 		switch {
 		case err != nil:

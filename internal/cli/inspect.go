@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/url"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -79,10 +80,27 @@ func inspect(use, short string, args cobra.PositionalArgs, filters []string, run
 	return cmd
 }
 
-// noteIfNoPod keeps an empty table from passing for good news.
-func (in *inspection) noteIfNoPod(ctx context.Context) {
+// podQuery has the filters that select pods.
+func (in *inspection) podQuery() url.Values {
 	query := in.query()
 	maps.DeleteFunc(query, func(name string, _ []string) bool { return name != "pod" && name != "namespace" && name != "pkey" })
+	return query
+}
+
+// noteDEVX keeps a listing that cannot be whole from passing for one that is.
+func (in *inspection) noteDEVX(ctx context.Context) {
+	pods, _ := nodeapi.Get[[]nodeapi.Pod](ctx, in.agent(), "pods", in.podQuery()) // the listing reports a failure
+	for _, p := range pods {
+		if slices.ContainsFunc(p.Scopes, func(s nodeapi.Scope) bool { return s.DEVX }) {
+			fmt.Fprintln(in.notes, view.DEVXNote)
+			return
+		}
+	}
+}
+
+// noteIfNoPod keeps an empty table from passing for good news.
+func (in *inspection) noteIfNoPod(ctx context.Context) {
+	query := in.podQuery()
 	if len(query) == 0 {
 		return
 	}

@@ -33,8 +33,10 @@ func whyCommand() *cobra.Command {
 	cmd := inspect("why", "Explain the last failures, of connections and of the data path", cobra.NoArgs, []string{"pkey", "peer", "since"},
 		func(ctx context.Context, in *inspection, _ []string) error {
 			if watch {
+				in.noteDEVX(ctx)
 				return watchRoute(ctx, in, "why", view.FailureHeader, []int{8, 24, 21, 8, 6, 0}, view.FailureRow)
 			}
+			defer in.noteDEVX(ctx)
 			return list(ctx, in, http.MethodGet, "why", view.FailureHeader, oneRow(view.FailureRow))
 		})
 	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "go on, with a line for each new failure; in JSON, an object on each line")

@@ -1,5 +1,5 @@
-// Package jobenv says what NCCL and UCX must be told to use a pod's interfaces. They ask no
-// CM, so nothing else gives them the right device, GID, partition and traffic class.
+// Package jobenv says what NCCL, UCX and NVSHMEM must be told to use a pod's interfaces. They ask no
+// CM, so nothing else gives them the right device, GID, partition, traffic class and service level.
 package jobenv
 
 import (
@@ -12,7 +12,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
-// setting is a value that both libraries take once, for all their devices.
+// setting is a value that the libraries take once, for all their devices.
 type setting struct {
 	names []string
 	what  string
@@ -26,9 +26,12 @@ func onRoCE(s *nodeapi.Scope) bool       { return !s.InfiniBand }
 func onInfiniBand(s *nodeapi.Scope) bool { return s.InfiniBand }
 func always(*nodeapi.Scope) bool         { return true }
 
+var gidIndexNames = []string{"NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", "NVSHMEM_IB_GID_INDEX"}
+
 var settings = []setting{
-	{[]string{"NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX"}, "GID index", gidIndex, onRoCE},
-	{[]string{"NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS"}, "traffic class", trafficClass, always},
+	{gidIndexNames, "GID index", gidIndex, onRoCE},
+	{[]string{"NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS", "NVSHMEM_IB_TRAFFIC_CLASS"}, "traffic class", trafficClass, always},
+	{[]string{"NCCL_IB_SL", "UCX_IB_SL", "NVSHMEM_IB_SL"}, "service level", serviceLevel, always},
 	// NCCL takes the index in the port's table, and UCX the partition itself.
 	{[]string{"NCCL_IB_PKEY"}, "P_Key index", func(s *nodeapi.Scope) string { return strconv.Itoa(int(s.PKeyIndex)) }, always},
 	{[]string{"UCX_IB_PKEY"}, "partition", func(s *nodeapi.Scope) string { return fmt.Sprintf("0x%x", uint16(s.PKey)&0x7fff) }, onInfiniBand},
@@ -39,7 +42,7 @@ func gidIndex(s *nodeapi.Scope) string {
 	var index string
 	for _, a := range s.Addresses {
 		switch {
-		case a.VLAN != "" || !a.IP.IsGlobalUnicast():
+		case a.Interface != "" || !a.IP.IsGlobalUnicast():
 		case a.IP.Is4():
 			return strconv.Itoa(int(a.GIDIndex))
 		case index == "":
@@ -54,6 +57,14 @@ func trafficClass(s *nodeapi.Scope) string {
 		return ""
 	}
 	return strconv.Itoa(int(*s.TrafficClass))
+}
+
+// serviceLevel leaves zero out. That is every library's default, but that UCX may then choose one with adaptive routing.
+func serviceLevel(s *nodeapi.Scope) string {
+	if s.ServiceLevel == nil || *s.ServiceLevel == 0 {
+		return ""
+	}
+	return strconv.Itoa(int(*s.ServiceLevel))
 }
 
 // isPlainName keeps out what would mean more than a name in a list of devices. A pod with NET_ADMIN can rename its own.
@@ -91,11 +102,17 @@ func For(pod *nodeapi.Pod) nodeapi.Env {
 	}
 	// Without "=", NCCL takes a name for a prefix, and mlx5_1 for mlx5_10 too.
 	list := strings.Join(ports, ",")
-	env.Variables = append(env.Variables, nodeapi.Variable{Name: "NCCL_IB_HCA", Value: "=" + list}, nodeapi.Variable{Name: "UCX_NET_DEVICES", Value: list})
+	env.Variables = append(env.Variables, nodeapi.Variable{Name: "NCCL_IB_HCA", Value: "=" + list},
+		nodeapi.Variable{Name: "UCX_NET_DEVICES", Value: list}, nodeapi.Variable{Name: "NVSHMEM_HCA_LIST", Value: list})
+	for _, s := range scopes {
+		if s.InfiniBand && s.ServiceLevel == nil {
+			note("the service level of %s is not known: the subnet administrator has not said", s.Interface)
+		}
+	}
 	for _, setting := range settings {
 		values, each := setting.valuesOf(scopes)
 		if len(values) > 1 {
-			note("%s not set: the interfaces differ in their %s (%s)", strings.Join(setting.names, " and "), setting.what, strings.Join(each, ", "))
+			note("%s not set: the interfaces differ in their %s (%s)", strings.Join(setting.names, ", "), setting.what, strings.Join(each, ", "))
 			continue
 		}
 		for _, name := range setting.names {

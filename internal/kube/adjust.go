@@ -56,8 +56,12 @@ func (a *adjuster) adjust(ctx context.Context, attachments []*record.Record, has
 }
 
 func (s *Services) scopesOf(ctx context.Context, attachments []*record.Record) (scopes []nodeapi.Scope, err error) {
+	ask := s.agent.Attachment
+	if s.cfg.injectEnv {
+		ask = s.agent.AttachmentWithLevel
+	}
 	for _, r := range attachments {
-		scope, err := s.agent.Attachment(ctx, r.Key)
+		scope, err := ask(ctx, r.Key)
 		if err != nil {
 			return nil, err
 		}

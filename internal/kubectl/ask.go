@@ -70,9 +70,9 @@ func explainExit(err error, stderr []byte) error {
 }
 
 // run returns what the command has printed, also if it fails.
-func (a *asker) run(ctx context.Context, t *target, args []string) ([]byte, error) {
+func (a *asker) run(ctx context.Context, t *target, args []string) (out, notes []byte, err error) {
 	if t.unavailable != nil {
-		return nil, t.unavailable
+		return nil, nil, t.unavailable
 	}
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
@@ -82,21 +82,23 @@ func (a *asker) run(ctx context.Context, t *target, args []string) ([]byte, erro
 	defer cancel()
 	stdout := boundedBuffer{limit: maxAnswer, onOverflow: func() { giveUp(fmt.Errorf("its answer is over %d MiB; ask about fewer pods", maxAnswer>>20)) }}
 	stderr := boundedBuffer{limit: maxStderr}
-	err := a.cluster.exec(ctx, t.container, t.command(args...), nil, &stdout, &stderr)
+	err = a.cluster.exec(ctx, t.container, t.command(args...), nil, &stdout, &stderr)
 	switch {
 	case ctx.Err() != nil:
-		return nil, context.Cause(ctx)
+		return nil, nil, context.Cause(ctx)
 	case err != nil && time.Now().After(deadline):
-		return nil, tooSlow // a socket's deadline can come before the context's
+		return nil, nil, tooSlow // a socket's deadline can come before the context's
 	}
-	return stdout.bytes(), explainExit(err, stderr.bytes())
+	return stdout.bytes(), stderr.bytes(), explainExit(err, stderr.bytes())
 }
 
 // reply is one target's.
 type reply[T any] struct {
 	target *target
 	answer T
-	err    error
+	// notes is what it has said beside that.
+	notes []byte
+	err   error
 }
 
 // question is a command, without the flags for the output and the target's pods.
@@ -109,8 +111,8 @@ type question[T any] struct {
 }
 
 func askOne[T any](ctx context.Context, a *asker, t *target, args []string) reply[T] {
-	r := reply[T]{target: t}
-	out, err := a.run(ctx, t, slices.Concat(args[:1], []string{"--output=json"}, t.filter, args[1:]))
+	out, notes, err := a.run(ctx, t, slices.Concat(args[:1], []string{"--output=json"}, t.filter, args[1:]))
+	r := reply[T]{target: t, notes: notes}
 	// doctor answers, and fails as well.
 	unreadable := json.Unmarshal(out, &r.answer)
 	switch {

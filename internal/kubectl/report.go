@@ -1,6 +1,7 @@
 package kubectl
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -25,6 +26,8 @@ type report[T any] struct {
 	Unanswered []unanswered `json:"unanswered"`
 	// asked counts the targets, with those that did not answer.
 	asked int
+	// hasDEVX means that some target has said view.DEVXNote.
+	hasDEVX bool
 }
 
 // lacksProgram recognises the runtime's words for a container without RDMA.
@@ -37,6 +40,7 @@ func gather[Element, Item any](ctx context.Context, s *session, args []string, k
 	all := &report[Item]{Items: []Item{}, Unanswered: []unanswered{}}
 	for _, r := range ask(ctx, &s.asker, s.plan.targets, question[[]Element]{what: args[0], args: args}) {
 		all.count(s, r.target, r.err)
+		all.hasDEVX = all.hasDEVX || bytes.Contains(r.notes, []byte(view.DEVXNote))
 		for i := range r.answer {
 			if item, ok := keep(r.target, &r.answer[i]); ok && r.err == nil {
 				all.Items = append(all.Items, item)
@@ -102,7 +106,9 @@ func (r *report[T]) print(s *session, header view.Row, rows func(*T) []view.Row)
 	if err := r.write(s.out, s.format, header, rows); err != nil {
 		return err
 	}
-	if len(r.Items) == 0 && len(r.Unanswered) == 0 {
+	if r.hasDEVX {
+		s.note("%s", view.DEVXNote)
+	} else if len(r.Items) == 0 && len(r.Unanswered) == 0 {
 		s.noteEmpty(r.asked)
 	}
 	return r.incomplete()

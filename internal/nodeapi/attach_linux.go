@@ -31,6 +31,11 @@ func (c Client) Attachment(ctx context.Context, k record.Key) (Scope, error) {
 	return Get[Scope](ctx, c, attachmentRoute(k), nil)
 }
 
+// AttachmentWithLevel is Attachment with the service level, for which the agent may have to ask the fabric.
+func (c Client) AttachmentWithLevel(ctx context.Context, k record.Key) (Scope, error) {
+	return Get[Scope](ctx, c, attachmentRoute(k), url.Values{"serviceLevel": {"true"}})
+}
+
 // Detach returns when the attachment's connections are disconnected and the
 // agent has let go of its device. Repeating it is harmless.
 func (c Client) Detach(ctx context.Context, k record.Key) error {

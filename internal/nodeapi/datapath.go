@@ -90,6 +90,14 @@ func (c Counts) Sum(counters []Counter) (sum uint64) {
 	return sum
 }
 
+// HasAny reports whether the driver has one of some counters.
+func (c Counts) HasAny(counters []Counter) bool {
+	return slices.ContainsFunc(counters, func(counter Counter) bool {
+		_, has := c[counter]
+		return has
+	})
+}
+
 // Since is how far each count has risen. One that has fallen was reset, and has risen from zero.
 func (c Counts) Since(then Counts) Counts {
 	risen := Counts{}
@@ -109,6 +117,8 @@ type Traffic struct {
 	// Shared means that the port is not one pod's alone. A pod's entry then has no counts.
 	Shared bool   `json:"shared,omitempty"`
 	Counts Counts `json:"counts,omitempty"`
+	// DEVX is the scope's. Bytes and packets are counted all the same.
+	DEVX bool `json:"devx,omitempty"`
 	// Read is when the device was asked.
 	Read time.Time `json:"read,omitzero"`
 	// Problem says why it could not be asked just now. The counts are then the last that were read.
@@ -131,6 +141,9 @@ type Rate struct {
 	Errors        float64 `json:"errors"`
 	// Counted means that some device's counts are in the three figures above.
 	Counted bool `json:"counted"`
+	// ErrorsUnknown means that such a device has no counters of errors, and DEVX that they may leave some out.
+	ErrorsUnknown bool `json:"errorsUnknown,omitempty"`
+	DEVX          bool `json:"devx,omitempty"`
 	// Shared means that the pod has traffic which is not, since it shares a device.
 	Shared      bool    `json:"shared,omitempty"`
 	Connections float64 `json:"connections"`
@@ -153,7 +166,7 @@ type Variable struct {
 	Value string `json:"value"`
 }
 
-// Env is what NCCL and UCX must be told to use a pod's interfaces.
+// Env is what NCCL, UCX and NVSHMEM must be told to use a pod's interfaces.
 type Env struct {
 	Identity
 	Variables []Variable `json:"variables"`

@@ -75,6 +75,8 @@ type Scope struct {
 	LID        mad.LID   `json:"lid,omitempty"`
 	Up         bool      `json:"up"`
 	Addresses  []Address `json:"addresses"`
+	// NoCarrier means that an IPoIB interface is down, or has not joined its partition's broadcast group.
+	NoCarrier bool `json:"noCarrier,omitempty"`
 	// Problem says why the scope is out of service.
 	Problem string `json:"problem,omitempty"`
 	// OtherPeers is the CM that reaches peers without an agent.
@@ -92,6 +94,10 @@ type Scope struct {
 	InfiniBand bool  `json:"infiniBand,omitempty"`
 	// TrafficClass is absent if the network leaves the device's default.
 	TrafficClass *uint8 `json:"trafficClass,omitempty"`
+	// ServiceLevel is the network's. It is present only if it was asked for, and is known.
+	ServiceLevel *uint8 `json:"serviceLevel,omitempty"`
+	// DEVX means that programs can make QPs that the kernel does not list, and whose errors it may not count.
+	DEVX bool `json:"devx,omitempty"`
 	// Isolation is present only if it was asked for, and the scope has an RDMA device.
 	Isolation *Isolation `json:"isolation,omitempty"`
 }
@@ -112,8 +118,8 @@ type Address struct {
 	IP       netip.Addr `json:"ip,omitzero"`
 	GID      mad.GID    `json:"gid"`
 	GIDIndex uint8      `json:"gidIndex"`
-	// VLAN is the interface that has the address, if that is not the scope's own.
-	VLAN string `json:"vlan,omitempty"`
+	// Interface is the one that has the address, if that is not the scope's own.
+	Interface string `json:"interface,omitempty"`
 }
 
 // Conn is a connection, or an attempt at one.

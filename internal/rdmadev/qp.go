@@ -18,6 +18,7 @@ const (
 	attrType, attrState            = 26, 27
 	attrThread, attrKernelName     = 28, 29
 	attrInterfaceIndex, attrDomain = 50, 60
+	attrDriverDetails              = 97
 )
 
 // MaxQPs bounds one device's listing.
@@ -61,7 +62,9 @@ func parseQP(a attributes) QP {
 // dump fails for a table of more than MaxQPs entries.
 func dump(index Index, command int, table uint16, visit func(attributes)) error {
 	count := 0
-	err := newRequest(command, unix.NLM_F_DUMP, indexAttr(index)).ExecuteIter(unix.NETLINK_RDMA, 0, func(reply []byte) bool {
+	// Without this, the kernel leaves out the QPs of a driver's own types, such as mlx5's DC.
+	details := nl.NewRtAttr(attrDriverDetails, nl.Uint8Attr(1))
+	err := newRequest(command, unix.NLM_F_DUMP, indexAttr(index), details).ExecuteIter(unix.NETLINK_RDMA, 0, func(reply []byte) bool {
 		eachResource(reply, table, func(entry attributes) {
 			count++
 			visit(entry)
@@ -97,10 +100,4 @@ func DomainMakers(index Index) (map[Domain]Thread, error) {
 		makers[Domain(entry.number(attrDomain))] = Thread(entry.number(attrThread))
 	})
 	return makers, err
-}
-
-// HasInterfaceHere reports whether the interface that a RoCE port is built on is in the caller's namespace.
-func HasInterfaceHere(index Index, port uint8) (bool, error) {
-	replies, err := newRequest(getPort, 0, indexAttr(index), portAttr(port)).Execute(unix.NETLINK_RDMA, 0)
-	return len(replies) > 0 && parseAttributes(replies[0]).has(attrInterfaceIndex), err
 }

@@ -91,3 +91,31 @@ func charDevice(kind string, attrs ...*nl.RtAttr) (string, error) {
 	}
 	return "", unix.ENOENT
 }
+
+// InterfaceOf is the index of the interface that a RoCE port is built on, or zero if that is not in the caller's namespace.
+func InterfaceOf(index Index, port uint8) (int, error) {
+	replies, err := newRequest(getPort, 0, indexAttr(index), portAttr(port)).Execute(unix.NETLINK_RDMA, 0)
+	if len(replies) == 0 {
+		return 0, err
+	}
+	return int(parseAttributes(replies[0]).number(attrInterfaceIndex)), err
+}
+
+// ByInterface has the RoCE devices that are built on the namespace's interfaces, by the index of each.
+func ByInterface() (map[int]Device, error) {
+	links, err := netdump.Whole(netlink.RdmaLinkList)
+	if err != nil {
+		return nil, fmt.Errorf("listing RDMA devices: %w", err)
+	}
+	all := map[int]Device{}
+	for _, link := range links {
+		device := Device{Index(link.Attrs.Index), link.Attrs.Name}
+		for port := range uint8(link.Attrs.NumPorts) {
+			ifIndex, _ := InterfaceOf(device.Index, port+1) // it may have gone meanwhile
+			if ifIndex != 0 {
+				all[ifIndex] = device
+			}
+		}
+	}
+	return all, nil
+}

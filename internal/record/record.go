@@ -105,9 +105,20 @@ type VF struct {
 	MTU      int       `json:"mtu"`
 	Up       bool      `json:"up,omitempty"`
 	Admin    VFAdmin   `json:"admin"`
+	// IPoIBMode is empty on Ethernet, and in the records of releases that did not note it.
+	IPoIBMode IPoIBMode `json:"ipoibMode,omitempty"`
 	// GUIDs is present if they are to be changed.
 	GUIDs *GUIDs `json:"guids,omitempty"`
 }
+
+// IPoIBMode is how an IPoIB interface carries its packets, in the kernel's word.
+type IPoIBMode string
+
+// The modes.
+const (
+	Datagram  IPoIBMode = "datagram"
+	Connected IPoIBMode = "connected"
+)
 
 // VFAdmin is what the physical function holds for a VF.
 type VFAdmin struct {

@@ -126,6 +126,9 @@ func (s FS) InfiniBand(netdev string) bool {
 	return s.number("class/net", netdev, "type") == unix.ARPHRD_INFINIBAND
 }
 
+// Switchdev reports a physical function's netdev whose VFs are configured through their representors.
+func (s FS) Switchdev(netdev string) bool { return s.text("class/net", netdev, "phys_switch_id") != "" }
+
 // DeviceOf is the PCI address of a netdev, or empty.
 func (s FS) DeviceOf(netdev string) PCI { return PCI(s.target("class/net", netdev, "device")) }
 

@@ -1,8 +1,10 @@
 package sysfs
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -37,6 +39,46 @@ func (s FS) NodeGUID(device string) mad.GUID {
 	guid, _ := mad.ParseGUID(s.text("class/infiniband", device, "node_guid"))
 	return guid
 }
+
+// FunctionOf is the PCI address of a device, or empty.
+func (s FS) FunctionOf(device string) PCI {
+	function, _ := ParsePCI(s.target("class/infiniband", device, "device"))
+	return function
+}
+
+// RDMADriver names the driver of the function that a device is on, or is empty.
+func (s FS) RDMADriver(device string) string {
+	return s.target("class/infiniband", device, "device", "driver")
+}
+
+// InfiniBandPort finds the first such port of a PCI function.
+func (s FS) InfiniBandPort(function PCI) (port RDMAPort, found bool) {
+	device := s.RDMADevice(function)
+	if device == "" {
+		return port, false
+	}
+	for _, port := range s.RDMAPorts(device) {
+		if s.text(port.dir(), "link_layer") == "InfiniBand" {
+			return port, true
+		}
+	}
+	return port, false
+}
+
+// ErrNoIPoIB says why an InfiniBand function has no interface.
+var ErrNoIPoIB = errors.New("ib_ipoib is not loaded, so InfiniBand functions have no interface: run modprobe ib_ipoib on the node, and add it to /etc/modules-load.d")
+
+// LacksIPoIB reports a function to which ErrNoIPoIB applies.
+func (s FS) LacksIPoIB(function PCI) bool {
+	if s.Loaded("ib_ipoib") {
+		return false
+	}
+	_, isInfiniBand := s.InfiniBandPort(function)
+	return isInfiniBand
+}
+
+// HasIWARP reports whether any device speaks iWARP.
+func (s FS) HasIWARP() bool { return slices.ContainsFunc(s.names("class/infiniband"), s.IWARP) }
 
 // IWARP reports whether a device speaks iWARP, which has no InfiniBand CM.
 func (s FS) IWARP(device string) bool {

@@ -171,6 +171,11 @@ func trafficRows(owner, place string, t *nodeapi.Traffic) (rows []Row) {
 			rows = append(rows, Row{owner, place, line.name, cell(line.sent), cell(line.received)})
 		}
 	}
+	if t.DEVX {
+		rows = append(rows, Row{owner, place, "errors", "", devxErrors})
+	} else if len(t.Counts) > 0 && !t.Counts.HasAny(nodeapi.ErrorCounters) {
+		rows = append(rows, Row{owner, place, "errors", "", "not known: the driver of " + t.RDMADevice + " does not count them"})
+	}
 	switch {
 	case t.Problem != "":
 		rows = append(rows, Row{owner, place, "traffic", "", "not read just now: " + t.Problem})

@@ -9,6 +9,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -31,17 +32,35 @@ func bitRate(bytesPerSecond float64) string {
 
 // RateRow shows a dash, and not zero, for what was not counted.
 func RateRow(r *nodeapi.Rate) Row {
-	var sent, received, errs, note string
+	var sent, received string
+	var notes []string
 	if r.Counted {
-		sent, received, errs = bitRate(r.SentBytes), bitRate(r.ReceivedBytes), fmt.Sprintf("%.1f", r.Errors)
+		sent, received = bitRate(r.SentBytes), bitRate(r.ReceivedBytes)
 	}
 	if r.RDMADevice != "" {
-		return Row{"(shared) " + r.RDMADevice, sent, received, errs, "", "", "all its users together"}
+		notes = append(notes, "all its users together")
+	} else if r.Shared {
+		notes = append(notes, "its traffic on a shared device is not counted by pod")
 	}
-	if r.Shared {
-		note = "its traffic on a shared device is not counted by pod"
+	if r.DEVX {
+		notes = append(notes, devxErrors)
 	}
-	return Row{r.String(), sent, received, errs, fmt.Sprintf("%.1f", r.Connections), fmt.Sprintf("%.1f", r.Failures), note}
+	note := strings.Join(notes, "; ")
+	if r.RDMADevice != "" {
+		return Row{"(shared) " + r.RDMADevice, sent, received, errorRate(r), "", "", note}
+	}
+	return Row{r.String(), sent, received, errorRate(r), fmt.Sprintf("%.1f", r.Connections), fmt.Sprintf("%.1f", r.Failures), note}
+}
+
+func errorRate(r *nodeapi.Rate) string {
+	isWhole := !r.ErrorsUnknown && !r.DEVX
+	switch {
+	case r.Counted && isWhole:
+		return fmt.Sprintf("%.1f", r.Errors)
+	case r.Errors > 0:
+		return fmt.Sprintf("%.1f+", r.Errors)
+	}
+	return ""
 }
 
 // Top has the flags of a live view.

@@ -100,7 +100,7 @@ func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, r
 			return err
 		}
 		return pod.Do(func() error {
-			announce(link, lease)
+			announceLease(link, lease)
 			return nil
 		})
 	}

@@ -189,3 +189,11 @@ func claimedBy(payload []byte) netip.Addr {
 	}
 	return p.SenderIP
 }
+
+func isLiveEthernet(attrs *netlink.LinkAttrs) bool {
+	return attrs.RawFlags&unix.IFF_LOWER_UP != 0 && attrs.EncapType == "ether"
+}
+
+func nicOf(attrs *netlink.LinkAttrs) *net.Interface {
+	return &net.Interface{Index: attrs.Index, Name: attrs.Name, HardwareAddr: attrs.HardwareAddr}
+}

@@ -46,9 +46,8 @@ echo o > /proc/sysrq-trigger
 read -r _
 `
 
-// UseEthernet is a script that makes the NIC an Ethernet one, as it is at first.
+// UseEthernet is a script that makes the NIC an Ethernet one, as it is at first. It must have no driver.
 const UseEthernet = `
-modprobe -r softib
 modprobe -a igb igbvf
 ip link set "$(ls /sys/bus/pci/drivers/igb/*/net)" name pf0 up
 # Else pf0 answers ARP for the VFs beside it, and their RoCE packets go astray.
@@ -58,16 +57,17 @@ echo 7 > /sys/class/net/pf0/device/sriov_numvfs
 
 // UseInfiniBand is a script that gives the NIC to softib. It becomes softib5, with seven VFs that have
 // no GUIDs yet. Of the adapters before it, which have no PCI function, the last two have two ports.
-func UseInfiniBand(sharedLID bool) string {
+func UseInfiniBand(parameters string) string {
 	return fmt.Sprintf(`
-function=$(readlink -f /sys/class/net/pf0/device)
-echo 0 > "$function/sriov_numvfs"
-rmmod igbvf igb
+if [ -e /sys/module/igb ]; then
+	echo 0 > /sys/class/net/pf0/device/sriov_numvfs
+	rmmod igbvf igb
+fi
 modprobe -a ib_ipoib rdma_ucm
-modprobe softib dual=2 shared_lid=%t dyndbg=+p
-echo 7 > "$function/sriov_numvfs"
-ip link set "$(ls "$function/net")" up
-`, sharedLID)
+modprobe softib dual=2 dyndbg=+p %s
+echo 7 > /sys/class/infiniband/softib5/device/sriov_numvfs
+ip link set "$(ls /sys/class/infiniband/softib5/device/net)" up
+`, parameters)
 }
 
 // Command runs a shell script in a guest whose /mnt is dir. The physical

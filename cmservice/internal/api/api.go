@@ -56,6 +56,8 @@ type Pod interface {
 	DataPath() datapath.Reader
 	EvidenceOwner() evidence.Owner
 	RailProblems() map[string][]string
+	// ServiceLevel is that of an interface's network, or nil if it cannot be learnt. It blocks.
+	ServiceLevel(ctx context.Context, ifName string) *uint8
 	SocketProblem() string
 	// StuckFor is how long the pod's work has not moved. It does not wait.
 	StuckFor() time.Duration

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"sync"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -63,10 +64,16 @@ func (s *Server) listListeners(r *http.Request, f *filter) ([]nodeapi.Listener, 
 
 func (s *Server) listEnv(r *http.Request, f *filter) ([]nodeapi.Env, error) {
 	all := []nodeapi.Env{}
+	var pods []Pod
 	var views []nodeapi.Pod
-	err := s.inspect(r, f, func(_ Pod, core *pod.Pod) { views = append(views, core.View()) })
-	for _, v := range views {
+	err := s.inspect(r, f, func(p Pod, core *pod.Pod) { pods, views = append(pods, p), append(views, core.View()) })
+	for i, v := range views {
 		v.Scopes = slices.DeleteFunc(v.Scopes, func(scope nodeapi.Scope) bool { return !f.hasPKey(scope.PKey) })
+		var asking sync.WaitGroup
+		for n := range v.Scopes {
+			asking.Go(func() { v.Scopes[n].ServiceLevel = pods[i].ServiceLevel(r.Context(), v.Scopes[n].Interface) })
+		}
+		asking.Wait()
 		all = append(all, jobenv.For(&v))
 	}
 	return all, err

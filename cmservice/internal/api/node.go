@@ -38,11 +38,15 @@ func (s *Server) putAttachment(r *http.Request) (nodeapi.Scope, error) {
 
 func (s *Server) getAttachment(r *http.Request) (view nodeapi.Scope, err error) {
 	found := false
-	if p := s.cfg.Node.PodOf(keyOf(r)); p != nil {
+	p := s.cfg.Node.PodOf(keyOf(r))
+	if p != nil {
 		_ = p.Inspect(r.Context(), func(core *pod.Pod) { view, found = core.Scope(pod.PortOf(keyOf(r))) }) // a pod that has gone serves nothing
 	}
 	if !found {
 		return view, nodeapi.Errorf(http.StatusNotFound, "the agent does not serve this attachment")
+	}
+	if r.URL.Query().Get("serviceLevel") == "true" {
+		view.ServiceLevel = p.ServiceLevel(r.Context(), view.Interface)
 	}
 	return view, nil
 }

@@ -74,6 +74,8 @@ func addTraffic(rate *nodeapi.Rate, before, after *nodeapi.Traffic) {
 	}
 	risen := after.Counts.Since(before.Counts)
 	rate.Counted = true
+	rate.ErrorsUnknown = rate.ErrorsUnknown || !risen.HasAny(nodeapi.ErrorCounters)
+	rate.DEVX = rate.DEVX || after.DEVX
 	rate.SentBytes += float64(risen[nodeapi.SentBytes]) / seconds
 	rate.ReceivedBytes += float64(risen[nodeapi.ReceivedBytes]) / seconds
 	rate.Errors += float64(risen.Sum(nodeapi.ErrorCounters)) / seconds

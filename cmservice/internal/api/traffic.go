@@ -68,10 +68,14 @@ func (t *trafficSeries) collect(out chan<- prometheus.Metric) {
 	labels := []string{"namespace", "pod", "interface", "device"}
 	ofPods := newCounterSeries("", "of an interface that has its device to itself.", labels...)
 	isShared := describe("traffic_shared", "1 for an interface whose device is shared, and whose traffic is therefore counted only for the device.", labels...)
+	hasDEVX := describe("traffic_devx", "1 for an interface on which the errors of QPs that are made through DEVX may not be counted.", labels...)
 	for name, traffic := range t.byInterface {
 		ofPods.collect(out, traffic.Counts, name[:]...)
 		if traffic.Shared {
 			out <- prometheus.MustNewConstMetric(isShared, prometheus.GaugeValue, 1, name[:]...)
+		}
+		if traffic.DEVX {
+			out <- prometheus.MustNewConstMetric(hasDEVX, prometheus.GaugeValue, 1, name[:]...)
 		}
 	}
 	ofDevices := newCounterSeries("shared_device_", "of a device that pods share, the node's own included.", "device", "port")

@@ -70,6 +70,8 @@ type Carrier struct {
 	earlyUntil cep.Time
 
 	bridge *bridge.Bridge
+	// listenAddresses follows ports.
+	listenAddresses []bridge.Address
 	// hasKernel means that the bridge follows cep. It stays so once any port has needed it.
 	hasKernel bool
 	// kernelBusy means that the driver is too far behind to be given a new ID.
@@ -94,6 +96,15 @@ func (c *Carrier) SetPort(update Port) {
 		c.ports = append(c.ports, p)
 	}
 	p.Port = update
+	c.followAddresses()
+}
+
+func (c *Carrier) followAddresses() {
+	addresses := c.ports.listenAddresses()
+	if !slices.Equal(addresses, c.listenAddresses) {
+		c.listenAddresses = addresses
+		c.bridge.Listeners.FollowAddresses()
+	}
 }
 
 // PortOpened says that a port's messages now flow, so that the kernel's CM may be used there.
@@ -107,6 +118,7 @@ func (c *Carrier) PortOpened(id cep.PortID) {
 // RemovePort forgets a port and its peers.
 func (c *Carrier) RemovePort(id cep.PortID) {
 	c.ports = slices.DeleteFunc(c.ports, func(p *port) bool { return p.ID == id })
+	c.followAddresses()
 }
 
 // SetTime moves the clock that later calls see.

@@ -70,6 +70,8 @@ func (d *dialler) turn() string {
 			name, d.request = "REQ", sent.MAD
 		} else if attr == mad.AttrREJ {
 			name = "REJ"
+		} else if gsi.IsQuestion(&sent.MAD) {
+			name = "probe's question"
 		}
 		out = append(out, fmt.Sprintf("%s %#x", name, uint8(sent.MAD.Version())))
 	}
@@ -132,7 +134,7 @@ func (d *dialler) kernelRefuses() string {
 func TestAPeerWithAnAgentIsAskedThere(t *testing.T) {
 	for _, port := range []Port{stock, standard} {
 		d := newDialler(t, port)
-		harness.Equal(t, "the first dial", d.dial(), "probe 0x7f")
+		harness.Equal(t, "the first dial", d.dial(), "probe 0x7f, probe's question 0x7f")
 		harness.Equal(t, "after the answer", d.agentSpeaks(), "REQ 0x7f")
 		harness.Equal(t, "the second dial", d.dial(), "REQ 0x7f")
 	}
@@ -147,6 +149,26 @@ func TestAPeerWithoutAnAgentIsAskedTheOtherWay(t *testing.T) {
 		harness.Equal(t, "the second dial", d.dial(), want)
 	}
 	harness.Equal(t, "where there is no other way", newDialler(t, agentsOnly).dial(), "REQ 0x7f")
+}
+
+func (d *dialler) portAnswers(status mad.Status) string {
+	in := cep.Datagram{Port: 1, Path: d.path}
+	in.MAD.SetHeader(mad.Header{Method: mad.MethodGetResp, Attr: mad.AttrClassPortInfo, Status: status})
+	d.ReceiveAnswer(&in)
+	return d.turn()
+}
+
+func TestAPortsAnswerEndsTheSearch(t *testing.T) {
+	for status, want := range map[mad.Status]string{0: "REQ 0x7f", mad.StatusBadMethodOrAttr: "kernel dials", mad.StatusBusy: ""} {
+		d := newDialler(t, stock)
+		d.dial()
+		harness.Equal(t, fmt.Sprint("after the status ", status), d.portAnswers(status), want)
+	}
+	d := newDialler(t, stock)
+	d.agentSpeaks()
+	d.after(time.Minute)
+	harness.Equal(t, "a dial to an agent that was there", d.dial(), "probe 0x7f")
+	harness.Equal(t, "a denial while that restarts", d.portAnswers(mad.StatusBadMethodOrAttr), "")
 }
 
 func TestARequestThatHasLeftForAnAgentStaysThere(t *testing.T) {

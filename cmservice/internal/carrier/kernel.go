@@ -144,6 +144,8 @@ func (h bridgeHost) PortOf(local netip.Addr, pkey mad.PKey) (bridge.Port, bool) 
 	return bridge.Port{ID: p.ID, Ethernet: p.Link.Ethernet, IfIndex: p.Link.InterfaceOf(local).IfIndex}, true
 }
 
+func (h bridgeHost) ListenAddresses() []bridge.Address { return h.c.listenAddresses }
+
 func (h bridgeHost) KeeperOf(owner cep.Owner) kernelcm.Keeper { return h.c.clients[owner].Keeper }
 
 func (h bridgeHost) HasLeft(owner cep.Owner) bool {

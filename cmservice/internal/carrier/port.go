@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -21,6 +22,8 @@ type Port struct {
 	Open bool
 	// Standard means that the agent has the port's standard CM class.
 	Standard bool
+	// BesideIWARP means that the pod can see an iWARP device.
+	BesideIWARP bool
 	// NoKernel says why the kernel's CM cannot be used, or is nil.
 	NoKernel error
 }
@@ -51,6 +54,14 @@ func (p Port) OtherPeers() nodeapi.CM {
 		return nodeapi.Kernel
 	}
 	return nodeapi.NoCM
+}
+
+// otherVersion is what a request to a peer without an agent goes in.
+func (p Port) otherVersion() mad.Version {
+	if p.Standard {
+		return mad.VersionStandard
+	}
+	return cep.Delegated
 }
 
 func (p Port) usesKernel() bool { return p.Link != nil && p.NoKernel == nil && !p.Standard }
@@ -91,6 +102,26 @@ func (all ports) startOf(path *cm.Path) *port {
 		}
 	}
 	return nil
+}
+
+// listenAddresses is every address at once, unless the pod can see an iWARP device: such a listener
+// would take a TCP port there, and fail if that is in use.
+func (all ports) listenAddresses() (addresses []bridge.Address) {
+	if !slices.ContainsFunc(all, func(p *port) bool { return p.BesideIWARP }) {
+		return []bridge.Address{{}}
+	}
+	for _, p := range all {
+		if !p.Open || !p.usesKernel() {
+			continue
+		}
+		for _, a := range p.Link.Addresses {
+			isListed := slices.ContainsFunc(addresses, func(other bridge.Address) bool { return other.IP == a.IP })
+			if a.IP.IsValid() && !isListed {
+				addresses = append(addresses, bridge.Address{IP: a.IP, IfIndex: p.Link.InterfaceOf(a.IP).IfIndex})
+			}
+		}
+	}
+	return addresses
 }
 
 // kernelsFor finds the open port on which the kernel's CM serves an address; on InfiniBand, in a partition.

@@ -1,6 +1,8 @@
 package carrier
 
 import (
+	"net/netip"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -13,6 +15,9 @@ const maxEarly = 64
 func (c *Carrier) Receive(d *cep.Datagram) (heldFor string) {
 	p := c.ports.linked(d.Port)
 	c.learnFrom(p, d)
+	if c.followDisowning(p, d) {
+		return "not its agent's address, so the request goes the other way"
+	}
 	if c.holdRefusal(p, d) {
 		return "held while an agent is looked for"
 	}
@@ -23,6 +28,40 @@ func (c *Carrier) Receive(d *cep.Datagram) (heldFor string) {
 	}
 	c.cm.Receive(d)
 	return ""
+}
+
+// ReceiveAnswer takes what a peer's port has said to a gsi.Question.
+func (c *Carrier) ReceiveAnswer(d *cep.Datagram) {
+	p := c.ports.linked(d.Port)
+	switch status := d.MAD.Header().Status; {
+	case status == 0:
+		p.peers.AgentSpoke(c.now, p.peerAt(&d.Path))
+	case status&mad.StatusBusy == 0:
+		p.peers.Denied(p.peerAt(&d.Path))
+	}
+}
+
+// followDisowning sends a request the other way if the peer's agent says that the address is not its
+// own, and reports whether it has. On InfiniBand, pods can share their port with the host.
+func (c *Carrier) followDisowning(p *port, d *cep.Datagram) bool {
+	if p.Link.Ethernet || !cep.IsDisowning(&d.MAD) || !c.cm.Awaits(d) {
+		return false
+	}
+	_, id := d.MAD.IDs()
+	if !c.hasOtherWay(p, id) {
+		return false
+	}
+	p.peers.Disowned(c.now, p.peerAt(&d.Path), c.destinationOf(id))
+	c.cm.Redirect(id, p.otherVersion())
+	c.cm.Resend(id)
+	return true
+}
+
+// destinationOf is the IP address that an unanswered request is for, or zero.
+func (c *Carrier) destinationOf(id mad.CommID) netip.Addr {
+	request, _ := c.cm.Unanswered(id)
+	header, _ := mad.ParseIPHeader(request.PrivateData)
+	return header.Destination
 }
 
 // learnFrom notes what a message shows of its sender.
@@ -43,7 +82,9 @@ func (c *Carrier) holdRefusal(p *port, d *cep.Datagram) (held bool) {
 	if d.MAD.Version() == mad.VersionPrivate || !isKernelRefusal(&d.MAD) || !c.cm.Awaits(d) {
 		return false
 	}
-	return p.peers.Refused(c.now, p.peerAt(&d.Path), d)
+	peer := p.peerAt(&d.Path)
+	_, id := d.MAD.IDs()
+	return !p.peers.IsDisowned(c.now, peer, c.destinationOf(id)) && p.peers.Refused(c.now, peer, d)
 }
 
 // isKernelRefusal reports a refusal that a kernel gives when it has no such listener, partition or namespace.

@@ -5,6 +5,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/bridge"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -75,7 +76,8 @@ func (c *Carrier) chooseWay(p *port, request *cep.Datagram) {
 		return
 	}
 	peer := p.peerAt(&request.Path)
-	if p.peers.IsCertain(c.now, peer) || !c.hasOtherWay(p, request) {
+	id, _ := request.MAD.IDs()
+	if p.peers.IsCertain(c.now, peer) || !c.hasOtherWay(p, id) {
 		c.sendToAgent(request)
 		return
 	}
@@ -92,11 +94,10 @@ func (c *Carrier) chooseWay(p *port, request *cep.Datagram) {
 
 // hasOtherWay reports whether a request can reach a peer without an agent. If it cannot,
 // that is no failure yet: the peer's agent may only be restarting.
-func (c *Carrier) hasOtherWay(p *port, request *cep.Datagram) bool {
+func (c *Carrier) hasOtherWay(p *port, id mad.CommID) bool {
 	if p.Standard || p.NoKernel != nil {
 		return p.Standard
 	}
-	id, _ := request.MAD.IDs()
 	r, unanswered := c.cm.Unanswered(id)
 	return !unanswered || bridge.CanCarry(&r, p.Link.Ethernet) == nil
 }
@@ -108,10 +109,7 @@ func (c *Carrier) sendToAgent(request *cep.Datagram) {
 
 // sendOtherWay is for a request that has not left, and has such a way.
 func (c *Carrier) sendOtherWay(p *port, request *cep.Datagram) {
-	version := cep.Delegated
-	if p.Standard {
-		version = mad.VersionStandard
-	}
+	version := p.otherVersion()
 	c.cm.Withhold(request, false)
 	id, _ := request.MAD.IDs()
 	unanswered := c.cm.Redirect(id, version)
@@ -129,8 +127,11 @@ func (c *Carrier) followSearches(p *port) {
 	if p.Link == nil {
 		return
 	}
-	for _, path := range ready.Probes {
-		c.cm.Probe(p.ID, path, mad.VersionPrivate)
+	for _, probe := range ready.Probes {
+		c.cm.Probe(p.ID, probe.Path, mad.VersionPrivate)
+		if probe.WithQuestion {
+			c.cm.SendOther(cep.Datagram{Port: p.ID, Path: probe.Path, MAD: gsi.Question(mad.TID(c.cfg.Rand.Uint64()))})
+		}
 	}
 	for i := range ready.Outcomes {
 		c.concludeSearch(p, &ready.Outcomes[i])
@@ -149,7 +150,7 @@ func (c *Carrier) concludeSearch(p *port, o *discovery.Outcome) {
 		c.cm.Receive(d)
 	case !c.cm.IsWithheld(id):
 		// Its program has given it up meanwhile.
-	case o.HasAgent || !c.hasOtherWay(p, d):
+	case o.HasAgent || !c.hasOtherWay(p, id):
 		c.sendToAgent(d)
 	default:
 		c.sendOtherWay(p, d)

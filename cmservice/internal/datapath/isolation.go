@@ -1,31 +1,45 @@
 package datapath
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/vishvananda/netlink"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netstack"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// maxStack is the kernel's limit for interfaces on top of each other.
-const maxStack = 8
+// stackOf lists an interface of the calling thread's namespace, and those under it as far as they
+// are in that namespace. outside is the index of the next, or zero.
+func stackOf(ifIndex int) (layers []netstack.Layer, outside int, err error) {
+	stack, err := netstack.Here()
+	top := stack.At(ifIndex)
+	if top == nil {
+		return nil, 0, cmp.Or(err, errNoLink)
+	}
+	layers = stack.Beneath(top)
+	outside, _ = netstack.Outside(layers)
+	return layers, outside, nil
+}
 
 // vlanOfStack is the outermost tag that the kernel gives the interface's frames, or zero.
 func vlanOfStack(ns *netns.NS, ifIndex int) (vlan uint16, err error) {
-	var stack []netlink.Link
+	var stack, onNode []netstack.Layer
 	var outside int
 	err = ns.Do(func() (err error) {
 		stack, outside, err = stackOf(ifIndex)
 		return err
 	})
 	// A parent in any other namespace than the node's is not found, and so adds no VLAN.
-	onNode, _, _ := stackOf(outside)
+	if outside != 0 {
+		onNode, _, _ = stackOf(outside)
+	}
 	for _, nic := range slices.Concat(stack, onNode) {
-		if tagged, ok := nic.(*netlink.Vlan); ok {
+		if tagged, ok := nic.Link.(*netlink.Vlan); ok {
 			vlan = uint16(tagged.VlanId)
 		}
 	}

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -119,7 +118,7 @@ func (m *Meter) Read(link *gsi.Link) (traffic nodeapi.Traffic, loss string) {
 	loss, err := m.update(link, leastAge)
 	traffic = nodeapi.Traffic{RDMADevice: m.attachment.RDMADevice, Shared: m.shared, Counts: maps.Clone(m.tally.Total), Read: m.tally.Read}
 	if link != nil {
-		traffic.RDMADevice, traffic.Port = link.Device, link.PortNum
+		traffic.RDMADevice, traffic.Port, traffic.DEVX = link.Device, link.PortNum, link.HasDEVX()
 	}
 	if err != nil {
 		traffic.Problem = err.Error()
@@ -136,6 +135,7 @@ func (m *Meter) ReadShared(link *gsi.Link) nodeapi.Traffic {
 	}
 	counts, err := readDevice(m.ns, link)
 	m.sharedReading.RDMADevice, m.sharedReading.Port, m.sharedReading.Shared, m.sharedReading.Problem = link.Device, link.PortNum, true, ""
+	m.sharedReading.DEVX = link.HasDEVX()
 	if err != nil {
 		m.sharedReading.Problem = err.Error()
 	} else {
@@ -190,7 +190,8 @@ func (m *Meter) SinceCleared(counts nodeapi.Counts, tenant, clearing bool) nodea
 func isOwnDevice(ns *netns.NS, link *gsi.Link) (own bool, err error) {
 	err = ns.Do(func() (err error) {
 		if link.Ethernet {
-			own, err = rdmadev.HasInterfaceHere(rdmadev.Index(link.DeviceIndex), link.PortNum)
+			ifIndex, err := rdmadev.InterfaceOf(rdmadev.Index(link.DeviceIndex), link.PortNum)
+			own = ifIndex != 0
 			return err
 		}
 		_, outside, err := stackOf(link.IfIndex)
@@ -198,27 +199,4 @@ func isOwnDevice(ns *netns.NS, link *gsi.Link) (own bool, err error) {
 		return err
 	})
 	return own, err
-}
-
-// stackOf lists an interface of the calling thread's namespace, and those under it as far as they
-// are in that namespace. outside is the index of the next, or zero.
-func stackOf(ifIndex int) (stack []netlink.Link, outside int, err error) {
-	for ifIndex != 0 && len(stack) < maxStack {
-		nic, err := netlink.LinkByIndex(ifIndex)
-		if err != nil {
-			return nil, 0, err
-		}
-		stack = append(stack, nic)
-		attrs := nic.Attrs()
-		switch {
-		case nic.Type() == "veth": // its "parent" is its other end
-			return stack, 0, nil
-		case attrs.NetNsID >= 0:
-			return stack, attrs.ParentIndex, nil
-		case attrs.ParentIndex == ifIndex:
-			return stack, 0, nil
-		}
-		ifIndex = attrs.ParentIndex
-	}
-	return stack, 0, nil
 }

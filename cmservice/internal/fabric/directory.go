@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -89,6 +90,16 @@ func (d *Directory) Find(in *gsi.Datagram) (Addressee, bool) {
 	}
 	// The first also drops or refuses what nobody recognises.
 	return candidates[0], true
+}
+
+// AllConcerned lists, on InfiniBand, the members that a probe's answer may be for. It names none of them, and is true for all.
+func (d *Directory) AllConcerned(in *gsi.Datagram) (all []Addressee) {
+	sender, _ := in.MAD.IDs()
+	answersProbe := in.MAD.Attr() == mad.AttrDREP && sender == 0
+	if !answersProbe && !gsi.IsAnswer(&in.MAD) {
+		return nil
+	}
+	return slices.CompactFunc(slices.Clone(d.byPartition[in.PKeyIndex]), func(a, b Addressee) bool { return a.Member == b.Member })
 }
 
 // recognises goes by the ID that a message names, or by the IP address that a request is for.

@@ -26,6 +26,7 @@ type Fabric struct {
 	cfg Config
 	// absent counts, by the name of their RDMA device, the attachments that are yet to be back after a restart.
 	absent deviceCounts
+	iWARP  iWARPDevices
 	// Unaddressed counts the MADs that were for no scope, and Unsent those that failed on a shared port.
 	Unaddressed, Unsent atomic.Uint64
 	// Tunnelled counts the MADs that were sent in a tunnel.

@@ -54,15 +54,7 @@ func (p *port) read(wake bool) {
 	defer p.mu.Unlock()
 	n, err := p.gsi.Receive(batch[:])
 	for i := range batch[:n] {
-		s := p.addressee(&batch[i])
-		if s == nil {
-			p.fabric.Unaddressed.Add(1)
-			continue
-		}
-		first := s.inbox.put(s.id, &batch[i])
-		if first && wake {
-			s.inbox.poller.Wake()
-		}
+		p.route(&batch[i], wake)
 	}
 	if err != nil {
 		p.broken.Store(true)
@@ -73,22 +65,49 @@ func (p *port) read(wake bool) {
 	}
 }
 
-// addressee sets the datagram's LocalGID.
-func (p *port) addressee(d *gsi.Datagram) *Scope {
+func (p *port) route(d *gsi.Datagram, wake bool) {
 	if p.key.isUDP() {
-		return p.scopes[0]
+		p.scopes[0].deliver(d, wake)
+		return
 	}
-	to, ok := p.directory.Find(d)
-	if !ok {
-		return nil
+	concerned := p.directory.AllConcerned(d)
+	for _, to := range concerned {
+		p.deliver(to, d, wake)
 	}
-	// Its sender tries again, as it does while no agent runs.
-	link := p.members[to.Member].Link
-	if !link.Ethernet && p.fabric.absent.has(link.Device) && !p.directory.recognises(to, &d.MAD) {
-		return nil
+	if len(concerned) > 0 {
+		return
 	}
+	to, found := p.directory.Find(d)
+	switch {
+	case found && (p.members[to.Member].Link.Ethernet || !p.awaitsMember() || p.directory.recognises(to, &d.MAD)):
+		p.deliver(to, d, wake)
+	case !found && gsi.IsQuestion(&d.MAD) && !p.awaitsMember():
+		p.deny(d)
+	default:
+		// If it is for a pod that is yet to be back, its sender tries again, as it does while no agent runs.
+		p.fabric.Unaddressed.Add(1)
+	}
+}
+
+// awaitsMember reports that an attachment of the device has yet to be back after a restart.
+func (p *port) awaitsMember() bool {
+	return len(p.members) == 0 || p.fabric.absent.has(p.members[0].Link.Device)
+}
+
+func (p *port) deliver(to Addressee, d *gsi.Datagram, wake bool) {
 	d.LocalGID = to.Address.GID
-	return p.scopes[to.Member]
+	p.scopes[to.Member].deliver(d, wake)
+}
+
+// deny stands in for the kernel, which would have told the asker that no agent serves the address.
+func (p *port) deny(question *gsi.Datagram) {
+	denial := p.fabric.cfg.Pool.Get()
+	if denial == nil {
+		return
+	}
+	*denial = gsi.Denial(question)
+	failed := p.gsi.Send([]*gsi.Datagram{denial})
+	p.fabric.Unsent.Add(uint64(failed))
 }
 
 // update puts a scope last in the directory, or with a nil link takes it out.

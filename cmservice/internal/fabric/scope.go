@@ -173,6 +173,14 @@ func (s *Scope) Descriptors() int {
 	return forDevice
 }
 
+// deliver may be called on any goroutine.
+func (s *Scope) deliver(d *gsi.Datagram, wake bool) {
+	first := s.inbox.put(s.id, d)
+	if first && wake {
+		s.inbox.poller.Wake()
+	}
+}
+
 // Send queues a datagram until Flush.
 func (s *Scope) Send(d *gsi.Datagram) {
 	if s.tunnels != nil && s.tunnels.table.Send(time.Now(), d) {

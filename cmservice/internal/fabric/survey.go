@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
+	"time"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -22,6 +24,8 @@ type Survey struct {
 	Limits gsi.Limits
 	// NoKernel says why the kernel's CM cannot be used, or is nil. With Err, it is about the known link.
 	NoKernel error
+	// BesideIWARP means that the pod can see an iWARP device.
+	BesideIWARP bool
 	// QP1Failed means that the port can carry no CM's messages, though its connections still carry data.
 	QP1Failed bool
 	// Err is about the link if it is gsi.ErrGone or gsi.ErrNotReady, and else about the looking.
@@ -61,6 +65,7 @@ func (f *Fabric) Survey(ns *netns.NS, at *record.Attachment, known *gsi.Link) Su
 		return s
 	}
 	s.NoKernel, s.QP1Failed = f.checkKernel(s.Link), isQP1Failed(ns, s.Link)
+	s.BesideIWARP = s.NoKernel == nil && f.iWARP.isShared()
 	if !SameDevice(known, s.Link) {
 		s.Limits = gsi.QueryLimits(ns, s.Link)
 	}
@@ -93,6 +98,25 @@ func isQP1Failed(ns *netns.NS, link *gsi.Link) (failed bool) {
 		return err
 	})
 	return failed
+}
+
+// iWARPDevices remembers a look at all of the node's devices, which can be hundreds, for all its pods.
+type iWARPDevices struct {
+	mu     sync.Mutex
+	shared bool
+	until  time.Time
+}
+
+// isShared reports that every namespace can see one.
+func (d *iWARPDevices) isShared() bool {
+	const knownFor = 5 * time.Second
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if time.Now().After(d.until) {
+		exclusive, _ := netns.ExclusiveRDMA()
+		d.shared, d.until = !exclusive && sysfs.Host.HasIWARP(), time.Now().Add(knownFor)
+	}
+	return d.shared
 }
 
 // checkKernel says why a link cannot use the kernel's CM, or is nil.

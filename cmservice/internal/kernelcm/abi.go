@@ -28,6 +28,15 @@ func newAddress(a netip.AddrPort, ifIndex int) (address ucmabi.IPAddress) {
 	return address
 }
 
+func newGIDAddress(gid mad.GID, pkey mad.PKey, service mad.ServiceID, mask uint64) (address ucmabi.AnyAddress) {
+	ib := ucmabi.View[ucmabi.InfiniBand](address[:])
+	ib.Family, ib.GID = unix.AF_IB, gid
+	ib.PKey.Set(uint16(pkey))
+	ib.Service.Set(uint64(service))
+	ib.ServiceMask.Set(mask)
+	return address
+}
+
 func addrPortOf(address *ucmabi.IPAddress) netip.AddrPort {
 	if v4 := ucmabi.View[ucmabi.Inet4](address[:]); v4.Family == unix.AF_INET {
 		return netip.AddrPortFrom(netip.AddrFrom4(v4.IP), v4.Port.Get())

@@ -1,6 +1,8 @@
 package kernelcm
 
 import (
+	"net/netip"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucmabi"
@@ -27,7 +29,7 @@ func (w *worker) adopt(kept []KeptFile) {
 				w.fail(id.Key, "taking it back", err)
 				continue
 			}
-			adopted = append(adopted, Report{Kind: Adopted, Key: id.Key, Progress: e.progress()})
+			adopted = append(adopted, Report{Kind: Adopted, Key: id.Key, Progress: e.progress(), Local: e.listensOn()})
 		}
 	}
 	// Any event up to now is read after the progress, and reported before it.
@@ -62,6 +64,18 @@ func (w *worker) takeBack(keeper Keeper, id KeptID, former []file) (*entry, erro
 		}
 	}
 	return nil, ErrNotKept
+}
+
+// listensOn is zero but for a listener that hears one address.
+func (e *entry) listensOn() (address netip.AddrPort) {
+	if e.Role != Listener {
+		return address
+	}
+	queried, err := e.file.route(e.ID)
+	if err != nil || addrPortOf(&queried.Local).Addr().IsUnspecified() {
+		return address
+	}
+	return addrPortOf(&queried.Local)
 }
 
 // progress stands in for an event that the last agent read, and died before storing.

@@ -1,6 +1,7 @@
 package kernelcm
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 
@@ -70,6 +71,9 @@ func (w *worker) begin(op *Op, role Role, doing string, steps func(*entry, *Op) 
 		qpType = qpTypes[op.Transport]
 	}
 	space, _, _ := op.Service.Port()
+	if op.ByGID {
+		space = mad.SpaceIB
+	}
 	id, err := f.create(op.Key, space, qpType)
 	if err == nil {
 		e := w.add(KeptID{Key: op.Key, ID: id, Role: role, Service: op.Service, Datagram: op.Transport == mad.UD}, f)
@@ -86,7 +90,11 @@ var qpTypes = map[mad.Transport]ucmabi.QPType{mad.RC: ucmabi.QPRC, mad.UC: ucmab
 
 // dial goes on in addressResolved.
 func (w *worker) dial(e *entry, op *Op) error {
-	f := e.file.file
+	f, kept := e.file.file, *op
+	e.dial = &kept
+	if op.ByGID {
+		return f.resolveGID(e.ID, &op.Path, op.Service)
+	}
 	// The pod's own port table has already said who may share a port.
 	if err := option(f, e.ID, ucmabi.LevelID, ucmabi.OptionReuseAddr, uint32(1)); err != nil {
 		return err
@@ -99,20 +107,19 @@ func (w *worker) dial(e *entry, op *Op) error {
 	if err != nil {
 		return err
 	}
-	kept := *op
-	e.dial = &kept
 	_, port, _ := op.Service.Port()
 	return f.resolve(e.ID, netip.AddrPortFrom(op.Remote, port), op.IfIndex)
 }
 
-// listen hears every address of both families. cep picks the listener, by its finer rules.
+// listen hears one address, or all of both families. cep picks the listener, by its finer rules.
 func (w *worker) listen(e *entry, op *Op) error {
 	f := e.file.file
 	if err := option(f, e.ID, ucmabi.LevelID, ucmabi.OptionAFOnly, uint32(0)); err != nil {
 		return err
 	}
 	_, port, _ := op.Service.Port()
-	if err := f.bind(e.ID, netip.AddrPortFrom(netip.IPv6Unspecified(), port), 0); err != nil {
+	address := cmp.Or(op.Local.Addr(), netip.IPv6Unspecified())
+	if err := f.bind(e.ID, netip.AddrPortFrom(address, port), op.IfIndex); err != nil {
 		return err
 	}
 	return send(f, ucmabi.Listen, ucmabi.Order{ID: e.ID})

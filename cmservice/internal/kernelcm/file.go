@@ -3,6 +3,7 @@ package kernelcm
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"runtime"
 	"unsafe"
@@ -99,6 +100,15 @@ func (f file) bind(id ID, address netip.AddrPort, ifIndex int) error {
 // resolve is for an ID that is bound.
 func (f file) resolve(id ID, to netip.AddrPort, ifIndex int) error {
 	return send(f, ucmabi.ResolveIP, ucmabi.ResolveIPArgs{To: newAddress(to, ifIndex), ID: id, TimeoutMS: resolveTimeoutMS})
+}
+
+// resolveGID binds an ID to the start of a path, on any port number, and resolves a service at its end.
+func (f file) resolveGID(id ID, path *cm.Path, service mad.ServiceID) error {
+	const anyPort = ^uint64(math.MaxUint16)
+	size := uint16(ucmabi.Size[ucmabi.InfiniBand]())
+	return send(f, ucmabi.ResolveAddr, ucmabi.ResolveAddrArgs{ID: id, TimeoutMS: resolveTimeoutMS, FromSize: size, ToSize: size,
+		From: newGIDAddress(path.LocalGID, path.PKey, mad.SpaceIB.Service(0), anyPort),
+		To:   newGIDAddress(path.RemoteGID, path.PKey, service, math.MaxUint64)})
 }
 
 // setPath takes the place of resolving a route.

@@ -57,10 +57,12 @@ type Op struct {
 
 	// Service is what to dial or listen on; for a join, it gives the port space.
 	Service mad.ServiceID
-	// Remote is the peer, or the multicast group.
+	// Local is the ID's own address; a listener without one hears all. Remote is the peer, or the multicast group.
 	Local  netip.AddrPort
 	Remote netip.Addr
 	Path   cm.Path
+	// ByGID dials the end of Path, without Local and Remote.
+	ByGID bool
 	// IfIndex is the interface that has Local.
 	IfIndex int
 	// SendOnly joins a group without receiving from it.
@@ -150,7 +152,7 @@ type Report struct {
 	Keeper Keeper
 	Err    error
 
-	// Local and Remote are a request's addresses, and Service what it asks for.
+	// Local and Remote are a request's addresses, and Service what it asks for. An adopted listener has a Local too.
 	Local, Remote netip.AddrPort
 	Service       mad.ServiceID
 	Transport     mad.Transport

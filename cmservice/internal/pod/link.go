@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -33,6 +34,9 @@ func (in Surveyed) apply(p *Pod) {
 		p.cfg.debug.Debug("link", zap.String("interface", s.IfName), zap.Reflect("found", in.Link), zap.Error(in.Err))
 	}
 	switch {
+	case errors.Is(in.Err, gsi.ErrNotReady) && s.link != nil:
+		p.suspend(s)
+		p.setProblem(s, in.Err)
 	case in.IsLoss():
 		p.takeDown(s)
 		p.setProblem(s, in.Err)
@@ -44,8 +48,19 @@ func (in Surveyed) apply(p *Pod) {
 		p.carrier.SetPort(s.ways())
 		p.setProblem(s, in.Err)
 	default:
+		p.takeFromFarther(s, in.Link)
 		p.followLink(s, &in)
 		p.followQP1(s, in.QP1Failed)
+	}
+}
+
+// suspend closes the ports of a scope that has lost its partition, whose index may be another's by now.
+// As under the kernel's CM, its listeners and connections stay: the loss is often only for a moment.
+func (p *Pod) suspend(s *scope) {
+	if s.state == serving {
+		s.state = suspended
+		p.router.forget()
+		p.turn.ready.Links = append(p.turn.ready.Links, LinkChange{Port: s.id})
 	}
 }
 
@@ -67,11 +82,12 @@ func (p *Pod) setProblem(s *scope, problem error) {
 
 // followLink brings a scope into line with its link.
 func (p *Pod) followLink(s *scope, found *Surveyed) {
-	link := found.Link
+	link := p.scopes.leaveToNearer(s, found.Link)
 	s.PKey = link.PKey
 	if fabric.SameDevice(s.link, link) {
 		lost := s.lostWith(link)
-		unchanged := reflect.DeepEqual(s.link, link) && slices.Equal(s.lost, lost) && fmt.Sprint(s.noKernel) == fmt.Sprint(found.NoKernel)
+		sameKernel := fmt.Sprint(s.noKernel) == fmt.Sprint(found.NoKernel) && s.besideIWARP == found.BesideIWARP
+		unchanged := reflect.DeepEqual(s.link, link) && slices.Equal(s.lost, lost) && sameKernel
 		if unchanged && s.state == serving {
 			return
 		}
@@ -80,7 +96,7 @@ func (p *Pod) followLink(s *scope, found *Surveyed) {
 		p.takeDown(s)
 		s.limits, s.state = found.Limits, suspended
 	}
-	s.link, s.noKernel = link, found.NoKernel
+	s.link, s.noKernel, s.besideIWARP = link, found.NoKernel, found.BesideIWARP
 	maps.DeleteFunc(s.classes, func(ip netip.Addr, _ qos.Classes) bool {
 		return !slices.ContainsFunc(link.Addresses, func(a gsi.Address) bool { return a.IP == ip })
 	})
@@ -169,7 +185,7 @@ func (p *Pod) followDevices() {
 	p.scopes.devices = nil
 	for _, s := range p.scopes.all {
 		if l := s.link; s.takesConnections() {
-			p.scopes.devices = append(p.scopes.devices, ucma.Device{Port: s.id, Adapter: l.Adapter, Index: l.DeviceIndex, IfIndex: l.IfIndex,
+			p.scopes.devices = append(p.scopes.devices, ucma.Device{Port: s.id, Adapter: l.Adapter, Index: l.DeviceIndex, IfIndex: l.IfIndex, Others: l.Others,
 				PortNum: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, Ethernet: l.Ethernet, Addresses: s.addresses()})
 		}
 	}

@@ -62,6 +62,11 @@ func (w *wire) receive(s *scope, in *gsi.Datagram) (decision string) {
 	}
 	d := cep.Datagram{Port: s.id, MAD: in.MAD, Path: s.pathOf(in)}
 	w.capture(s, &d, false)
+	if gsi.IsAnswer(&in.MAD) {
+		counters.Received[cep.KindClassPortInfoResponse]++
+		w.carrier.ReceiveAnswer(&d)
+		return ""
+	}
 	reply, isCM := gsi.Screen(&in.MAD, w.cfg.CM.ResponseTimeout)
 	if isCM {
 		return w.takeMessage(s, &d)
@@ -83,6 +88,7 @@ func (w *wire) receive(s *scope, in *gsi.Datagram) (decision string) {
 func (w *wire) takeMessage(s *scope, d *cep.Datagram) (decision string) {
 	if w.isForAnother(s, &d.MAD) {
 		w.cm.Counters(s.id).Drops[cep.DropForgedAddress]++
+		w.cm.Disown(d)
 		return ""
 	}
 	return w.carrier.Receive(d)
@@ -121,6 +127,9 @@ func (w *wire) send(d *cep.Datagram) {
 	out := gsi.Datagram{MAD: d.MAD, LocalGID: path.LocalGID, RemoteGID: path.RemoteGID, RemoteLID: path.RemoteLID,
 		PKeyIndex: s.link.PKeyIndex, GIDIndex: s.link.Addresses[from].Index, Global: s.link.Ethernet || path.HopLimit > 0,
 		FlowLabel: path.FlowLabel, SL: path.SL, TrafficClass: path.TrafficClass, HopLimit: path.HopLimit}
+	if gsi.IsQuestion(&d.MAD) {
+		w.cm.Counters(s.id).Sent[cep.KindClassPortInfo]++
+	}
 	w.turn.ready.Packets = append(w.turn.ready.Packets, Packet{s.id, out})
 	w.capture(s, d, true)
 }

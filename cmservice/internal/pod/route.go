@@ -160,7 +160,9 @@ func (rt *router) findSource(d resolver.Destination) (s *scope, from gsi.Address
 		return nil, from, hop, err
 	}
 	s, from = rt.scopes.findAddress(func(s *scope, a gsi.Address) bool {
-		return a.IP == hop.Source && (hop.Local || s.link.InterfaceOf(a.IP).IfIndex == hop.IfIndex)
+		// On IPv6 a chosen source does not confine the route, and the kernel sends from its port all the same.
+		isChosen := s == bound && s.link.Transport == gsi.Umad
+		return a.IP == hop.Source && (hop.Local || isChosen || s.link.InterfaceOf(a.IP).IfIndex == hop.IfIndex)
 	})
 	return s, from, hop, nil
 }

@@ -3,6 +3,7 @@ package pod
 import (
 	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -22,7 +23,7 @@ import (
 //
 //	       the link is found           its ports open
 //	down ─────────────────▶ suspended ◀──────────────▶ serving
-//	 ▲                          │     they fail to open    │
+//	 ▲                          │  they fail, or no P_Key  │
 //	 └──── the link is gone ────┴──────────────────────────┤
 //	                                                Detach ▼
 //	                        removed ◀── peers are told ── draining
@@ -59,6 +60,8 @@ type scope struct {
 	lost []gsi.Address
 	// standard means that the port has the standard CM class.
 	standard bool
+	// besideIWARP is from the last look at the link.
+	besideIWARP bool
 	// noKernel says why the kernel's CM cannot be used, or is nil.
 	noKernel error
 	// classes has what the kernel's CM last said of each source address.
@@ -103,7 +106,7 @@ func (s *scope) deviceName() string {
 
 // ways is the scope as the carrier sees it. Whoever changes what this reads must tell the carrier.
 func (s *scope) ways() carrier.Port {
-	return carrier.Port{ID: s.id, Link: s.link, Open: s.takesConnections(), Standard: s.standard, NoKernel: s.noKernel}
+	return carrier.Port{ID: s.id, Link: s.link, Open: s.takesConnections(), Standard: s.standard, BesideIWARP: s.besideIWARP, NoKernel: s.noKernel}
 }
 
 func (s *scope) port() cep.Port {
@@ -133,8 +136,8 @@ func (s *scope) view() nodeapi.Scope {
 		return v
 	}
 	v.Transport, v.WireMode, v.OtherPeers = string(l.Transport), s.ways().WireMode(), s.ways().OtherPeers()
-	v.PKey, v.PKeyIndex, v.LID, v.Up = l.Granted, l.PKeyIndex, l.LID, l.Up
-	v.InfiniBand = !l.Ethernet
+	v.PKey, v.PKeyIndex, v.LID, v.Up = l.Granted, l.PKeyIndex, l.LID, l.Up && !errors.Is(s.problem, gsi.ErrNotReady)
+	v.InfiniBand, v.NoCarrier, v.DEVX = !l.Ethernet, !l.Ethernet && !l.Carrier, l.HasDEVX()
 	if l.Device != "" {
 		v.Port, v.VerbsNode = l.PortNum, l.VerbsNode
 	}
@@ -145,7 +148,7 @@ func (s *scope) view() nodeapi.Scope {
 		v.NoKernelCM = s.noKernel.Error()
 	}
 	for _, a := range l.Addresses {
-		v.Addresses = append(v.Addresses, nodeapi.Address{IP: a.IP, GID: a.GID, GIDIndex: a.Index, VLAN: l.VLANs[a.IP].IfName})
+		v.Addresses = append(v.Addresses, nodeapi.Address{IP: a.IP, GID: a.GID, GIDIndex: a.Index, Interface: l.Others[a.IP].IfName})
 	}
 	return v
 }

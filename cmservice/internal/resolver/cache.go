@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	routeKnownFor = cep.Time(30 * time.Second)
+	// A route on InfiniBand has the neighbour's GID and LID, which change without a word to us.
+	routeKnownFor, pathKnownFor = cep.Time(30 * time.Second), cep.Time(time.Second)
 	// One pod's limits: routes remembered, look-ups under way, and the calls that wait for them.
 	maxRoutes, maxLookUps, maxCalls = 1 << 14, 4096, 1 << 16
 	// A call's timeout is kept within these.
@@ -31,6 +32,13 @@ type Route struct {
 	Source  netip.Addr
 	Path    cm.Path
 	PathErr error
+}
+
+func (r *Route) knownFor() cep.Time {
+	if r.Path.RemoteLID != 0 {
+		return pathKnownFor
+	}
+	return routeKnownFor
 }
 
 // Destination asks for a Route. From and IfIndex are optional.
@@ -126,7 +134,7 @@ func (c *Cache) Finish(now cep.Time, r *Result) {
 	delete(c.waiting, r.Key)
 	c.calls -= len(w.calls)
 	if r.Err == nil && r.Route.PathErr == nil && w.generation == c.generation {
-		c.known.Add(r.Destination, knownRoute{r.Route, now + routeKnownFor})
+		c.known.Add(r.Destination, knownRoute{r.Route, now + r.Route.knownFor()})
 	}
 	for _, done := range w.calls {
 		done(r.Route, r.Err)

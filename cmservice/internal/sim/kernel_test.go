@@ -151,7 +151,7 @@ func (k *podKernel) flush() {
 	}
 	for _, d := range ready.Send {
 		c := p.agent.world.connectionOf(&d.MAD)
-		c.checkOneWay(d.MAD.Version())
+		c.checkOneWay(&d.MAD)
 		if !p.carries() {
 			c.blameWire()
 			continue

@@ -41,6 +41,9 @@ type connection struct {
 	mayEnd bool
 	// leftForAgent means that a REQ of it has been on the wire in the private class version.
 	leftForAgent bool
+	// requestID is that REQ's. disowned means that an agent has said that its address is not one of its pods'.
+	requestID mad.CommID
+	disowned  bool
 	// refusedByKernel means that a kernel has answered one of its REQs with a REJ.
 	refusedByKernel bool
 	// wireMayRepeat means that the wire has lost one of its REQs, or has brought one after the

@@ -65,7 +65,7 @@ func (t *tunnels) SendPacket(from mad.GID, to netip.AddrPort, _ uint8, bytes []b
 	t.pod.agent.effect()
 	for i := range out.carried {
 		c := w.connectionOf(&out.carried[i])
-		c.checkOneWay(out.carried[i].Version())
+		c.checkOneWay(&out.carried[i])
 		if !t.pod.carries() {
 			c.blameWire()
 		}

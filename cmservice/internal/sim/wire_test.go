@@ -58,14 +58,26 @@ func (c *connection) blameWire() {
 }
 
 // checkOneWay holds whatever has become of either agent.
-func (c *connection) checkOneWay(v mad.Version) {
+func (c *connection) checkOneWay(request *mad.MAD) {
 	if c == nil {
 		return
 	}
-	if c.leftForAgent && v != mad.VersionPrivate {
+	v := request.Version()
+	c.requestID, _ = request.IDs()
+	if c.leftForAgent && !c.disowned && v != mad.VersionPrivate {
 		fail("one request: the REQ with tag %d has left for an agent, and now takes another way", c.tag)
 	}
 	c.leftForAgent = v == mad.VersionPrivate
+}
+
+func (w *world) noteDisowning(msg *mad.MAD) {
+	if !cep.IsDisowning(msg) {
+		return
+	}
+	_, request := msg.IDs()
+	for _, c := range w.connections {
+		c.disowned = c.disowned || c.requestID == request
+	}
 }
 
 // mayBeAsking goes by the journal, since the agent may be dead.
@@ -89,7 +101,8 @@ func (p *simPod) transmit(d *gsi.Datagram) {
 		c.blameWire()
 		return
 	}
-	c.checkOneWay(d.MAD.Version())
+	c.checkOneWay(&d.MAD)
+	w.noteDisowning(&d.MAD)
 	if d.LocalGID != p.gid() || w.infiniBand && d.PKeyIndex != uint16(p.pkey.Partition()) {
 		fail("isolation: %v sends as %v, at P_Key index %d", p, d.LocalGID, d.PKeyIndex)
 	}

@@ -1,12 +1,14 @@
 package ucma
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
@@ -21,6 +23,13 @@ type Device struct {
 	PKeyIndex uint16
 	Ethernet  bool
 	Addresses []cep.Address
+	// Others has the interface of each address that is not on IfIndex.
+	Others map[netip.Addr]gsi.Interface
+}
+
+// ifIndexOf is the scope of a link-local address.
+func (d *Device) ifIndexOf(ip netip.Addr) uint32 {
+	return uint32(cmp.Or(d.Others[ip].IfIndex, d.IfIndex))
 }
 
 // visiblePKey is what the QP uses; on RoCE the partition is the agents' business.
@@ -55,7 +64,7 @@ func (all Devices) with(a *sockaddr) *Device {
 	namesInterface := a.scope != 0 && a.ip().IsLinkLocalUnicast()
 	for n := range all {
 		d := &all[n]
-		if (!namesInterface || int(a.scope) == d.IfIndex) && slices.ContainsFunc(d.Addresses, matches) {
+		if (!namesInterface || a.scope == d.ifIndexOf(a.ip())) && slices.ContainsFunc(d.Addresses, matches) {
 			return d
 		}
 	}

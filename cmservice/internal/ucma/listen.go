@@ -95,7 +95,8 @@ func (s *Space) newRequest(ev *cm.Event) {
 	} else {
 		i.src, i.dst, private = fromAddrPort(ev.Info.Local), fromAddrPort(ev.Info.Remote), private[mad.IPHeaderSize:]
 		if i.src.family == unix.AF_INET6 && i.src.ip().IsLinkLocalUnicast() {
-			i.src.scope, i.dst.scope = uint32(d.IfIndex), uint32(d.IfIndex)
+			i.src.scope = d.ifIndexOf(i.src.ip())
+			i.dst.scope = i.src.scope
 		}
 	}
 	s.ids.save(i)

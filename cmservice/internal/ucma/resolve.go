@@ -117,7 +117,7 @@ func (f *finder) resolved(i *id, to netip.Addr, r *resolver.Route, err error) {
 	i.state, i.port, i.path, i.pathErr = addrResolved, r.Port, r.Path, uint16(errnoOf(r.PathErr))
 	f.binder.rebind(i, func() { i.src.address, i.dst.address = pack(r.Source), pack(to) })
 	if i.src.family == unix.AF_INET6 && r.Source.IsLinkLocalUnicast() {
-		i.src.scope = uint32(f.host.Devices().at(i.port).IfIndex)
+		i.src.scope = f.host.Devices().at(i.port).ifIndexOf(r.Source)
 	}
 	f.channels.report(i, ucmabi.AddrResolved, 0, nil)
 }

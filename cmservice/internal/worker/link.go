@@ -2,7 +2,6 @@ package worker
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -46,6 +45,10 @@ type link struct {
 	// meter is nil without an RDMA device.
 	meter *datapath.Meter
 	state surveyState
+	// lacksCarrier is from the last look that found the link.
+	lacksCarrier bool
+	// settling means that a change was announced, which the RDMA port may show only a moment later.
+	settling bool
 	// timer starts the next look that nothing has asked for.
 	timer *time.Timer
 	// removed is closed once the scope is gone, and the kernel has let go of its ports.
@@ -70,6 +73,7 @@ func (w *Worker) addLink(at *record.Attachment, stored *pod.StoredScope, found f
 	w.step(pod.Surveyed{Port: id, Survey: found})
 	w.flush()
 	w.startMeter(l, isNew)
+	w.followCarrier(l, &found)
 	// Nothing watched the link between the look and now.
 	w.surveyAfter(l, 5*surveyPause)
 	return l
@@ -207,6 +211,7 @@ func (w *Worker) readChanges() {
 	}
 	w.step(pod.RoutesChanged{})
 	for _, l := range w.links {
+		l.settling = true
 		w.survey(l)
 	}
 }
@@ -253,7 +258,12 @@ func (w *Worker) finishSurvey(l *link, known *gsi.Link, found fabric.Survey) {
 	if found.Err == nil && len(found.Link.Missing) > 0 && known != nil && len(known.Missing) == 0 {
 		l.state = surveyAgain
 	}
-	if interval := nextSurvey(&found, w.core.Problem(l.id)); interval > 0 {
+	w.followCarrier(l, &found)
+	interval := nextSurvey(&found, w.core.Problem(l.id))
+	if l.settling && l.state != surveyAgain {
+		l.settling, interval = false, min(interval, retrySurvey)
+	}
+	if interval > 0 {
 		w.surveyAfter(l, interval)
 	}
 	w.mail.after(surveyPause, func() {
@@ -265,11 +275,27 @@ func (w *Worker) finishSurvey(l *link, known *gsi.Link, found fabric.Survey) {
 	})
 }
 
+// followCarrier announces a link's addresses as its carrier comes. The plugin could not if that is after
+// ADD, as it often is on InfiniBand, where the interface must first join its partition's broadcast group.
+func (w *Worker) followCarrier(l *link, found *fabric.Survey) {
+	if found.Err != nil {
+		return
+	}
+	hasCome := l.lacksCarrier && found.Link.Carrier
+	l.lacksCarrier = !found.Link.Carrier
+	if !hasCome {
+		return
+	}
+	w.background.Go(func() {
+		if err := fabric.Announce(w.ns, found.Link); err != nil {
+			w.log.Warn("cannot announce the addresses; a neighbour may keep an earlier pod's for a minute", zap.Error(err))
+		}
+	})
+}
+
 // nextSurvey is zero if a notification will come for every change.
 func nextSurvey(found *fabric.Survey, problem error) time.Duration {
 	switch {
-	case errors.Is(found.Err, gsi.ErrNotReady):
-		return slowSurvey
 	case found.Err != nil && !found.IsLoss():
 		return retrySurvey
 	case found.Err != nil || problem != nil:

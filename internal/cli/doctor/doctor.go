@@ -58,6 +58,9 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 		for i := range p.Scopes {
 			r.scope(p.String(), &p.Scopes[i])
 		}
+		if inPod {
+			r.variables(&p)
+		}
 	}
 	return r.Findings
 }
@@ -172,6 +175,10 @@ func (r *report) adapters(sys sysfs.FS) {
 		r.Add(nodeapi.Warn, "VFs", "echo 8 > /sys/class/net/PF/device/sriov_numvfs", "no device has virtual functions, so only software VFs work")
 	}
 	for _, pf := range pfs {
+		if sys.LacksIPoIB(pf) {
+			r.Add(nodeapi.Fail, "modules", "modprobe ib_ipoib", "ib_ipoib is not loaded, so the InfiniBand function %s and its VFs have no interface", pf)
+			continue
+		}
 		vfs := sys.VFs(pf)
 		free := slices.DeleteFunc(slices.Clone(vfs), func(vf sysfs.PCI) bool { return sys.Netdev(vf) == "" })
 		r.Add(nodeapi.OK, "VFs", "", "%s (%s) has %d, of which %d are on the host", sys.Netdev(pf), pf, len(vfs), len(free))
@@ -209,6 +216,14 @@ func (r *report) scope(pod string, s *nodeapi.Scope) {
 	}
 	if s.OtherPeers == nodeapi.NoCM {
 		r.Add(nodeapi.Fail, name, "put that right on the node", "it can use neither the standard CM class nor the kernel's CM, and so reaches only peers that have an agent: %s", s.NoKernelCM)
+	}
+	if s.Up && s.NoCarrier {
+		r.Add(nodeapi.Warn, name, `if this lasts, give the partition the flag "ipoib" in the subnet manager; if it has that, make the pod anew`,
+			"its port is active, but the interface has no carrier, so no IP address can be reached through it")
+	}
+	if s.InfiniBand && s.PKeyIndex != 0 {
+		r.Add(nodeapi.Warn, name, `for NVSHMEM, have the subnet manager put the partition first, as OpenSM's flag "indx0" does`,
+			"its P_Key is at index %d, and NVSHMEM always uses index 0; NCCL, UCX and programs that use a CM are not affected", s.PKeyIndex)
 	}
 	r.isolation(name, s)
 	for _, problem := range s.RailProblems {

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/jobenv"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kube"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/ldpreload"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -53,5 +54,12 @@ func (r *report) lockedMemory() {
 	default:
 		r.Add(nodeapi.Warn, check, "run as root with the capability IPC_LOCK, or ask the node's operator to raise the runtime's memlock limit",
 			"a program can register only %d KiB, and then fails with ENOMEM", limit.Cur>>10)
+	}
+}
+
+// variables finds those that were set from env, as the container started, and no longer hold.
+func (r *report) variables(pod *nodeapi.Pod) {
+	for _, problem := range jobenv.Stale(pod, os.Environ()) {
+		r.Add(nodeapi.Warn, "variables", `run eval "$(rdma-cm-plugin env)" before the job, or restart the container`, "%s", problem)
 	}
 }

@@ -60,7 +60,7 @@ func (v *Inventory) Scan(users *Users) (vfs []VF) {
 	}
 	for _, pf := range v.sys.PFs() {
 		port := v.describePF(pf)
-		hasLink := v.sys.Carrier(port.PF)
+		fault := v.faultOf(pf, port.PF)
 		for index, address := range v.sys.VFs(pf) {
 			vf := v.describe(port, index, address, users.Records[string(address)])
 			first := slices.IndexFunc(v.pools, func(p Pool) bool { return p.fits(&vf) })
@@ -70,8 +70,8 @@ func (v *Inventory) Scan(users *Users) (vfs []VF) {
 			vf.Pool, vf.Withheld = v.pools[first].Name, v.otherUse(&v.pools[first], address, users)
 			if vf.driver == "" {
 				vf.Withheld = "it has no driver"
-			} else if !hasLink {
-				vf.Withheld = port.PF + " has no link"
+			} else if fault != "" {
+				vf.Withheld = fault
 			}
 			vfs = append(vfs, vf)
 		}
@@ -79,11 +79,26 @@ func (v *Inventory) Scan(users *Users) (vfs []VF) {
 	return vfs
 }
 
+// faultOf says why none of a physical function's VFs can be used, or is empty.
+func (v *Inventory) faultOf(pf sysfs.PCI, netdev string) string {
+	port, isInfiniBand := v.sys.InfiniBandPort(pf)
+	switch {
+	case v.sys.LacksIPoIB(pf):
+		return sysfs.ErrNoIPoIB.Error()
+	// Its IPoIB interface may be down, or in a partition without IPoIB, and the VFs work all the same.
+	case isInfiniBand && !port.Active():
+		return fmt.Sprintf("port %d of %s is not active", port.Num, port.Device)
+	case !isInfiniBand && !v.sys.Carrier(netdev):
+		return netdev + " has no link"
+	}
+	return ""
+}
+
 // describePF has what all of its VFs share.
 func (v *Inventory) describePF(pf sysfs.PCI) nodeapi.Offer {
 	netdev := v.sys.Netdev(pf)
 	port := nodeapi.Offer{PF: netdev, PFAddress: string(pf), LinkType: ethernet, SpeedMbps: v.sys.SpeedMbps(netdev)}
-	if v.sys.InfiniBand(netdev) {
+	if v.sys.InfiniBand(netdev) || v.sys.LacksIPoIB(pf) {
 		port.LinkType = infiniBand
 	}
 	return port

@@ -21,10 +21,18 @@ type Port struct {
 	IfIndex int
 }
 
+// Address is one to listen on. The zero value is every address.
+type Address struct {
+	IP      netip.Addr
+	IfIndex int
+}
+
 // Host is what a Bridge needs from its pod.
 type Host interface {
 	// PortOf finds the scope that has an address; on InfiniBand, in the given partition.
 	PortOf(local netip.Addr, pkey mad.PKey) (Port, bool)
+	// ListenAddresses are those that each service needs a listener on.
+	ListenAddresses() []Address
 	// KeeperOf gives a client's keeper.
 	KeeperOf(cep.Owner) kernelcm.Keeper
 	// HasLeft reports a client that has closed. Its endpoints are being destroyed, and need no new ID or file.

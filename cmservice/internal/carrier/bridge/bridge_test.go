@@ -74,6 +74,8 @@ func (p *pod) PortOf(netip.Addr, mad.PKey) (Port, bool) {
 	return Port{ID: 1, Ethernet: p.ethernet}, true
 }
 
+func (p *pod) ListenAddresses() []Address { return []Address{{}} }
+
 func (p *pod) KeeperOf(o cep.Owner) kernelcm.Keeper {
 	p.keeperQuestions++
 	if p.hasLeft {

@@ -16,18 +16,33 @@ import (
 // makes sure of its REP. Doing that counts the connection as established.
 const rtuWait = time.Second
 
+// addressOf reports false for a request that names its peer only by the path's GID, as those of AF_IB do.
+func addressOf(service mad.ServiceID, private []byte) (mad.IPHeader, bool) {
+	_, _, hasPort := service.Port()
+	// The kernel clears the first byte, which is the header's version, and the peer goes by what is left.
+	var asSent [mad.IPHeaderSize]byte
+	copy(asSent[:], private)
+	asSent[0] = 0
+	header, hasHeader := mad.ParseIPHeader(asSent[:])
+	return header, hasPort && hasHeader
+}
+
 // CanCarry says why the kernel's CM could not make a request, or is nil.
 func CanCarry(r *cm.Request, ethernet bool) error {
 	path, transport := &r.Path, r.Transport
-	space, _, hasPort := r.ServiceID.Port()
-	header, hasHeader := mad.ParseIPHeader(r.PrivateData)
+	space, _, _ := r.ServiceID.Port()
+	header, isByAddress := addressOf(r.ServiceID, r.PrivateData)
 	switch {
 	case !r.Alternate.IsZero():
 		return errors.New("it has an alternate path")
 	case r.Peer:
 		return errors.New("it is a peer-to-peer connect")
-	case !hasPort || !hasHeader:
+	case !isByAddress && ethernet:
 		return errors.New("it is not addressed by IP address and port")
+	case len(r.PrivateData) > 0 && r.PrivateData[0] != 0:
+		return errors.New("the kernel would clear the first byte of its private data")
+	case !isByAddress:
+		return nil
 	case space == mad.SpaceTCP && transport != mad.RC, isDatagramSpace(space) && transport != mad.UD:
 		return fmt.Errorf("its port space has no %v", transport)
 	case !ethernet:
@@ -65,9 +80,9 @@ func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 	if b.host.HasLeft(snap.Owner) {
 		return
 	}
-	header, _ := mad.ParseIPHeader(d.MAD.PrivateData())
+	header, isByAddress := addressOf(d.MAD.ServiceID(), d.MAD.PrivateData())
 	port, served := b.host.PortOf(header.Source.Addr().Unmap(), d.Path.PKey)
-	if !served || port.ID != d.Port {
+	if isByAddress && (!served || port.ID != d.Port) {
 		b.abandon(&snap, fmt.Errorf("its source, %v, is not an address of the path's port", header.Source.Addr()))
 		return
 	}
@@ -78,7 +93,7 @@ func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 	l := b.links.add(kernelcm.Connection, b.host.KeeperOf(snap.Owner), uint64(id))
 	b.links.attach(l, &snap)
 	op := kernelcm.Op{Kind: kernelcm.OpDial, Key: l.key, Keeper: l.keeper, Service: d.MAD.ServiceID(), Transport: snap.Info.Transport,
-		Local: snap.Info.Local, Remote: snap.Info.Remote.Addr(), IfIndex: port.IfIndex, Path: d.Path}
+		Local: snap.Info.Local, Remote: snap.Info.Remote.Addr(), IfIndex: port.IfIndex, Path: d.Path, ByGID: !isByAddress}
 	if d.MAD.Attr() == mad.AttrREQ {
 		var req mad.REQ
 		req.Decode(&d.MAD)
@@ -87,8 +102,11 @@ func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 			RNRRetryCount: req.RNRRetryCount, FlowControl: req.FlowControl, SRQ: req.SRQ,
 			ECE: cm.ECE{VendorID: req.VendorID, Options: d.MAD.Header().AttrMod}}
 	}
+	op.Offer.PrivateData = slices.Clone(d.MAD.PrivateData())
 	// The kernel writes the IP header itself.
-	op.Offer.PrivateData = slices.Clone(d.MAD.PrivateData()[mad.IPHeaderSize:])
+	if isByAddress {
+		op.Offer.PrivateData = op.Offer.PrivateData[mad.IPHeaderSize:]
+	}
 	b.links.submit(op)
 }
 

@@ -1,6 +1,8 @@
 package bridge
 
 import (
+	"net/netip"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
@@ -19,6 +21,10 @@ type link struct {
 	created bool
 	// subject is the endpoint's communication ID, the service ID or the group, by role.
 	subject uint64
+
+	// address is a listener's, or zero if it hears all. It is not stored, and so not known while isAdopting.
+	address    netip.Addr
+	isAdopting bool
 
 	// slot is a connection's place in cep.
 	slot cep.Slot

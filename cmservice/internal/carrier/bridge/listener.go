@@ -22,20 +22,25 @@ const (
 	maxAheadPerSecond = 16
 )
 
-// service is a port that the pod listens on. The kernel has one listener for it,
-// however many share it in cep.
+// service is a port that the pod listens on. The kernel has one listener for it on each of
+// Host.ListenAddresses, however many share it in cep.
 type service struct {
 	id mad.ServiceID
 	// listeners has cep's, with their owners.
 	listeners map[cep.Slot]cep.Owner
-	// link is nil while the kernel does not listen.
-	link *link
+	// links has the kernel's listeners.
+	links []*link
 	// starters are the clients that wait for the kernel's answer.
 	starters []cep.Owner
 	// notBefore holds back the next try, or with no listeners, the end.
 	notBefore cep.Time
 	// refused means that the last try failed, and the pod has been told.
 	refused bool
+}
+
+// isStarting reports a listener that the kernel has yet to make.
+func (s *service) isStarting() bool {
+	return slices.ContainsFunc(s.links, func(l *link) bool { return !l.created })
 }
 
 // Listeners has the kernel listen wherever cep does.
@@ -60,7 +65,7 @@ type Listeners struct {
 // Hears reports whether the kernel listens on a service for the pod.
 func (ls *Listeners) Hears(id mad.ServiceID) bool {
 	s := ls.services[id]
-	return s != nil && s.link != nil && s.link.created
+	return s != nil && len(s.links) > 0 && !s.isStarting()
 }
 
 // Starting reports whether a client has a listener that the kernel does not have
@@ -89,7 +94,7 @@ func (ls *Listeners) follow(slot cep.Slot, snap *cep.Snapshot) {
 	_, known := s.listeners[slot]
 	ls.serviceOf[slot], s.listeners[slot] = s, snap.Owner
 	ls.reviewService(s)
-	if !known && s.link != nil && !s.link.created {
+	if !known && s.isStarting() {
 		ls.addStarter(s, snap.Owner)
 	}
 }
@@ -105,8 +110,10 @@ func (ls *Listeners) ListenAhead(owner cep.Owner, id mad.ServiceID) {
 	ls.ahead++
 	s := ls.service(id)
 	s.notBefore = ls.clock.after(listenLinger)
-	ls.startListening(s, owner)
-	ls.addStarter(s, owner)
+	ls.startListening(s, owner, ls.host.ListenAddresses())
+	if s.isStarting() {
+		ls.addStarter(s, owner)
+	}
 	ls.reviewLater(s, s.notBefore)
 }
 
@@ -137,44 +144,64 @@ func (ls *Listeners) reviewService(s *service) {
 		return
 	}
 	owner := s.listeners[slices.Min(slices.Collect(maps.Keys(s.listeners)))]
+	// The end of its listener, or the end of an adoption, brings another review.
+	if ls.host.HasLeft(owner) || slices.ContainsFunc(s.links, func(l *link) bool { return l.isAdopting }) {
+		return
+	}
+	missing := ls.keepWanted(s, owner)
 	switch {
-	case ls.host.HasLeft(owner):
-		// The end of its listener brings another review.
-	case s.link != nil:
-		ls.links.keepWith(s.link, owner)
-		if s.link.keeper != ls.host.KeeperOf(owner) {
-			ls.reviewLater(s, ls.clock.after(listenRetry))
-		}
+	case len(missing) == 0:
 	case ls.clock.now < s.notBefore:
 		ls.reviewLater(s, s.notBefore)
 	case ls.host.Busy():
 		ls.reviewLater(s, ls.clock.after(listenRetry))
 	default:
-		ls.startListening(s, owner)
+		ls.startListening(s, owner, missing)
 	}
+}
+
+// keepWanted has an owner keep the listeners that are still wanted, ends the rest, and returns the addresses that have none.
+func (ls *Listeners) keepWanted(s *service, owner cep.Owner) (missing []Address) {
+	wanted := ls.host.ListenAddresses()
+	ls.stopListening(s, func(l *link) bool {
+		return !slices.ContainsFunc(wanted, func(a Address) bool { return a.IP == l.address })
+	})
+	for _, l := range s.links {
+		ls.links.keepWith(l, owner)
+		if l.keeper != ls.host.KeeperOf(owner) {
+			ls.reviewLater(s, ls.clock.after(listenRetry))
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(wanted), func(a Address) bool {
+		return slices.ContainsFunc(s.links, func(l *link) bool { return l.address == a.IP })
+	})
 }
 
 // reviewUnused ends a service without listeners, unless one is on its way.
 func (ls *Listeners) reviewUnused(s *service) {
 	switch {
-	case s.link != nil && ls.cm.HasListener(s.id):
+	case len(s.links) > 0 && ls.cm.HasListener(s.id):
 		// It is new in this turn, at whose end Follow shows it to us.
 		ls.reviewLater(s, ls.clock.after(listenRetry))
-	case s.link != nil && ls.clock.now < s.notBefore && ls.host.ExpectsListener(s.id):
+	case len(s.links) > 0 && ls.clock.now < s.notBefore && ls.host.ExpectsListener(s.id):
 		ls.reviewLater(s, s.notBefore)
 	default:
-		ls.stopListening(s)
+		ls.stopListening(s, func(*link) bool { return true })
 		delete(ls.services, s.id)
 	}
 }
 
-func (ls *Listeners) startListening(s *service, owner cep.Owner) {
-	s.link = ls.links.add(kernelcm.Listener, ls.host.KeeperOf(owner), uint64(s.id))
-	op := kernelcm.Op{Kind: kernelcm.OpListen, Key: s.link.key, Keeper: s.link.keeper, Service: s.id}
-	if space, _, _ := s.id.Port(); isDatagramSpace(space) {
-		op.Transport = mad.UD
+func (ls *Listeners) startListening(s *service, owner cep.Owner, addresses []Address) {
+	for _, a := range addresses {
+		l := ls.links.add(kernelcm.Listener, ls.host.KeeperOf(owner), uint64(s.id))
+		l.address = a.IP
+		s.links = append(s.links, l)
+		op := kernelcm.Op{Kind: kernelcm.OpListen, Key: l.key, Keeper: l.keeper, Service: s.id, Local: netip.AddrPortFrom(a.IP, 0), IfIndex: a.IfIndex}
+		if space, _, _ := s.id.Port(); isDatagramSpace(space) {
+			op.Transport = mad.UD
+		}
+		ls.links.submit(op)
 	}
-	ls.links.submit(op)
 }
 
 func (ls *Listeners) reviewLater(s *service, at cep.Time) {
@@ -190,18 +217,33 @@ func (ls *Listeners) reviewPutOff() {
 	}
 }
 
+// FollowAddresses comes after a change of Host.ListenAddresses.
+func (ls *Listeners) FollowAddresses() {
+	for _, s := range ls.services {
+		ls.reviewLater(s, ls.clock.now)
+	}
+}
+
 // ClientClosed ends the lingering of listeners whose program has gone.
 func (ls *Listeners) ClientClosed() { ls.reviewPutOff() }
 
-func (ls *Listeners) stopListening(s *service) {
-	if s.link != nil {
-		ls.links.release(s.link)
-		s.link = nil
+func (ls *Listeners) stopListening(s *service, which func(*link) bool) {
+	var kept []*link
+	for _, l := range s.links {
+		if which(l) {
+			ls.links.release(l)
+		} else {
+			kept = append(kept, l)
+		}
 	}
-	ls.started(s)
+	s.links = kept
+	ls.tellStarters(s)
 }
 
-func (ls *Listeners) started(s *service) {
+func (ls *Listeners) tellStarters(s *service) {
+	if s.isStarting() {
+		return
+	}
 	for _, owner := range s.starters {
 		ls.starting[owner]--
 		if ls.starting[owner] == 0 {
@@ -217,9 +259,12 @@ func (ls *Listeners) take(l *link, r *kernelcm.Report) {
 	switch r.Kind {
 	case kernelcm.Created:
 		s.refused = false
-		ls.started(s)
+		ls.tellStarters(s)
+	case kernelcm.Adopted:
+		l.address, l.isAdopting = r.Local.Addr(), false
+		ls.reviewLater(s, ls.clock.now)
 	case kernelcm.Failed:
-		ls.stopListening(s)
+		ls.stopListening(s, func(other *link) bool { return other == l })
 		// One that no client kept is simply made anew, and one that nobody uses yet is not missed.
 		if !l.created && len(s.listeners) > 0 {
 			s.notBefore = ls.clock.after(listenRetry)

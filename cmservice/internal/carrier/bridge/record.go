@@ -84,10 +84,8 @@ func (b *Bridge) restoreLink(l *link) (id kernelcm.KeptID, wanted bool) {
 		space, _, _ := id.Service.Port()
 		id.Datagram = isDatagramSpace(space)
 		s := b.Listeners.service(id.Service)
-		if s.link != nil {
-			return id, false
-		}
-		s.link = l
+		l.isAdopting = true
+		s.links = append(s.links, l)
 	case kernelcm.Member:
 		b.members[GroupID(l.subject)] = l
 	case kernelcm.Connection:

@@ -2,9 +2,10 @@
 // It does no I/O and has no clock: the caller sends the probes and the messages
 // that Ready lists.
 //
-// Only an agent answers a probe in the private class version, and a kernel ignores
-// one. So an answer proves an agent, and silence only suggests that there is none.
-// So a request is sent to an agent only just after that has spoken, since it can then take no other
+// Only an agent answers a probe in the private class version, and a kernel ignores one. So a peer that
+// is not known gets a question too, which a port without an agent denies at once. An agent may then be
+// slow without being passed over: only a peer that answers neither costs the whole wait.
+// A request is sent to an agent only just after that has spoken, since it can then take no other
 // way: silence would not prove that it has not arrived. A kernel's refusal waits for one more search.
 package discovery
 
@@ -12,6 +13,7 @@ import (
 	"bytes"
 	"cmp"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -34,6 +36,8 @@ const (
 	restartWait = cep.Time(30 * time.Second)
 	// refusalsStandFor is how long refusals need no search, after one has found nothing.
 	refusalsStandFor = cep.Time(5 * time.Second)
+	// firstPause follows a search's first probe.
+	firstPause = cep.Time(15 * time.Millisecond)
 	// probeInterval is the longest pause in a search, and the shortest between the
 	// probes that accompany requests to a peer without an agent.
 	probeInterval = cep.Time(time.Second)
@@ -43,7 +47,7 @@ const (
 
 // Config has the two waits.
 type Config struct {
-	// FirstWait is how long the first request to a peer waits for a probe's answer.
+	// FirstWait is how long the first request to a peer waits if that answers nothing.
 	FirstWait time.Duration
 	// RefusalWait is how long a kernel's refusal does.
 	RefusalWait time.Duration
@@ -53,6 +57,8 @@ type Config struct {
 type Peer struct {
 	GID mad.GID
 	LID mad.LID
+	// ip is set only for an address that the port's agent has disowned.
+	ip netip.Addr
 }
 
 // PeerAt is the far end of a path. On InfiniBand a MAD has a GID only if the path is global.
@@ -61,7 +67,7 @@ func PeerAt(path *cm.Path, ethernet bool) Peer {
 	case ethernet:
 		return Peer{GID: path.RemoteGID}
 	case path.HopLimit > 0:
-		return Peer{path.RemoteGID, path.RemoteLID}
+		return Peer{GID: path.RemoteGID, LID: path.RemoteLID}
 	}
 	return Peer{LID: path.RemoteLID}
 }
@@ -99,8 +105,15 @@ type Outcome struct {
 
 // Ready is the work that the inputs so far have left for the caller.
 type Ready struct {
-	Probes   []cm.Path
+	Probes   []Probe
 	Outcomes []Outcome
+}
+
+// Probe is one to send.
+type Probe struct {
+	Path cm.Path
+	// WithQuestion has a gsi.Question follow it.
+	WithQuestion bool
 }
 
 // knowledge is what is remembered of one peer. A zero time is never.
@@ -132,6 +145,8 @@ type search struct {
 	// held is in the order of arrival; ids has the request that each is, or answers.
 	held []held
 	ids  map[mad.CommID]bool
+	// asks means that a denial would end the wait of a request.
+	asks bool
 	// nextProbe comes pause after the last, and the pause doubles.
 	nextProbe, pause cep.Time
 	extended         bool
@@ -207,6 +222,29 @@ func (t *Table) AgentSpoke(now cep.Time, peer Peer) {
 	}
 }
 
+// Denied takes a port's word that it has no agent. One that had an agent lately is waited for all the same.
+func (t *Table) Denied(peer Peer) {
+	s := t.searches[peer]
+	if s == nil || !s.asks {
+		return
+	}
+	t.know(peer).absent, s.asks = true, false
+	t.release(s, false, func(h *held) bool { return h.kind == Unsent })
+}
+
+// Disowned takes an agent's word that an address on its port is none of its pods'.
+func (t *Table) Disowned(now cep.Time, peer Peer, ip netip.Addr) {
+	peer.ip = ip
+	t.know(peer).refusalsStand = now + refusalsStandFor
+}
+
+// IsDisowned reports an address for which the peer's kernel has the last word.
+func (t *Table) IsDisowned(now cep.Time, peer Peer, ip netip.Addr) bool {
+	peer.ip = ip
+	k, ok := t.peers.Peek(peer)
+	return ok && now < k.refusalsStand
+}
+
 // KernelSpoke takes an answer that the kernel's CM has had.
 func (t *Table) KernelSpoke(peer Peer) { t.know(peer).kernel = true }
 
@@ -232,7 +270,7 @@ func (t *Table) Route(now cep.Time, peer Peer, request *cep.Datagram) Verdict {
 func (t *Table) Recheck(now cep.Time, peer Peer, path cm.Path) {
 	if k := t.know(peer); now-k.probed >= probeInterval {
 		k.probed = now
-		t.ready.Probes = append(t.ready.Probes, path)
+		t.ready.Probes = append(t.ready.Probes, Probe{Path: path})
 	}
 }
 
@@ -275,7 +313,8 @@ func (t *Table) hold(now cep.Time, peer Peer, h held) bool {
 		return false
 	}
 	if s == nil {
-		s = &search{peer: peer, path: h.Path, ids: map[mad.CommID]bool{}, pause: cep.Time(t.cfg.FirstWait) / 4}
+		s = &search{peer: peer, path: h.Path, ids: map[mad.CommID]bool{}, pause: firstPause}
+		s.asks = h.kind == Unsent && !t.know(peer).hadAgent(now)
 		t.searches[peer] = s
 		t.probe(now, s)
 	}
@@ -286,10 +325,10 @@ func (t *Table) hold(now cep.Time, peer Peer, h held) bool {
 }
 
 func (t *Table) probe(now cep.Time, s *search) {
-	t.ready.Probes = append(t.ready.Probes, s.path)
+	t.ready.Probes = append(t.ready.Probes, Probe{s.path, s.asks})
 	t.know(s.peer).probed = now
-	s.pause = min(2*s.pause, probeInterval)
 	s.nextProbe = now + s.pause
+	s.pause = min(2*s.pause, probeInterval)
 	t.due = min(t.due, s.nextProbe)
 }
 
