@@ -5,6 +5,7 @@ package lab
 import (
 	"context"
 	"fmt"
+	"net"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -53,7 +54,6 @@ func TestRenamedDevice(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, a, b)
 	Serve(t, Client(t, b.pod), ":1")
 	dialer := &client.Dialer{Client: Client(t, a.pod)}
 	conn := Must(dialer.Dial(Context(t), b.ip+":1"))(t)
@@ -105,7 +105,6 @@ func TestRestartWithTheLinkDown(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, a, b)
 	Serve(t, Client(t, b.pod), ":1")
 	conn := Must((&client.Dialer{Client: Client(t, a.pod)}).Dial(Context(t), b.ip+":1"))(t)
 	a.pod.Node.Stop(syscall.SIGKILL)
@@ -200,7 +199,6 @@ func TestExclusiveMode(t *testing.T) {
 			Equal(t, "the scope", fmt.Sprint(h.scope(t).RDMADevice, " ", h.scope(t).OtherPeers), "rdma0 kernel")
 			h.ownSysfs = true
 		}
-		meet(t, b, a)
 		some := []string{"rping", "udaddy", "ib_write_bw"}
 		runPrograms(t, "pod-to-pod", a, b, some...)
 		// Each device's counters are in its own pod's sysfs, under the one name.
@@ -223,4 +221,30 @@ func TestExclusiveMode(t *testing.T) {
 		awaitDisconnect(t, server)
 	})
 	Equal(t, "the host after DEL", r.state(t), start)
+}
+
+// A listener on every address would take a TCP port on the iWARP device.
+func TestBesideIWARP(t *testing.T) {
+	l := newLab(t)
+	Sh(t, l.root, "modprobe siw; rdma link add siw0 type siw netdev pf0")
+	t.Cleanup(func() { Sh(t, l.root, "rdma link del siw0") })
+	pod, k := l.pod(t, 0, 0, softRoCE), l.kernel(t, 1)
+	linked(t, pod, k)
+	OK(t, pod.ns.Do(func() error {
+		tcp, err := net.Listen("tcp", ":7000")
+		t.Cleanup(func() { _ = tcp.Close() })
+		return err
+	}))
+	server := pod.start(t, "rping -s -P -p 7000 -V")
+	pod.listening(t, server)
+	Contains(t, k.start(t, "rping -c -a %s -p 7000 -C 2 -V -v", pod.ip).WaitForRDMAProgram(t), "rdma-ping-1")
+
+	// The listeners outlive the agent, and follow a new address.
+	l.nodes[0].Stop(syscall.SIGKILL)
+	OK(t, l.nodes[0].Start())
+	Sh(t, pod.ns, "ip addr add 192.0.2.77/24 dev net1")
+	Eventually(t, "the kernel listens on the new address", func() bool { return strings.Contains(pod.kernelIDs(t), "192.0.2.77:7000") })
+	for _, ip := range []string{pod.ip, "192.0.2.77"} {
+		Contains(t, k.start(t, "rping -c -a %s -p 7000 -C 2 -V -v", ip).WaitForRDMAProgram(t), "rdma-ping-1")
+	}
 }

@@ -187,7 +187,6 @@ func TestFailedQP1IsReported(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, a, b)
 	Serve(t, Client(t, b.pod), ":1")
 	conn := Must((&client.Dialer{Client: Client(t, a.pod)}).Dial(Context(t), b.ip+":1"))(t)
 	Equal(t, "the problem at first", a.scope(t).Problem, "")

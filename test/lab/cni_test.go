@@ -163,6 +163,11 @@ func TestAddAndDelAskForNoModule(t *testing.T) {
 	}
 	addAndDel() // the first may load what it needs
 
+	Equal(t, "the modules asked for", modulesAskedFor(t, addAndDel), "")
+}
+
+// modulesAskedFor lists what the kernel runs modprobe for during a call. None is loaded.
+func modulesAskedFor(t *testing.T, call func()) string {
 	const setting = "/proc/sys/kernel/modprobe"
 	dir := TempDir(t)
 	recorder, requests := filepath.Join(dir, "modprobe"), filepath.Join(dir, "requests")
@@ -171,10 +176,24 @@ func TestAddAndDelAskForNoModule(t *testing.T) {
 	usual := Must(os.ReadFile(setting))(t)
 	OK(t, os.WriteFile(setting, []byte(recorder), 0))
 	defer func() { OK(t, os.WriteFile(setting, usual, 0)) }()
-	addAndDel()
-	// This one shows that the recorder works.
+	call()
 	_, _ = unix.Socket(unix.AF_X25, unix.SOCK_SEQPACKET, 0)
-	Equal(t, "the modules asked for", string(Must(os.ReadFile(requests))(t)), "net-pf-9\n")
+	asked, works := strings.CutSuffix(string(Must(os.ReadFile(requests))(t)), "net-pf-9\n")
+	Equal(t, "the recorder works", works, true)
+	return asked
+}
+
+// librdmacm asks the kernel for its CM's device, which would load that CM, and take the standard class from later pods.
+func TestOpeningAChannelAsksForNoModule(t *testing.T) {
+	pod := newStandardLab(t).pod(t, 0, 0, softRoCE)
+	linked(t, pod)
+	for _, program := range []string{"cmtrace", "cmtrace65"} {
+		open := func(h *host) string {
+			return modulesAskedFor(t, func() { h.start(t, "%s %s %s 0", Bin(program), pod.ip, pod.ipv6).Status(t) })
+		}
+		Equal(t, "what is asked for without the library", open(&host{ns: pod.ns}), "rdma-client-rdma_cm\n")
+		Equal(t, "what is asked for with it", open(pod), "")
+	}
 }
 
 // stepCounter kills the plugin when it logs its nth step, or a little into that step.
@@ -266,7 +285,6 @@ func TestDeviceFaults(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, a, b)
 	Serve(t, Client(t, b.pod), ":1")
 	dialer := &client.Dialer{Client: Client(t, a.pod)}
 	conn := Must(dialer.Dial(Context(t), b.ip+":1"))(t)

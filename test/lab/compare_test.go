@@ -104,7 +104,6 @@ func TestCompareCmtime(t *testing.T) {
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
 	linked(t, a, b, k1, k2)
-	meet(t, b, a)
 	port := 7000
 	side := func(name string, run func() float64) Side {
 		return Side{Name: name, Run: func() float64 {
@@ -127,7 +126,6 @@ func TestCompareCmtime65(t *testing.T) {
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
 	linked(t, a, b, k1, k2)
-	meet(t, b, a)
 	for _, threads := range []int{1, 4} {
 		side := func(name string, server, client *host) Side {
 			return Side{Name: name, Run: func() float64 {
@@ -167,9 +165,7 @@ func TestCompareFirstDial(t *testing.T) {
 // Each write to umad for an address that no longer answers ARP sleeps for a second.
 func TestCompareDeadNeighbours(t *testing.T) {
 	needCompare(t)
-	// The guest can take longer over a first probe than the default allows. The kernel would then carry
-	// that connection, and deleting its address can fail Soft-RoCE's QP 1. No timed dial is a first one.
-	l := newLab(t, "--agent-probe", "2s")
+	l := newLab(t)
 	pod, live, dying := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE), l.pod(t, 1, 2, softRoCE)
 	linked(t, pod, live, dying)
 	Serve(t, Client(t, live.pod), ":1")
@@ -213,7 +209,6 @@ func TestCompareInspection(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, a, b)
 	const qps = 256
 	command := fmt.Sprintf("ib_write_bw -F -d %%s -x %%s -s 64 -t 1 -Q 1 -q %d --run_infinitely ", qps)
 	programs := []*Process{b.serveVerbs(t, command), a.startVerbs(t, command+b.ip)}

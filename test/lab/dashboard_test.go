@@ -87,7 +87,6 @@ func TestDashboard(t *testing.T) {
 	a, b := r.pod(t, 0, 0, softRoCE), r.pod(t, 1, 1, softRoCE)
 	shareDevice(t, r)("shares", "192.0.2.9")
 	linked(t, a, b)
-	meet(t, b, a)
 	Serve(t, Client(t, b.pod), ":1")
 	dialer := &client.Dialer{Client: Client(t, a.pod)}
 

@@ -143,7 +143,6 @@ func TestQPsOfConnections(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, a, b)
 	server := b.start(t, "rping -s -V")
 	b.listening(t, server)
 	pingsOn(t, a.start(t, "stdbuf -oL rping -c -a %s -V -v", b.ip))

@@ -88,7 +88,6 @@ func TestDifferential(t *testing.T) {
 	pod := l.pod(t, 0, 0, softRoCE)
 	k := l.kernel(t, 1)
 	linked(t, pod, k)
-	meet(t, pod, pod)
 	scripts := maps.Clone(edgeCases)
 	maps.Copy(scripts, newerCases)
 	for seed := range *sequences {

@@ -12,7 +12,7 @@ packages=(
 	busybox-static cpio kmod xz-utils zstd iproute2 nftables tshark tcpdump ethtool
 	rdmacm-utils ibverbs-utils ibverbs-providers libibverbs-dev librdmacm-dev
 	perftest qperf libfabric-bin ucx-utils libucx-dev fio python3-pyverbs openmpi-bin libopenmpi-dev
-	opensm ibsim-utils infiniband-diags libibumad-dev containernetworking-plugins
+	opensm infiniband-diags containernetworking-plugins
 	musl-tools shellcheck gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 )
 

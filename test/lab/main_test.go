@@ -94,6 +94,7 @@ type lab struct {
 
 // newLab makes stock nodes: the kernel's CM is loaded before any agent, and so has every port.
 func newLab(t *testing.T, flags ...string) *lab {
+	useEthernet(t)
 	OK(t, exec.Command("modprobe", "rdma_ucm").Run())
 	return startLab(t, "pf0", flags)
 }
@@ -101,8 +102,16 @@ func newLab(t *testing.T, flags ...string) *lab {
 // newStandardLab makes nodes without the kernel's CM. A device that an agent
 // serves before the first call of kernel keeps the standard class.
 func newStandardLab(t *testing.T, flags ...string) *lab {
+	useEthernet(t)
 	unloadKernelCM(t)
 	return startLab(t, "pf0", flags)
+}
+
+// useEthernet takes the NIC back from a subnet. That takes seconds, so it waits until a test needs it.
+func useEthernet(t *testing.T) {
+	if !sysfs.Host.Loaded("igb") {
+		Must(exec.Command("sh", "-ec", guest.UseEthernet).Output())(t)
+	}
 }
 
 func unloadKernelCM(t *testing.T) {
@@ -189,13 +198,19 @@ func (h *host) start(t *testing.T, format string, args ...any) *Process {
 	if h.ownSysfs {
 		cmd = exec.Command("unshare", append([]string{"--mount", "sh", "-c", `mount -t sysfs sysfs /sys && exec env "$@"`, "-"}, words...)...)
 	}
-	if h.pod != nil {
-		cmd.Env = append(os.Environ(), "LD_PRELOAD="+cmp.Or(h.library, Preload()))
-	}
+	cmd.Env = append(os.Environ(), "LD_PRELOAD="+h.preload())
 	return Start(t, h.ns, cmd)
 }
 
-// listening waits until the host's CM has a listener.
+// preload is empty for the kernel's namespace.
+func (h *host) preload() string {
+	if h.pod == nil {
+		return ""
+	}
+	return cmp.Or(h.library, Preload())
+}
+
+// listening waits until a server has a listener.
 func (h *host) listening(t *testing.T, server *Process) {
 	t.Helper()
 	Eventually(t, "the server listens", func() bool {
@@ -203,7 +218,9 @@ func (h *host) listening(t *testing.T, server *Process) {
 			t.Fatalf("the server ended early:\n%s", server.Output())
 		}
 		if h.pod != nil {
-			return len(Get[[]nodeapi.Listener](t, h.pod.Node, "listeners", "pod="+h.pod.Name)) > 0
+			return slices.ContainsFunc(inspectPod[nodeapi.Listener](t, h, "listeners"), func(l nodeapi.Listener) bool {
+				return int(l.Process.PID) == server.Cmd.Process.Pid
+			})
 		}
 		// The list has the listeners of every namespace, each under the thread that made it.
 		return strings.Contains(Sh(t, h.ns, "for thread in $(ls /proc/%d/task); do rdma resource show cm_id pid $thread; done", server.Cmd.Process.Pid), "LISTEN")
@@ -233,6 +250,18 @@ func (h *host) run(t *testing.T, args ...string) string {
 	return Must(h.pod.Run(Context(t), args...))(t)
 }
 
+// env is the pod's variables for a job, each as NAME=VALUE.
+func (h *host) env(t *testing.T) string {
+	if h.pod == nil {
+		return ""
+	}
+	var entries []string
+	for _, v := range inspectPod[nodeapi.Env](t, h, "env")[0].Variables {
+		entries = append(entries, v.Name+"="+v.Value)
+	}
+	return strings.Join(entries, " ")
+}
+
 // metric reads the one series of the pod's node that has every part, or gives zero.
 func (h *host) metric(t *testing.T, parts ...string) int {
 	for line := range strings.Lines(HTTPGet(t, h.pod.Node, "/metrics")) {
@@ -246,13 +275,6 @@ func (h *host) metric(t *testing.T, parts ...string) int {
 // established counts the connections that a CM has made for the pod.
 func (h *host) established(t *testing.T, by nodeapi.CM) int {
 	return h.metric(t, "rdma_cm_connections_total", fmt.Sprintf("cm=%q", by), fmt.Sprintf("pod=%q", h.pod.Name))
-}
-
-// meet has two pods' agents learn of each other. The emulated guest can take longer
-// over a first probe than a request waits, and the kernel would then carry that one.
-func meet(t *testing.T, a, b *host) {
-	Fails(t, Err(a.pod.Run(Context(t), "ping", b.ip+":1")), "rejected")
-	Fails(t, Err(a.pod.Run(Context(t), "ping", b.ipv6, "--port", "1")), "rejected")
 }
 
 // doctor is what a node's doctor prints. It fails here in any case, for want of an installed plugin.

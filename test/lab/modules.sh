@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Builds the guest's kernel modules: softib, and Soft-RoCE without faults that an adapter
-# does not have. docs/testing.md describes both. They are for the guest alone: never load
-# one on a real machine. Run by install.sh; safe to run again.
+# Builds the guest's kernel modules: softib, the iWARP driver that Debian leaves out, and Soft-RoCE
+# without faults that an adapter does not have. docs/testing.md describes them. They are for the guest
+# alone: never load one on a real machine. Run by install.sh; safe to run again.
 set -euo pipefail
 
 here=$(dirname "$(readlink -f "$0")")
@@ -18,7 +18,7 @@ make_root() {
 	use_suite trixie-backports trixie
 	local new=$root.new series
 	rm -rf "$new"
-	mkdir -p "$new"/{usr/{bin,lib,lib64},dev,proc,tmp,rxe-source} "$work/cache/archives/partial"
+	mkdir -p "$new"/{usr/{bin,lib,lib64},dev,proc,tmp,source} "$work/cache/archives/partial"
 	ln -s usr/bin usr/lib usr/lib64 "$new/"
 	touch "$work/status" "$new/dev/null"
 	apt-get "${private[@]}" -o "Dir::State::status=$work/status" install -y -qq --download-only --no-install-recommends \
@@ -31,7 +31,7 @@ make_root() {
 	series=$(echo "$version" | grep -oE '^[0-9]+\.[0-9]+')
 	(cd "$work/debs" && apt-get "${private[@]}" download -qq "linux-source-$series")
 	dpkg --fsys-tarfile "$work"/debs/linux-source-*.deb | tar -xO --wildcards '*/linux-source-*.tar.xz' |
-		tar -xJ -C "$new/rxe-source" --strip-components 5 --wildcards '*/drivers/infiniband/sw/rxe/*'
+		tar -xJ -C "$new/source" --strip-components 4 --wildcards '*/drivers/infiniband/sw/*'
 	mv "$new" "$root"
 }
 
@@ -39,7 +39,7 @@ make_root() {
 build() {
 	# shellcheck disable=SC2016 # the inner shell expands them
 	unshare --map-root-user --mount sh -ec 'mount --bind /dev/null "$1/dev/null"; mount --rbind /proc "$1/proc"; unset TMPDIR; exec chroot "$@"' - "$root" \
-		/usr/bin/make -s -j "$(nproc)" -C "/usr/src/linux-headers-$version" "M=/$1" CONFIG_DEBUG_INFO_BTF_MODULES= modules
+		/usr/bin/make -s -j "$(nproc)" -C "/usr/src/linux-headers-$version" "M=/$1" CONFIG_RDMA_SIW=m CONFIG_DEBUG_INFO_BTF_MODULES= modules
 	strip --strip-debug -o "$2" "$root/$1/$1.ko"
 }
 
@@ -47,7 +47,7 @@ build() {
 build_rxe() {
 	local source=$root/rdma_rxe
 	rm -rf "$source"
-	cp -r "$root/rxe-source" "$source"
+	cp -r "$root/source/rxe" "$source"
 	# The driver completes a receive before it acknowledges it, and sends no ACK if the program
 	# has disconnected in between. The sender then retries for ever.
 	sed -i 's/return pkt ? RESPST_CLEANUP : /return pkt ? RESPST_ACKNOWLEDGE : /' "$source/rxe_resp.c"
@@ -59,6 +59,12 @@ build_rxe() {
 	# Linux 7.3.8 fails every QP of a link that is set down, and nothing makes QP 1 anew.
 	sed -i '/case NETDEV_GOING_DOWN:/,/break;/{/rxe_flush_qps/d}' "$source/rxe_net.c"
 	build rdma_rxe "$cache/kernel/rxe_keeping_qp1.ko"
+}
+
+build_siw() {
+	rm -rf "$root/siw"
+	cp -r "$root/source/siw" "$root/"
+	build siw "$updates/siw.ko"
 }
 
 build_softib() {
@@ -80,4 +86,5 @@ when_changed() {
 [ -d "$root" ] || make_root
 mkdir -p "$updates"
 when_changed build_rxe "$0"
+when_changed build_siw "$0"
 when_changed build_softib "$0" "$here"/softib/*

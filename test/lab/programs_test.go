@@ -132,26 +132,37 @@ func runMckey(t *testing.T, receiver, sender *host) {
 	Contains(t, r.Wait(t), "data transfers complete", "return status 0")
 }
 
+// runInEachRole runs programs between two pods, and with a kernel peer in both roles.
+func runInEachRole(t *testing.T, a, b, k *host, only ...string) {
+	made := func(by nodeapi.CM) [2]int { return [2]int{a.established(t, by), b.established(t, by)} }
+	byKernel := made(nodeapi.Kernel)
+	runPrograms(t, "pod-to-pod", a, b, only...)
+	Equal(t, "connections that the kernel carried, before and after the pods'", made(nodeapi.Kernel), byKernel)
+	byCEP := made(nodeapi.CEP)
+	runPrograms(t, "pod-to-kernel", k, a, only...)
+	runPrograms(t, "kernel-to-pod", b, k, only...)
+	Equal(t, "connections that cep carried, before and after the kernel peer's", made(nodeapi.CEP), byCEP)
+	for _, h := range []*host{a, b} {
+		Eventually(t, "the kernel has no ID left", func() bool { return h.kernelIDs(t) == "" })
+	}
+}
+
+func runNewerPrograms(t *testing.T, name string, server, client *host) {
+	t.Run(name, func(t *testing.T) {
+		for _, p := range newerPrograms() {
+			t.Run(p.name, func(t *testing.T) { p.run(t, server, client) })
+		}
+		t.Run("cmtime", func(t *testing.T) { timeCmtime65(t, server, client, 20, 4) })
+	})
+}
+
 func TestPrograms(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k := l.kernel(t, 2)
 	linked(t, a, b, k)
-	meet(t, b, a)
-	runPrograms(t, "pod-to-pod", a, b)
-	for _, p := range newerPrograms() {
-		t.Run("rdma-core-65/"+p.name, func(t *testing.T) { p.run(t, a, b) })
-	}
-	t.Run("rdma-core-65/cmtime", func(t *testing.T) { timeCmtime65(t, a, b, 20, 4) })
-	made := func(by nodeapi.CM) [2]int { return [2]int{a.established(t, by), b.established(t, by)} }
-	Equal(t, "connections that the kernel carried between the pods", made(nodeapi.Kernel), [2]int{})
-	byCEP := made(nodeapi.CEP)
-	runPrograms(t, "pod-to-kernel", k, a)
-	runPrograms(t, "kernel-to-pod", b, k)
-	Equal(t, "connections that cep carried, before and after the kernel peer's", made(nodeapi.CEP), byCEP)
-	for _, h := range []*host{a, b} {
-		Eventually(t, "the kernel has no ID left", func() bool { return h.kernelIDs(t) == "" })
-	}
+	runInEachRole(t, a, b, k)
+	runNewerPrograms(t, "rdma-core-65", a, b)
 	if *withKernelOnly {
 		other := l.kernel(t, 3)
 		linked(t, other)
@@ -165,7 +176,6 @@ func TestDisconnectRightAfterTheLastReceive(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, b, a)
 	hasty := program{server: rdmaCore65("bin/rdma_server"), client: "chrt --fifo 1 " + rdmaCore65("bin/rdma_client") + " -s IP", want: "end 0"}
 	for range 15 {
 		hasty.run(t, a, b)
@@ -195,7 +205,6 @@ func TestRpingOutlivesTheAgent(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, b, a)
 	server := a.start(t, "rping -s -V")
 	a.listening(t, server)
 	client := b.start(t, "stdbuf -oL rping -c -a %s -V -v", a.ip)
@@ -225,10 +234,6 @@ func TestWireModes(t *testing.T) {
 	for h, want := range map[*host]string{standard: "standard", a: "private", b: "private"} {
 		Equal(t, "the mode of "+h.ip, h.scope(t).WireMode, want)
 	}
-
-	meet(t, b, a)
-	meet(t, standard, a)
-	meet(t, standard, b)
 
 	// The same two namespaces, without the library, are the kernel's.
 	kernelA, kernelB := &host{ns: a.ns}, &host{ns: b.ns}

@@ -14,11 +14,11 @@ import (
 )
 
 // rail gives a pod one more VF, with an address in each family and the given routes.
-func (l *lab) rail(t *testing.T, h *host, ifName string, vf int, routes string) *host {
+func (l *lab) rail(t *testing.T, h *host, ifName string, vf int, keys, routes string) *host {
 	rail := l.addresses(vf)
 	rail.pod, rail.ns = h.pod, h.ns
-	keys := fmt.Sprintf(`"deviceID": %q, %s "ipam": {"type": "static", "addresses": [{"address": "%s/24"}, {"address": "%s/64"}], "routes": [%s]}`,
-		l.vfs[vf], softRoCE, rail.ip, rail.ipv6, routes)
+	keys = fmt.Sprintf(`"deviceID": %q, %s "ipam": {"type": "static", "addresses": [{"address": "%s/24"}, {"address": "%s/64"}], "routes": [%s]}`,
+		l.vfs[vf], keys, rail.ip, rail.ipv6, routes)
 	Must(h.pod.CNI("ADD", ifName, keys))(t)
 	t.Cleanup(func() { Must(h.pod.CNI("DEL", ifName, keys))(t) })
 	Eventually(t, "the rail is up", func() bool { return strings.Contains(Sh(t, h.ns, "ip -br link show %s", ifName), " UP ") })
@@ -40,7 +40,7 @@ func TestRailsInOneSubnet(t *testing.T) {
 	// The kernel peer is also the gateway to an address of its own in another subnet.
 	const routed = "198.51.100.1"
 	Sh(t, k.ns, "ip addr add %s/24 dev %s", routed, k.ifName)
-	second := l.rail(t, first, "net2", 1, fmt.Sprintf(`{"dst": "198.51.100.0/24", "gw": %q}`, k.ip))
+	second := l.rail(t, first, "net2", 1, softRoCE, fmt.Sprintf(`{"dst": "198.51.100.0/24", "gw": %q}`, k.ip))
 	linked(t, first, peer, k)
 	first.run(t, "doctor")
 	for _, rail := range []*host{first, second} {
@@ -65,7 +65,7 @@ func TestVLANInThePod(t *testing.T) {
 	}
 	for _, h := range []*host{pod, peer} {
 		Eventually(t, "the VLAN's address is served", func() bool {
-			return slices.ContainsFunc(h.scope(t).Addresses, func(a nodeapi.Address) bool { return a.VLAN == "tagged" })
+			return slices.ContainsFunc(h.scope(t).Addresses, func(a nodeapi.Address) bool { return a.Interface == "tagged" })
 		})
 	}
 	rpingBetween(t, peer, pod, "203.0.113.2", "203.0.113.1")

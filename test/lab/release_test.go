@@ -28,7 +28,6 @@ func TestReleasedNode(t *testing.T) {
 	linked(t, today, released)
 	Equal(t, "the modes", today.scope(t).WireMode+" "+released.scope(t).WireMode, "private private")
 
-	meet(t, today, released)
 	runPrograms(t, "today-to-released", released, today, "rping", "udaddy")
 	runPrograms(t, "released-to-today", today, released, "rping", "cmtime")
 	Equal(t, "connections that the kernel carried", today.established(t, nodeapi.Kernel), 0)

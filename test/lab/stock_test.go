@@ -72,7 +72,6 @@ func TestGoClientWithKernelPeer(t *testing.T) {
 	t.Run("inspection", func(t *testing.T) { testKernelInspection(t, c, pod, k) })
 	t.Run("unsupported", func(t *testing.T) { testUnsupported(t, c, pod, k) })
 	t.Run("backlog", func(t *testing.T) { testKernelBacklog(t, pod, k) })
-	meet(t, pod, pod)
 	t.Run("verbs", func(t *testing.T) { testVerbs(t, c, pod, k) })
 	OK(t, c.Close())
 	Eventually(t, "the kernel has no ID left", func() bool { return pod.kernelIDs(t) == "" })

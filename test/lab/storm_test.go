@@ -16,7 +16,6 @@ func TestTunnels(t *testing.T) {
 	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, b, a)
 	port := 7000
 	// storm returns how many messages the client's agent has tunnelled in one.
 	storm := func() int {
@@ -40,7 +39,6 @@ func TestTunnels(t *testing.T) {
 		n.Stop(syscall.SIGKILL)
 		OK(t, n.Start())
 	}
-	meet(t, b, a)
 	Equal(t, "messages tunnelled to an agent without tunnels", storm(), 0)
 	Equal(t, "its UDP sockets", Sh(t, a.ns, "ss -Huan sport != :4791"), "")
 }
@@ -52,7 +50,6 @@ func TestCallsThatWait(t *testing.T) {
 	linked(t, a, b)
 	AwaitAddresses(t, a.ns)
 	AwaitAddresses(t, b.ns)
-	meet(t, b, a)
 	const count, few = 50, 15
 	timeCmtime(t, a, b, 7000, count)
 	for _, n := range l.nodes {

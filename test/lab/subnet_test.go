@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
@@ -51,9 +52,14 @@ const (
 	closedDefault = "Default=0x7fff:ALL=limited,SELF=full;"
 )
 
+// sharedLID is for VFs as a ConnectX has them.
+const sharedLID = "shared_lid=1"
+
 // site says how a subnet is built. Its zero value has VFs with LIDs of their own, in shared mode.
 type site struct {
-	sharedLID, exclusive bool
+	// parameters are softib's.
+	parameters string
+	exclusive  bool
 	// partitions is OpenSM's file. By default everyone is a full member of the default partition.
 	partitions   string
 	managerFlags []string
@@ -69,6 +75,8 @@ type subnet struct {
 	// dir has OpenSM's files.
 	dir     string
 	manager *Process
+	// endManagers come after the pods' DELs: leaving a multicast group takes long without a manager.
+	endManagers []func()
 }
 
 func newSubnet(t *testing.T, site site) *subnet {
@@ -78,20 +86,21 @@ func newSubnet(t *testing.T, site site) *subnet {
 	if site.exclusive {
 		exclusiveMode(t)
 	}
-	function := sysfs.Host.DeviceOf("pf0")
-	Sh(t, root, "%s", guest.UseInfiniBand(site.sharedLID))
+	Sh(t, root, "%s", guest.UseInfiniBand(site.parameters))
 	t.Cleanup(func() {
+		Sh(t, root, "rmmod ib_ipoib || true")
+		for _, end := range s.endManagers {
+			end()
+		}
 		if t.Failed() {
 			t.Logf("the end of the kernel's log:\n%s", Sh(t, root, "dmesg | tail -n 30"))
 		}
 		Equal(t, "the kernel's complaints", Sh(t, root, "dmesg --read-clear | grep -A 30 -E 'WARNING|BUG|Oops|UBSAN' || true"), "")
-		Sh(t, root, "%s", guest.UseEthernet)
+		Sh(t, root, "rmmod softib")
 	})
-	s.pf, s.lab = sysfs.Host.Netdev(function), &lab{root: root}
+	s.pf, s.lab = sysfs.Host.Netdev(sysfs.Host.FunctionOf(pfAdapter)), &lab{root: root}
 	s.setPartitions(t, cmp.Or(site.partitions, openDefault))
 	s.startManager(t)
-	// Leaving a multicast group takes long without a manager.
-	t.Cleanup(func() { Sh(t, root, "rmmod ib_ipoib || true") })
 	s.lab = startLab(t, s.pf, site.agentFlags)
 	return s
 }
@@ -110,8 +119,16 @@ func (s *subnet) openSM(t *testing.T, port mad.GUID, flags ...string) *Process {
 		"--log_file", "stdout", "-d2", "--dump_files_dir", s.dir)
 	cmd.Args = append(append(cmd.Args, s.managerFlags...), flags...)
 	cmd.Env = append(os.Environ(), "OSM_TMP_DIR="+s.dir, "OSM_CACHE_DIR="+s.dir)
-	return Start(t, s.root, cmd)
+	return Start(untilTheEnd{t, s}, s.root, cmd)
 }
+
+// untilTheEnd is a test whose processes end with the subnet, however late they were started.
+type untilTheEnd struct {
+	*testing.T
+	subnet *subnet
+}
+
+func (u untilTheEnd) Cleanup(end func()) { u.subnet.endManagers = append(u.subnet.endManagers, end) }
 
 // startManager returns once the subnet has settled.
 func (s *subnet) startManager(t *testing.T) {
@@ -144,13 +161,38 @@ func ipoibOf(t *testing.T, ns *netns.NS, port mad.GUID) string {
 	return strings.TrimSpace(Sh(t, ns, `ip -o link | awk -F': ' '/%v brd/ && !/@/ { print $2 }'`, port))
 }
 
+// chain calls the plugin for an interface that a pod has, after giving that an address, as an earlier plugin would.
+func chain(t *testing.T, pod *testnet.Pod, ifName, ip, keys string) (*host, error) {
+	OK(t, testnet.AddAddresses(pod.NS, ifName, ip+"/24"))
+	keys += fmt.Sprintf(`"prevResult": {"cniVersion": "1.1.0", "interfaces": [{"name": %q, "sandbox": %q}]}`, ifName, pod.Path)
+	t.Cleanup(func() { Must(pod.CNI("DEL", ifName, keys))(t) })
+	_, err := pod.CNI("ADD", ifName, keys)
+	return &host{pod: pod, ns: pod.NS, ip: ip, keys: keys}, err
+}
+
+func takeDevice(t *testing.T, into *netns.NS, device string) {
+	OK(t, into.TakeRDMAByIndex(uint32(Must(rdmadev.ByName(device))(t).Index)))
+}
+
+// giveGUID does for a VF what an earlier plugin would.
+func (s *subnet) giveGUID(t *testing.T, vf int) {
+	Sh(t, s.root, "ip link set %s vf %d node_guid %v; ip link set %[1]s vf %[2]d port_guid %[3]v", s.pf, vf, vfGUID(vf))
+	OK(t, sysfs.Host.Bind(s.vfs[vf], sysfs.Host.Driver(s.vfs[vf])))
+}
+
+// state is all that ADD may touch on the host, but for names, which a rebind gives out anew.
+func (s *subnet) state(t *testing.T) string {
+	return Sh(t, s.root, `ip link show %s | grep -o 'NODE_GUID.*link-state [a-z]*'; ls /sys/class/infiniband | wc -l
+		for nic in /sys/class/net/%[1]s/device/virtfn*/net/*; do cat $nic/mode $nic/mtu; done`, s.pf)
+}
+
 // kernel gives adapter 1 or 2 to a namespace that no agent knows. Its interface is in a partition, unless that is zero.
 func (s *subnet) kernel(t *testing.T, adapter int, pkey mad.PKey) *host {
 	h := s.addresses(100 + adapter)
 	h.ns, h.ifName, h.rdmaDevice, h.ownSysfs = Must(netns.New())(t), "net1", fmt.Sprint("softib", adapter), s.exclusive
 	t.Cleanup(h.ns.Close)
 	if s.exclusive {
-		Sh(t, s.root, "rdma dev set %s netns %s", h.rdmaDevice, h.ns.Path())
+		takeDevice(t, h.ns, h.rdmaDevice)
 	} else {
 		Sh(t, s.root, "ip link set %s netns %s", ipoibOf(t, s.root, portGUID(adapter+1)), h.ns.Path())
 	}

@@ -15,41 +15,60 @@ import (
 )
 
 func TestRdmaCoreSuite(t *testing.T) {
-	l, dir := newLab(t), TempDir(t)
-	pod := l.pod(t, 0, 0, softRoCE)
+	pod := newLab(t).pod(t, 0, 0, softRoCE)
 	linked(t, pod)
-	meet(t, pod, pod)
+	runRdmaCoreSuite(t, pod)
+}
+
+func runRdmaCoreSuite(t *testing.T, pod *host) {
+	dir, before := TempDir(t), pod.established(t, nodeapi.CEP)
 	// Debian ships the suite as documentation, partly compressed.
-	Sh(t, l.root, `mkdir %[1]s/tests; cd /usr/share/doc/rdma-core/tests
+	Sh(t, pod.ns, `mkdir %[1]s/tests; cd /usr/share/doc/rdma-core/tests
 		for f in args_parser base base_rdmacm efa_base mlx5_base rdmacm_utils test_rdmacm utils; do zcat -f $f.py* > %[1]s/tests/$f.py; done`, dir)
 	out := pod.start(t, "PYTHONPATH=%[1]s:%[1]s/tests /usr/bin/python3 testdata/rdmacm_suite.py %s %s", dir, pod.device(t), pod.ip).Wait(t)
 	Contains(t, out, "Ran 10 tests", "\nOK\n")
-	if pod.established(t, nodeapi.CEP) == 0 {
+	if pod.established(t, nodeapi.CEP) == before {
 		t.Error("the suite did not use the agent")
 	}
 }
 
-// The rank in the other pod starts with an empty environment, as under sshd, so only /etc/ld.so.preload gives it the library.
 func TestOpenMPI(t *testing.T) {
-	l, dir := newLab(t), TempDir(t)
+	l := newLab(t)
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	linked(t, a, b)
-	meet(t, b, a)
-	Sh(t, l.root, "hostname guest; modprobe overlay; mkdir %[1]s/etc; echo %s > %[1]s/etc/ld.so.preload", dir, Preload())
+	runMPIOverLibfabric(t, a, b)
+}
+
+// runMPI starts the other pod's rank with an empty environment, as under sshd, so only /etc/ld.so.preload gives it the library.
+func runMPI(t *testing.T, a, b *host, options string) {
+	dir := TempDir(t)
+	Sh(t, a.ns, "hostname guest; modprobe overlay; mkdir %[1]s/etc; echo %s > %[1]s/etc/ld.so.preload", dir, b.preload())
 	login := filepath.Join(dir, "login")
 	OK(t, os.WriteFile(login, fmt.Appendf(nil, `#!/bin/sh
 shift
-exec nsenter --net=%s unshare --mount --uts env -i PATH=/usr/bin:/bin HOME=/run TMPDIR=/run/tmp FI_VERBS_DEVICE_NAME=%s sh -c "
+exec nsenter --net=%s unshare --mount --uts env -i PATH=/usr/bin:/bin HOME=/run TMPDIR=/run/tmp FI_VERBS_DEVICE_NAME=%s %s sh -c "
 	hostname other; mount -t overlay -o lowerdir=%s/etc:/etc etc /etc; exec sh -c \"\$0\"" "$*"
-`, b.ns.Path(), b.device(t), dir), 0o700))
-	options := fmt.Sprintf("--mca plm_rsh_agent %s --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs;ofi_rxm --mca btl self --mca osc ^ucx", login)
-	// By default libfabric asks for a larger completion queue than Soft-RoCE has.
-	options += " -x FI_UNIVERSE_SIZE=2 -x FI_OFI_RXM_MSG_RX_SIZE=16 -x FI_OFI_RXM_MSG_TX_SIZE=16 -x FI_OFI_RXM_USE_SRX=0"
-	out := a.start(t, "FI_VERBS_DEVICE_NAME=%s mpirun --allow-run-as-root --bind-to none %s --host %s,%s %s", a.device(t), options, a.ip, b.ip, Bin("allreduce")).Wait(t)
+`, b.ns.Path(), b.device(t), b.env(t), dir), 0o700))
+	out := a.start(t, "FI_VERBS_DEVICE_NAME=%s %s mpirun --allow-run-as-root --bind-to none --mca plm_rsh_agent %s --mca btl self --mca osc ^ucx %s --host %s,%s %s",
+		a.device(t), a.env(t), login, options, a.ip, b.ip, Bin("allreduce")).Wait(t)
 	Contains(t, out, "rank 0 has the sum 3", "rank 1 has the sum 3")
-	if a.established(t, nodeapi.CEP) == 0 || b.established(t, nodeapi.CEP) == 0 {
+}
+
+// By default libfabric asks for a larger completion queue than Soft-RoCE has.
+const mpiOverLibfabric = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs;ofi_rxm " +
+	"-x FI_UNIVERSE_SIZE=2 -x FI_OFI_RXM_MSG_RX_SIZE=16 -x FI_OFI_RXM_MSG_TX_SIZE=16 -x FI_OFI_RXM_USE_SRX=0"
+
+func runMPIOverLibfabric(t *testing.T, a, b *host) {
+	beforeA, beforeB := a.established(t, nodeapi.CEP), b.established(t, nodeapi.CEP)
+	runMPI(t, a, b, mpiOverLibfabric)
+	if a.established(t, nodeapi.CEP) == beforeA || b.established(t, nodeapi.CEP) == beforeB {
 		t.Error("a rank did not use its agent")
 	}
+}
+
+// runMPIOverUCX asks no CM, so only the variables of env lead UCX to the pod's device and partition.
+func runMPIOverUCX(t *testing.T, a, b *host) {
+	runMPI(t, a, b, "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self")
 }
 
 var ucxRuns = flag.Int("ucx-runs", 0, "how many times TestCountUCXAborts runs UCX's client on each CM")
@@ -62,7 +81,6 @@ func TestCountUCXAborts(t *testing.T) {
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
 	linked(t, a, b, k1, k2)
-	meet(t, b, a)
 	pairs := map[string][2]*host{"ours": {a, b}, "the kernel's": {k1, k2}}
 	command := func(h *host) string { return strings.Replace(ucx, "DEV:", h.device(t)+":", 1) }
 	servers, endings := map[string]*Process{}, map[string]int{}

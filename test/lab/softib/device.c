@@ -27,6 +27,10 @@ unsigned int sib_vf_hop_limit = 2;
 module_param_named(vf_hop_limit, sib_vf_hop_limit, uint, 0644);
 MODULE_PARM_DESC(vf_hop_limit, "the hop limit of paths to and from VFs that share a LID");
 
+static char *driver_name = KBUILD_MODNAME;
+module_param(driver_name, charp, 0444);
+MODULE_PARM_DESC(driver_name, "what sysfs calls the PCI driver, for tests of what goes by that name");
+
 static struct platform_device *plain_parents[SIB_PLAIN];
 static DEFINE_IDA(pf_numbers);
 static struct ib_sa_client sa_client;
@@ -270,7 +274,6 @@ static const struct pci_device_id igb_ids[] = {
 };
 
 static struct pci_driver driver = {
-	.name = KBUILD_MODNAME,
 	.id_table = igb_ids,
 	.probe = probe,
 	.remove = remove,
@@ -293,6 +296,7 @@ static int __init start(void)
 	int err = plain + 2ULL * dual > SIB_PLAIN ? -EINVAL : 0;
 	struct sib_port *next = &sib_ports[1];
 
+	driver.name = driver_name;
 	sib_subnet_init();
 	ib_sa_register_client(&sa_client);
 	/* IPoIB needs its adapter to have a parent. */

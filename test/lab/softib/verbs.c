@@ -3,11 +3,16 @@
  * which knows nothing of Ethernet once the kernel numbers its address handles. There are no
  * atomics, memory windows or fast registrations.
  */
+#include <linux/module.h>
 #include <linux/vmalloc.h>
 #include <rdma/ib_umem.h>
 #include <rdma/uverbs_ioctl.h>
 
 #include "softib.h"
+
+static bool reuse_numbers;
+module_param(reuse_numbers, bool, 0644);
+MODULE_PARM_DESC(reuse_numbers, "give a new QP the lowest free number, as some drivers do");
 
 DEFINE_SPINLOCK(sib_lock);
 DEFINE_IDR(sib_qps);
@@ -22,6 +27,8 @@ struct sib_pd {
 int sib_add_id(struct idr *idr, void *object, int first)
 {
 	sib_locked();
+	if (reuse_numbers)
+		return idr_alloc(idr, object, first, SIB_MAX_ID, GFP_ATOMIC);
 	return idr_alloc_cyclic(idr, object, first, SIB_MAX_ID, GFP_ATOMIC);
 }
 

@@ -136,6 +136,24 @@ static int names(struct rdma_cm_id *id)
 	return 0;
 }
 
+/* Resolves an address and its route. A failure may be told at once or in an event, and is the same to a program. */
+static int reach(struct rdma_cm_id *id, struct sockaddr *to)
+{
+	struct rdma_cm_event *e;
+	for (int step = 0; step < 2; step++) {
+		if (step == 0 ? rdma_resolve_addr(id, NULL, to, 100) : rdma_resolve_route(id, 100))
+			return -1;
+		if (rdma_get_cm_event(id->channel, &e))
+			return -1;
+		int status = e->status;
+		rdma_ack_cm_event(e);
+		errno = -status;
+		if (status)
+			return -1;
+	}
+	return names(id);
+}
+
 static int print_port(__be16 port)
 {
 	printf(" %d", ntohs(port));
@@ -240,6 +258,7 @@ static int call(const char *verb, int slot, const char *word, int number)
 	if (IS("bind")) return rdma_bind_addr(id, address(word, number));
 	if (IS("resolve")) return rdma_resolve_addr(id, NULL, address(word, number), 500);
 	if (IS("route")) return rdma_resolve_route(id, 500);
+	if (IS("reach")) return reach(id, address(word, number));
 	if (IS("listen")) return rdma_listen(id, n);
 	if (IS("connect")) return rdma_connect(id, &p);
 	if (IS("accept")) return rdma_accept(id, &p);
