@@ -82,13 +82,14 @@ func (c *cluster) awaitOnNode(what, script, want string) {
 	})
 }
 
-func (c *cluster) boot(kubeletRoot string) {
+// boot runs a script in the guest before that becomes a node.
+func (c *cluster) boot(kubeletRoot, prepare string) {
 	t := c.t
 	c.images()
 	c.write("cluster.conflist", conflist(multusEntry))
 	c.start("kube-controller-manager", "--kubeconfig %s/kubeconfig --leader-elect=false --node-monitor-grace-period 10m --secure-port 0 --root-ca-file %[1]s/apiserver.crt", c.dir)
 	c.start("kube-scheduler", "--kubeconfig %s/kubeconfig --leader-elect=false --secure-port 0", c.dir)
-	qemu := Start(t, c.ns, Must(guest.Command(c.dir, fmt.Sprintf("%s/test/kubernetes/node.sh %s %s %s", Root(), guest.Cache(), guestIP, kubeletRoot),
+	qemu := Start(t, c.ns, Must(guest.Command(c.dir, fmt.Sprintf("%s\n%s/test/kubernetes/node.sh %s %s %s", prepare, Root(), guest.Cache(), guestIP, kubeletRoot),
 		"-netdev", "tap,id=up,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=up"))(t))
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -160,10 +161,10 @@ const listVFs = "ls -d /sys/bus/pci/drivers/igbvf/*/net/*"
 var sleeper = []string{"[rping, -c, -a, 192.0.2.2, -V, -v]", "[busybox, sleep, inf]"}
 
 // bootCluster gives a cluster with a node, and a function that announces a step.
-func bootCluster(t *testing.T, kubeletRoot string) (*cluster, func(string)) {
+func bootCluster(t *testing.T, kubeletRoot string, prepare ...string) (*cluster, func(string)) {
 	bePatient(t)
 	c := newCluster(t)
-	c.boot(kubeletRoot)
+	c.boot(kubeletRoot, strings.Join(prepare, "\n"))
 	began := time.Now()
 	return c, func(name string) { fmt.Printf("%4.0f s  %s\n", time.Since(began).Seconds(), name) }
 }
