@@ -1,7 +1,6 @@
 package gsi
 
 import (
-	"bytes"
 	"net/netip"
 	"slices"
 
@@ -95,7 +94,6 @@ func (l *Link) otherAt(stack netstack.Stack, own netlink.Link, ifIndex int) *Int
 
 // inSamePartition reports two IPoIB interfaces of one port and one partition.
 func inSamePartition(a *netlink.IPoIB, other netlink.Link) bool {
-	const qpnSize = 4
 	b, ok := other.(*netlink.IPoIB)
-	return ok && mad.PKey(a.Pkey).Partition() == mad.PKey(b.Pkey).Partition() && bytes.Equal(a.HardwareAddr[qpnSize:], b.HardwareAddr[qpnSize:])
+	return ok && mad.PKey(a.Pkey).Partition() == mad.PKey(b.Pkey).Partition() && netstack.OnOnePort(a, b)
 }

@@ -3,6 +3,7 @@
 package netstack
 
 import (
+	"bytes"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -49,12 +50,11 @@ func (s Stack) Beneath(top netlink.Link) []Layer {
 
 func (s Stack) lowersOf(upper netlink.Link) []netlink.Link {
 	var inUse, spare []netlink.Link
-	parent, isElsewhere := parentOf(upper)
 	for _, link := range s {
 		a := link.Attrs()
 		member, isBonded := a.Slave.(*netlink.BondSlave)
 		switch {
-		case a.Index == parent && !isElsewhere:
+		case isMadeOn(upper, link):
 			inUse = append(inUse, link)
 		case a.MasterIndex != upper.Attrs().Index:
 		case isBonded && member.State != netlink.BondStateActive:
@@ -66,22 +66,41 @@ func (s Stack) lowersOf(upper netlink.Link) []netlink.Link {
 	return append(inUse, spare...)
 }
 
-// parentOf is the index of the interface that one was made on, or zero. If isElsewhere, it is that of another namespace.
-func parentOf(link netlink.Link) (index int, isElsewhere bool) {
-	a := link.Attrs()
+// hasParent reports an interface that was made on another, in any namespace.
+func hasParent(link netlink.Link) bool {
 	// Each end of a pair names the other in that place.
-	if kind := link.Type(); kind == "veth" || kind == "netkit" || a.ParentIndex == 0 {
-		return 0, false
+	isPair := link.Type() == "veth" || link.Type() == "netkit"
+	return !isPair && link.Attrs().ParentIndex != 0
+}
+
+// isMadeOn takes two interfaces of one namespace.
+func isMadeOn(child, parent netlink.Link) bool {
+	if !hasParent(child) || child.Attrs().ParentIndex != parent.Attrs().Index {
+		return false
 	}
-	return a.ParentIndex, a.NetNsID >= 0
+	// IPoIB does not say that a parent's index is another namespace's.
+	if child.Type() == "ipoib" {
+		return !hasParent(parent) && OnOnePort(child, parent)
+	}
+	return child.Attrs().NetNsID < 0
+}
+
+// OnOnePort reports two IPoIB interfaces whose addresses have the same GID.
+func OnOnePort(a, b netlink.Link) bool {
+	const qpnSize = 4
+	if a.Type() != "ipoib" || b.Type() != "ipoib" {
+		return false
+	}
+	return bytes.Equal(a.Attrs().HardwareAddr[qpnSize:], b.Attrs().HardwareAddr[qpnSize:])
 }
 
 // Outside is the index, in another namespace, of the nearest interface that some layers were made on, or zero.
-// namespace is the number that this namespace has for that one.
+// namespace is the number that this namespace has for that one, or negative for IPoIB.
 func Outside(layers []Layer) (index, namespace int) {
 	for _, layer := range layers {
-		if parent, isElsewhere := parentOf(layer.Link); isElsewhere {
-			return parent, layer.Attrs().NetNsID
+		isParentHere := slices.ContainsFunc(layers, func(lower Layer) bool { return isMadeOn(layer.Link, lower.Link) })
+		if hasParent(layer.Link) && !isParentHere {
+			return layer.Attrs().ParentIndex, layer.Attrs().NetNsID
 		}
 	}
 	return 0, 0
