@@ -87,6 +87,8 @@ func TestDashboard(t *testing.T) {
 	a, b := r.pod(t, 0, 0, softRoCE), r.pod(t, 1, 1, softRoCE)
 	shareDevice(t, r)("shares", "192.0.2.9")
 	linked(t, a, b)
+	// The panel of drops needs one.
+	Fails(t, Err(b.pod.Run(Context(t), "ping", a.ip+":1")), "rejected")
 	Serve(t, Client(t, b.pod), ":1")
 	dialer := &client.Dialer{Client: Client(t, a.pod)}
 

@@ -86,6 +86,8 @@ func newSubnet(t *testing.T, site site) *subnet {
 	if site.exclusive {
 		exclusiveMode(t)
 	}
+	// TestDifferential has the kernel's CM complain, of a timeout that is out of range.
+	Sh(t, root, "dmesg --clear")
 	Sh(t, root, "%s", guest.UseInfiniBand(site.parameters))
 	t.Cleanup(func() {
 		Sh(t, root, "rmmod ib_ipoib || true")
