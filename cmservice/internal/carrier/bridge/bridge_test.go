@@ -255,6 +255,16 @@ func TestTheKernelsChoicesReachTheQP(t *testing.T) {
 	}
 }
 
+func TestADisconnectIsAnsweredBeforeItsIDIsDestroyed(t *testing.T) {
+	p := newPod(t, true)
+	key, h := p.reach(cm.Established, false)
+	p.report(kernelcm.Report{Kind: kernelcm.Disconnected, Key: key})
+	Equal(t, "Ops before the program answers", len(p.ops), 0)
+	p.took()
+	p.do(p.cm.Disconnect(h, nil))
+	Equal(t, "what was done", p.took(), "disconnect, destroy")
+}
+
 // A request can get the slot of one that has just been rejected, in the same turn.
 func TestRejectSurvivesItsSlot(t *testing.T) {
 	p := newPod(t, true)

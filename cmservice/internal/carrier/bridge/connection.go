@@ -110,7 +110,7 @@ func (b *Bridge) dial(id mad.CommID, d *cep.Datagram) {
 	b.links.submit(op)
 }
 
-// sendOn leaves a DREP, and the REJ that withdraws a message of ours, to release.
+// sendOn leaves the REJ that withdraws a message of ours to release.
 func (b *Bridge) sendOn(l *link, msg *mad.MAD) {
 	op := kernelcm.Op{Key: l.key}
 	switch msg.Attr() {
@@ -124,7 +124,8 @@ func (b *Bridge) sendOn(l *link, msg *mad.MAD) {
 			ECE: cm.ECE{VendorID: rep.VendorID, Options: msg.Header().AttrMod}, PrivateData: rep.PrivateData[:]}
 	case mad.AttrRTU:
 		op.Kind, l.established = kernelcm.OpConfirm, true
-	case mad.AttrDREQ:
+	// A release would send the DREP too, but later. Until then the kernel takes a request from the peer's QP for a stale one.
+	case mad.AttrDREQ, mad.AttrDREP:
 		op.Kind = kernelcm.OpDisconnect
 	case mad.AttrREJ:
 		var rej mad.REJ
