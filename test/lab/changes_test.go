@@ -69,12 +69,18 @@ func TestInfiniBandLIDsChange(t *testing.T) {
 			a, b, k, still := s.pod(t, 0, 0, ""), s.pod(t, 1, 1, ""), s.kernel(t, 1, 0), s.kernel(t, 2, 0)
 			pairs := [][2]*host{{a, b}, {b, a}, {a, k}, {b, k}}
 			recovers(t, "the start", pairs...)
-			withPod, withKernel := hold(t, a, b, 6000), hold(t, b, still, 6001)
+			connections := []held{hold(t, b, still, 6001)}
+			// With a shared LID both pods move. Neither then hears the other's DREQ, and each DEL takes its whole wait.
+			if c.parameters != sharedLID {
+				connections = append(connections, hold(t, a, b, 6000))
+			}
 
 			s.moveLIDs(t, map[mad.GUID]mad.LID{c.moved: 0x41, portGUID(2): 0x42})
-			for _, end := range []*trace{withPod.client, withPod.server, withKernel.client, withKernel.server} {
-				end.Await(t, "DISCONNECTED")
-				end.Kill()
+			for _, connection := range connections {
+				connection.client.Await(t, "DISCONNECTED")
+				connection.server.Await(t, "DISCONNECTED")
+				connection.client.Kill()
+				connection.server.Kill()
 			}
 			Equal(t, "the pod's LID", b.scope(t).LID, 0x41)
 			recovers(t, "a change of LIDs", pairs...)
