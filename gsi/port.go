@@ -89,30 +89,3 @@ func Screen(msg *mad.MAD, responseTime mad.Timeout) (reply *mad.MAD, ok bool) {
 	reply.SetHeader(h)
 	return reply, false
 }
-
-// Question asks a port for the private class version's ClassPortInfo. An agent gives it. Any other
-// port answers with an error, as the spec demands and as Linux does for a class that nobody has claimed.
-func Question(tid mad.TID) (msg mad.MAD) {
-	msg.SetHeader(mad.Header{BaseVersion: 1, Class: mad.ClassCM, Version: mad.VersionPrivate, Method: mad.MethodGet, TID: tid, Attr: mad.AttrClassPortInfo})
-	return msg
-}
-
-// IsQuestion reports a MAD that Question has made.
-func IsQuestion(msg *mad.MAD) bool {
-	h := msg.Header()
-	return h.Method == mad.MethodGet && h.Attr == mad.AttrClassPortInfo && h.Version == mad.VersionPrivate
-}
-
-// IsAnswer reports the answer to a Question. Its status is zero if it is an agent's.
-func IsAnswer(msg *mad.MAD) bool {
-	h := msg.Header()
-	return h.Method == mad.MethodGetResp && h.Attr == mad.AttrClassPortInfo
-}
-
-// Denial answers a Question as a port without an agent does.
-func Denial(question *Datagram) Datagram {
-	denial, h := *question, question.MAD.Header()
-	h.Method, h.Status = mad.MethodGetResp, mad.StatusBadMethodOrAttr
-	denial.MAD.SetHeader(h)
-	return denial
-}

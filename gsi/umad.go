@@ -10,15 +10,12 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// answerWaitMS is how long the kernel passes on the answer to a Question.
-const answerWaitMS = 1000
-
 // umadPort reads its file, and writes only questions to it. A write holds a file's lock, which
 // read and poll take too, for as long as it sleeps; so the sender has files of its own.
 type umadPort struct {
 	fd int
-	// agent is the registration for the private class version.
-	agent       uint32
+	// asker is the registration for the question's class.
+	asker       uint32
 	hasStandard bool
 	packet      umadPacket
 	*sender
@@ -34,7 +31,10 @@ func OpenUmad(ns *netns.NS, link *Link, wantStandard bool, pool *Pool) (Port, er
 	}
 	p := &umadPort{fd: fd}
 	methods := []mad.Method{mad.MethodGet, mad.MethodSet, mad.MethodSend}
-	p.agent, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...)
+	_, err = register(fd, mad.ClassCM, mad.VersionPrivate, methods...)
+	if err == nil {
+		p.asker, err = register(fd, questionClass, mad.VersionPrivate, mad.MethodGet)
+	}
 	if err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("registering for CM MADs on %s (does another agent serve it?): %w", link.Device, err)
@@ -108,35 +108,31 @@ func (w *umadWriter) Write(d *Datagram) error {
 	return err
 }
 
-// ask writes to the port's own file, since the kernel gives an answer only to the file that asked.
+// ask writes to the port's own file, since the kernel gives a denial only to the file that asked.
 // That write must not sleep, so a question is sent only right behind another MAD to its destination.
 func (w *umadWriter) ask(question *Datagram) error {
 	if w.reached != destinationOf(question) {
 		return nil // it counts as lost, and is asked again
 	}
-	w.packet.pack(w.port.agent, question)
-	w.packet.timeoutMS = answerWaitMS
+	w.packet.pack(w.port.asker, question)
 	_, err := unix.Write(w.port.fd, w.packet.bytes())
 	return err
 }
 
 func (w *umadWriter) Close() { _ = unix.Close(w.fd) }
 
-func (p *umadPort) Receive(batch []Datagram) (count int, err error) {
-	for count < len(batch) {
+func (p *umadPort) Receive(batch []Datagram) (int, error) {
+	for i := range batch {
 		b := p.packet.bytes()
 		n, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(p.fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)))
-		switch {
-		case errno == unix.EAGAIN || errno == unix.EINTR:
-			return count, nil
-		case errno != 0:
-			return count, fmt.Errorf("reading MADs: %w", errno)
-		case p.packet.status == uint32(unix.ETIMEDOUT):
-			// The kernel hands back a question that got no answer.
+		switch errno {
+		case 0:
+			p.packet.unpack(&batch[i], int(n))
+		case unix.EAGAIN, unix.EINTR:
+			return i, nil
 		default:
-			p.packet.unpack(&batch[count], int(n))
-			count++
+			return i, fmt.Errorf("reading MADs: %w", errno)
 		}
 	}
-	return count, nil
+	return len(batch), nil
 }

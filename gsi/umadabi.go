@@ -70,8 +70,12 @@ func register(fd int, class mad.Class, version mad.Version, methods ...mad.Metho
 		version    mad.Version
 		_          [6]byte
 		methods    [2]uint64
-		_          [8]byte
+		vendor     oui
+		_          [4]byte
 	}{qpn: uint32(mad.GSIQPN), class: class, version: version}
+	if class == questionClass {
+		req.vendor = questionOUI
+	}
 	for _, m := range methods {
 		req.methods[0] |= 1 << m
 	}

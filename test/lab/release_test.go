@@ -28,6 +28,8 @@ func TestReleasedNode(t *testing.T) {
 	linked(t, today, released)
 	Equal(t, "the modes", today.scope(t).WireMode+" "+released.scope(t).WireMode, "private private")
 
+	// The released agent does not take the question, and the guest may be too slow for what it gets instead.
+	Fails(t, Err(today.pod.Run(Context(t), "ping", released.ip+":1")), "rejected")
 	runPrograms(t, "today-to-released", released, today, "rping", "udaddy")
 	runPrograms(t, "released-to-today", today, released, "rping", "cmtime")
 	Equal(t, "connections that the kernel carried", today.established(t, nodeapi.Kernel), 0)

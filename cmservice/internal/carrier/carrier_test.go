@@ -21,7 +21,7 @@ import (
 
 var ownIP, peerIP = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
 
-const firstWait, refusalWait = 30 * time.Millisecond, 400 * time.Millisecond
+const firstWait, refusalWait = 100 * time.Millisecond, 400 * time.Millisecond
 
 // The ports that a node can have.
 var (
@@ -151,24 +151,25 @@ func TestAPeerWithoutAnAgentIsAskedTheOtherWay(t *testing.T) {
 	harness.Equal(t, "where there is no other way", newDialler(t, agentsOnly).dial(), "REQ 0x7f")
 }
 
-func (d *dialler) portAnswers(status mad.Status) string {
-	in := cep.Datagram{Port: 1, Path: d.path}
-	in.MAD.SetHeader(mad.Header{Method: mad.MethodGetResp, Attr: mad.AttrClassPortInfo, Status: status})
-	d.ReceiveAnswer(&in)
-	return d.turn()
+func (d *dialler) portDenies() {
+	d.ReceiveDenial(&cep.Datagram{Port: 1, Path: d.path})
 }
 
-func TestAPortsAnswerEndsTheSearch(t *testing.T) {
-	for status, want := range map[mad.Status]string{0: "REQ 0x7f", mad.StatusBadMethodOrAttr: "kernel dials", mad.StatusBusy: ""} {
-		d := newDialler(t, stock)
-		d.dial()
-		harness.Equal(t, fmt.Sprint("after the status ", status), d.portAnswers(status), want)
-	}
+func TestADenialShortensTheSearch(t *testing.T) {
+	const deniedWait = 30 * time.Millisecond
+	dialsKernel := func(d *dialler, wait time.Duration) bool { return strings.Contains(d.after(wait), "kernel dials") }
 	d := newDialler(t, stock)
+	d.dial()
+	d.portDenies()
+	harness.Equal(t, "whether the kernel dials while a released agent may answer", dialsKernel(d, deniedWait-1), false)
+	harness.Equal(t, "whether it then does", dialsKernel(d, 1), true)
+
+	d = newDialler(t, stock)
 	d.agentSpeaks()
 	d.after(time.Minute)
 	harness.Equal(t, "a dial to an agent that was there", d.dial(), "probe 0x7f")
-	harness.Equal(t, "a denial while that restarts", d.portAnswers(mad.StatusBadMethodOrAttr), "")
+	d.portDenies()
+	harness.Equal(t, "whether the kernel dials while that restarts", dialsKernel(d, 2*deniedWait), false)
 }
 
 func TestARequestThatHasLeftForAnAgentStaysThere(t *testing.T) {

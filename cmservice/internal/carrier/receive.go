@@ -30,15 +30,10 @@ func (c *Carrier) Receive(d *cep.Datagram) (heldFor string) {
 	return ""
 }
 
-// ReceiveAnswer takes what a peer's port has said to a gsi.Question.
-func (c *Carrier) ReceiveAnswer(d *cep.Datagram) {
+// ReceiveDenial takes a peer's answer to a gsi.Question.
+func (c *Carrier) ReceiveDenial(d *cep.Datagram) {
 	p := c.ports.linked(d.Port)
-	switch status := d.MAD.Header().Status; {
-	case status == 0:
-		p.peers.AgentSpoke(c.now, p.peerAt(&d.Path))
-	case status&mad.StatusBusy == 0:
-		p.peers.Denied(p.peerAt(&d.Path))
-	}
+	p.peers.Denied(c.now, p.peerAt(&d.Path))
 }
 
 // followDisowning sends a request the other way if the peer's agent says that the address is not its

@@ -96,7 +96,7 @@ func (d *Directory) Find(in *gsi.Datagram) (Addressee, bool) {
 func (d *Directory) AllConcerned(in *gsi.Datagram) (all []Addressee) {
 	sender, _ := in.MAD.IDs()
 	answersProbe := in.MAD.Attr() == mad.AttrDREP && sender == 0
-	if !answersProbe && !gsi.IsAnswer(&in.MAD) {
+	if !answersProbe && !gsi.IsDenial(&in.MAD) {
 		return nil
 	}
 	return slices.CompactFunc(slices.Clone(d.byPartition[in.PKeyIndex]), func(a, b Addressee) bool { return a.Member == b.Member })

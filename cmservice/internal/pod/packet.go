@@ -62,9 +62,13 @@ func (w *wire) receive(s *scope, in *gsi.Datagram) (decision string) {
 	}
 	d := cep.Datagram{Port: s.id, MAD: in.MAD, Path: s.pathOf(in)}
 	w.capture(s, &d, false)
-	if gsi.IsAnswer(&in.MAD) {
+	switch {
+	case gsi.IsQuestion(&in.MAD):
+		counters.Received[cep.KindClassPortInfo]++
+		return ""
+	case gsi.IsDenial(&in.MAD):
 		counters.Received[cep.KindClassPortInfoResponse]++
-		w.carrier.ReceiveAnswer(&d)
+		w.carrier.ReceiveDenial(&d)
 		return ""
 	}
 	reply, isCM := gsi.Screen(&in.MAD, w.cfg.CM.ResponseTimeout)

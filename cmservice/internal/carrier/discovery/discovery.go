@@ -36,6 +36,8 @@ const (
 	restartWait = cep.Time(30 * time.Second)
 	// refusalsStandFor is how long refusals need no search, after one has found nothing.
 	refusalsStandFor = cep.Time(5 * time.Second)
+	// deniedWait is how long a search lasts in spite of a denial, since the port of an agent of 0.2.0 gives one too.
+	deniedWait = cep.Time(30 * time.Millisecond)
 	// firstPause follows a search's first probe.
 	firstPause = cep.Time(15 * time.Millisecond)
 	// probeInterval is the longest pause in a search, and the shortest between the
@@ -140,16 +142,18 @@ type held struct {
 
 // search probes one peer, for as long as a message waits for the answer.
 type search struct {
-	peer Peer
-	path cm.Path
+	peer  Peer
+	path  cm.Path
+	began cep.Time
 	// held is in the order of arrival; ids has the request that each is, or answers.
 	held []held
 	ids  map[mad.CommID]bool
-	// asks means that a denial would end the wait of a request.
+	// asks means that a denial would shorten the wait of a request.
 	asks bool
 	// nextProbe comes pause after the last, and the pause doubles.
 	nextProbe, pause cep.Time
-	extended         bool
+	// extension is what a stall of ours adds to the wait. It is zero once that has happened.
+	extension cep.Time
 }
 
 // Table is one port's knowledge of its peers.
@@ -223,13 +227,18 @@ func (t *Table) AgentSpoke(now cep.Time, peer Peer) {
 }
 
 // Denied takes a port's word that it has no agent. One that had an agent lately is waited for all the same.
-func (t *Table) Denied(peer Peer) {
+func (t *Table) Denied(now cep.Time, peer Peer) {
 	s := t.searches[peer]
 	if s == nil || !s.asks {
 		return
 	}
-	t.know(peer).absent, s.asks = true, false
-	t.release(s, false, func(h *held) bool { return h.kind == Unsent })
+	s.asks, s.extension = false, min(s.extension, deniedWait)
+	for i := range s.held {
+		if h := &s.held[i]; h.kind == Unsent {
+			h.until = min(h.until, max(now, s.began+deniedWait))
+			t.due = min(t.due, h.until)
+		}
+	}
 }
 
 // Disowned takes an agent's word that an address on its port is none of its pods'.
@@ -313,7 +322,7 @@ func (t *Table) hold(now cep.Time, peer Peer, h held) bool {
 		return false
 	}
 	if s == nil {
-		s = &search{peer: peer, path: h.Path, ids: map[mad.CommID]bool{}, pause: firstPause}
+		s = &search{peer: peer, path: h.Path, began: now, ids: map[mad.CommID]bool{}, pause: firstPause, extension: cep.Time(t.cfg.FirstWait)}
 		s.asks = h.kind == Unsent && !t.know(peer).hadAgent(now)
 		t.searches[peer] = s
 		t.probe(now, s)
@@ -373,13 +382,13 @@ func (t *Table) Expire(now cep.Time) {
 // allowForStall gives a search one more round after a stall of ours, in which no answer could be read.
 // Only one, since on an overloaded node every call is late.
 func (t *Table) allowForStall(now cep.Time, s *search) {
-	if s.extended {
+	if s.extension == 0 {
 		return
 	}
-	s.extended, s.nextProbe = true, now
 	for i := range s.held {
-		s.held[i].until = max(s.held[i].until, now+cep.Time(t.cfg.FirstWait))
+		s.held[i].until = max(s.held[i].until, now+s.extension)
 	}
+	s.extension, s.nextProbe = 0, now
 }
 
 // giveUp lets all requests go once one has had its time, and the same for refusals.
