@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -188,6 +189,8 @@ func TestMistakesFailClosed(t *testing.T) {
 	island := Node(t, c.nodes, "island", "--network-policy")
 	Sh(t, island.NS, "ip link set uplink down")
 	c.startController(island)
+	// The API's times are in whole seconds, and names would break a tie.
+	time.Sleep(time.Second)
 	_, newcomer := c.startPod(island, "a-newcomer", "192.0.2.2", nil)
 	awaitEvent("pod/a-newcomer", "another pod had its address 192.0.2.2")
 	_, neighbour := c.startPod(island, "neighbour", "192.0.2.3", nil)
