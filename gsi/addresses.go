@@ -86,7 +86,8 @@ func (l *Link) otherAt(stack netstack.Stack, own netlink.Link, ifIndex int) *Int
 		}
 	}
 	hasGIDTable := l.Device != "" && own.Attrs().EncapType == "ether"
-	if outside, _ := netstack.Outside(layers); hasGIDTable && outside != 0 {
+	outside, _ := netstack.Outside(layers)
+	if hasGIDTable && outside != 0 {
 		return other
 	}
 	return nil

@@ -1,7 +1,6 @@
 package gsi
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -109,8 +108,7 @@ func (l *Link) choosePort(view sysfs.FS, nic *netdev, known *Link) (port sysfs.R
 // isOn reports whether a port shows the link's interface. A RoCE port does not while that is down.
 func (l *Link) isOn(port sysfs.RDMAPort, nic *netdev) bool {
 	if !port.Ethernet() {
-		gid := port.GID(0)
-		return bytes.HasSuffix(nic.hardware, gid[8:])
+		return port.HasIPoIBAddress(nic.hardware)
 	}
 	own := slices.DeleteFunc(slices.Clone(nic.ips), func(ip netip.Addr) bool { return l.InterfaceOf(ip).Distance > 0 })
 	return len(l.findGIDs(port, own, nil)) > 0

@@ -1,7 +1,6 @@
 package plugin
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"net"
@@ -52,7 +51,8 @@ func (j *job) planChained() error {
 // planOwnDevice looks on the host, and then in the pod, where an earlier plugin may have put the device.
 func (j *job) planOwnDevice(pci sysfs.PCI) error {
 	device, err := j.readHCA(j.sys, pci)
-	if exclusive, _ := j.hw.exclusive(); device != nil || err != nil || !exclusive {
+	exclusive, _ := j.hw.exclusive()
+	if device != nil || err != nil || !exclusive {
 		j.useHCA(device)
 		return err
 	}
@@ -106,10 +106,9 @@ func (j *job) useDevice(device rdmadev.Device) {
 	j.rec.RDMADevice, j.rec.RDMAIndex = device.Name, &device.Index
 }
 
-// planDeviceOfIPoIB goes by the port's GUID, with which an IPoIB address ends.
 func (j *job) planDeviceOfIPoIB(address net.HardwareAddr) error {
 	for _, port := range j.sys.RDMAPorts("") {
-		if gid := port.GID(0); port.Ethernet() || !bytes.HasSuffix(address, gid[8:]) {
+		if port.Ethernet() || !port.HasIPoIBAddress(address) {
 			continue
 		}
 		if function := j.sys.FunctionOf(port.Device); function != "" {

@@ -87,7 +87,8 @@ func setMode(link netlink.Link, mode record.IPoIBMode, mtu int) error {
 	if mtu > maxDatagramMTU {
 		mode = record.Connected
 	}
-	if now := modeOf(link); now == "" || mode == "" || mode == now {
+	now := modeOf(link)
+	if now == "" || mode == "" || mode == now {
 		return nil
 	}
 	// The library's own call works only for a child.

@@ -1,8 +1,10 @@
 package sysfs
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -119,6 +121,12 @@ func (p RDMAPort) GID(index uint8) (gid mad.GID) {
 		return mad.GID{}
 	}
 	return gid
+}
+
+// HasIPoIBAddress reports the hardware address of an interface on this port, which ends with the port's GUID.
+func (p RDMAPort) HasIPoIBAddress(address net.HardwareAddr) bool {
+	gid := p.GID(0)
+	return bytes.HasSuffix(address, gid[8:])
 }
 
 // GIDNetdev is the name of the interface that a RoCE GID belongs to.

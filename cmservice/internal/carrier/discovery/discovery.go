@@ -234,7 +234,8 @@ func (t *Table) Denied(now cep.Time, peer Peer) {
 	}
 	s.asks, s.extension = false, min(s.extension, deniedWait)
 	for i := range s.held {
-		if h := &s.held[i]; h.kind == Unsent {
+		h := &s.held[i]
+		if h.kind == Unsent {
 			h.until = min(h.until, max(now, s.began+deniedWait))
 			t.due = min(t.due, h.until)
 		}
