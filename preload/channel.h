@@ -196,7 +196,8 @@ bool grant_use(struct channel *c, uint32_t id, const struct command *cmd, uint32
 
 /* event.c: the event socket. All want the queue locked, but for event_wait, which wants no guard either. */
 int event_take(struct channel *c, int event_socket, void *response, size_t room);
-void event_leave_to_reader(struct channel *c, uint32_t id);
+void event_begin_destroy(struct channel *c, uint32_t id);
+void event_end_destroy(struct channel *c);
 uint32_t event_drop(struct channel *c, int event_socket, uint32_t id);
 bool event_is_announced(const struct channel *c, uint32_t id);
 void event_discard_withdrawn(struct channel *c, int event_socket);

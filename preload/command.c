@@ -161,8 +161,10 @@ static int submit(struct channel *c, int fd, const struct command *cmd)
  * not seen them, so they are left out of the count of those reported. */
 static int destroy(struct channel *c, int fd, const struct command *cmd)
 {
+	event_begin_destroy(c, id_of(cmd));
 	uint32_t dropped = event_drop(c, fd, id_of(cmd));
 	int error = submit(c, fd, cmd);
+	event_end_destroy(c);
 	if (error == 0) {
 		uint32_t reported = u32_at(cmd->response) - dropped;
 		memcpy(cmd->response, &reported, sizeof reported);
@@ -213,8 +215,6 @@ static int run_locked(struct channel *c, int fd, const struct command *cmd, cons
 	if (cmd->number == MIGRATE_ID)
 		return migrate(c, fd, cmd, g);
 	queue_lock(c->queue, g);
-	if (cmd->number == DESTROY_ID)
-		event_leave_to_reader(c, id_of(cmd));
 	int error = run(c, fd, cmd);
 	queue_unlock(c->queue);
 	return error;

@@ -85,11 +85,17 @@ static bool is_first_announced(const struct channel *c, uint32_t id)
 }
 
 /* A thread that poll has woken for an event would wait for ever if a destroy then removed it.
- * So the channel's reader gets 20 ms to take the ID's events, with the queue unlocked. */
-void event_leave_to_reader(struct channel *c, uint32_t id)
+ * So the agent is told to send no more of the ID's events, and the channel's reader
+ * gets 20 ms to take those that it has announced, with the queue unlocked. */
+void event_begin_destroy(struct channel *c, uint32_t id)
 {
 	enum { PAUSES = 200, PAUSE_NS = 100000 };
-	for (int pauses = 0; c->reader && c->reader != pthread_self() && is_first_announced(c, id); pauses++) {
+	for (int pauses = 0;; pauses++) {
+		/* This comes before each look, since another thread's destroy may have run in the pause. */
+		c->slot->destroying = id;
+		bool has_other_reader = c->reader && c->reader != pthread_self();
+		if (!has_other_reader || !is_first_announced(c, id))
+			return;
 		if (pauses == PAUSES) {
 			c->reader = 0;
 			return;
@@ -100,6 +106,8 @@ void event_leave_to_reader(struct channel *c, uint32_t id)
 		queue_lock(c->queue, g);
 	}
 }
+
+void event_end_destroy(struct channel *c) { c->slot->destroying = 0; }
 
 /* A request names a new ID, and so is never its listener's own event. */
 static bool is_next_for(const struct channel *c, int event_socket, uint32_t id)

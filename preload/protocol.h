@@ -47,7 +47,7 @@ typedef _Atomic uint32_t counter;
 
 struct slot {
 	_Atomic uint64_t token;
-	counter taken, version, announced, sending, sent, first_valid, repeated, wake_at;
+	counter taken, version, announced, sending, sent, first_valid, repeated, wake_at, destroying;
 	_Alignas(64) counter ids[WINDOW];
 };
 

@@ -67,7 +67,10 @@ type Channel struct {
 	FirstValid, Repeated atomic.Uint32
 	// WakeAt is the value of Taken that the agent wants to hear of.
 	WakeAt atomic.Uint32
-	_      [24]byte
+	// Destroying is the ID that the library is about to destroy, or zero. The library
+	// clears it once the command is in the ring or has been answered.
+	Destroying atomic.Uint32
+	_          [20]byte
 	// IDs has the ID of each announced event, at its number modulo Window.
 	IDs [Window]atomic.Uint32
 }

@@ -80,3 +80,10 @@ func TestPreloadChannel(t *testing.T) {
 		})
 	}
 }
+
+func TestDestroyLeavesNoWokenReaderWithoutAnEvent(t *testing.T) {
+	t.Parallel()
+	p := newPair(t)
+	program := exec.Command(Binary(), "run", "--", Compile(t, "woken", "cc"), ipB)
+	Start(t, p.a.NS, program).Wait(t)
+}

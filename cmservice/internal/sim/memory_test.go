@@ -14,7 +14,7 @@ import (
 func (c *queuedClient) words() []*atomic.Uint32 {
 	m, s := c.memory, c.slot
 	return []*atomic.Uint32{&m.Tail, &m.Head, &m.Generation, &m.RulesVersion, &m.RulesUsed, &m.Asleep, &m.NextBlock,
-		&s.Taken, &s.Version, &s.Announced, &s.Sending, &s.Sent, &s.FirstValid, &s.Repeated, &s.WakeAt}
+		&s.Taken, &s.Version, &s.Announced, &s.Sending, &s.Sent, &s.FirstValid, &s.Repeated, &s.WakeAt, &s.Destroying}
 }
 
 // startBusyLibrary returns a program with a listener, connections to that, and events that it has not taken.

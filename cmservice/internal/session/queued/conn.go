@@ -51,7 +51,12 @@ func (c *conn) Close() {
 	q.conns = slices.DeleteFunc(q.conns, func(other *conn) bool { return other == c })
 	q.readRing()
 	for _, channel := range q.slots {
-		if channel != nil && !channel.InUse() {
+		if channel == nil {
+			continue
+		}
+		// A forked child that dies in a destroy must not hold its parent's events back.
+		channel.memory().Destroying.Store(0)
+		if !channel.InUse() {
 			q.server.host.Unused(channel.owner)
 		}
 	}

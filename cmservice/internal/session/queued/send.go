@@ -10,11 +10,11 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
 
-// Once DESTROY_ID has returned, no event of that ID may make the descriptor readable,
-// though the command is only queued. So each side writes before it reads: the agent
-// announces events and then looks for queued destroys, and the library queues a destroy
-// and then looks at what is announced. At least one sees the other. The agent then holds
-// the event back, or the library waits until it has been withdrawn.
+// Once DESTROY_ID has begun, no new event of that ID may make the descriptor readable:
+// it could wake a thread that then finds nothing to read. So each side writes before it
+// reads. The agent announces events and then looks for destroys, and the library names
+// the ID and then looks at what is announced. At least one sees the other. The agent then
+// holds the event back, or the library sees to it that the event is taken or withdrawn.
 
 const (
 	// maxOffered bounds a process's unread datagrams, beyond one for each channel.
@@ -41,7 +41,7 @@ func (q *queue) send(deliver podqueue.Deliver) {
 	}
 	var destroyed map[ucma.IDNumber]bool
 	if hasNew {
-		destroyed = q.queuedDestroys()
+		destroyed = q.pendingDestroys()
 	}
 	q.stalled = false
 	for _, c := range q.active {
@@ -67,18 +67,26 @@ func (q *queue) sleep() {
 	}
 }
 
-func (q *queue) queuedDestroys() map[ucma.IDNumber]bool {
+// pendingDestroys has the IDs whose DESTROY_ID has begun and has yet to run. It is nil if there are none.
+func (q *queue) pendingDestroys() (destroyed map[ucma.IDNumber]bool) {
+	add := func(number ucma.IDNumber) {
+		if number == 0 {
+			return
+		}
+		if destroyed == nil {
+			destroyed = map[ucma.IDNumber]bool{}
+		}
+		destroyed[number] = true
+	}
+	// A destroy goes from Destroying to the ring, so in this order it cannot be missed.
+	for _, c := range q.active {
+		add(ucma.IDNumber(c.memory().Destroying.Load()))
+	}
 	s := q.server
 	s.calls, _ = q.shared.Memory.AppendQueued(s.calls[:0], q.record.head)
-	var destroyed map[ucma.IDNumber]bool
 	for frame, rest, _ := podproto.Next(s.calls); frame != nil; frame, rest, _ = podproto.Next(rest) {
 		_, written, _ := parseCall(frame)
-		if number := ucma.Destroys(written); number != 0 {
-			if destroyed == nil {
-				destroyed = map[ucma.IDNumber]bool{}
-			}
-			destroyed[number] = true
-		}
+		add(ucma.Destroys(written))
 	}
 	return destroyed
 }
