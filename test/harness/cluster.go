@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -206,9 +207,22 @@ func (p *Process) Status(t testing.TB) int {
 	select {
 	case <-p.done:
 	case <-time.After(Patience):
-		t.Fatalf("%s does not end; it printed:\n%s", p.Cmd, p.Output())
+		t.Fatalf("%s does not end; its threads wait in %q, and it printed:\n%s", p.Cmd, p.waits(), p.Output())
 	}
 	return p.Cmd.ProcessState.ExitCode()
+}
+
+// waits names the kernel function that each of its threads sleeps in.
+func (p *Process) waits() (functions []string) {
+	paths, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/wchan", p.Cmd.Process.Pid)) // the pattern is valid
+	for _, path := range paths {
+		function, err := os.ReadFile(path)
+		if err != nil {
+			function = []byte(err.Error())
+		}
+		functions = append(functions, string(function))
+	}
+	return functions
 }
 
 // Wait requires that it succeeds, and returns its output.
