@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"net"
-	"os"
+	"net/netip"
 	"path/filepath"
 	"slices"
 
@@ -135,6 +135,11 @@ func (c *call) address(ctx context.Context, rec *record.Record, pod *netns.NS, r
 // second the address would have no GID.
 func configure(link netlink.Link, lease *current.Result) error {
 	name, gateways := link.Attrs().Name, map[bool]net.IP{}
+	if slices.ContainsFunc(addressesOf(lease), netip.Addr.Is6) {
+		if err := startIPv6(link); err != nil {
+			return err
+		}
+	}
 	for _, ip := range lease.IPs {
 		v4 := ip.Address.IP.To4() != nil
 		if gateways[v4] == nil {
@@ -143,7 +148,6 @@ func configure(link netlink.Link, lease *current.Result) error {
 		address := &netlink.Addr{IPNet: &ip.Address}
 		if !v4 {
 			address.Flags = unix.IFA_F_NODAD
-			_ = os.WriteFile("/proc/sys/net/ipv6/conf/"+name+"/disable_ipv6", []byte("0"), 0) // AddrAdd says if it mattered
 		}
 		if err := netlink.AddrAdd(link, address); err != nil {
 			return fmt.Errorf("adding %s to %s: %w", &ip.Address, name, err)

@@ -29,7 +29,7 @@ func TestLeaseIsUsableAtOnce(t *testing.T) {
 		{"dst": "198.51.100.0/24", "mtu": 1300, "advmss": 1200, "priority": 7},
 		{"dst": "203.0.113.0/24", "gw": "192.0.2.9", "table": 100},
 		{"dst": "2001:db8:1::/48"}]`)
-	Equal(t, "the addresses that wait for duplicate detection", Sh(t, p.NS, "ip -6 address show scope global tentative"), "")
+	Equal(t, "the addresses that wait for duplicate detection", Sh(t, p.NS, "ip -6 address show tentative"), "")
 	Contains(t, Sh(t, p.NS, "ip route show table all"),
 		"198.51.100.0/24 via 192.0.2.254 dev net1 metric 7 mtu 1300 advmss 1200",
 		"203.0.113.0/24 via 192.0.2.9 dev net1 table 100",
