@@ -67,6 +67,9 @@ func (p *program) runOnce(t *testing.T, server, client *host) (aborted bool) {
 	fill := func(command string, h *host) string {
 		return strings.NewReplacer("IP6", server.ipv6, "IP", server.ip, "=DEV", "="+h.device(t), " DEV", " "+h.device(t)).Replace(command)
 	}
+	if strings.Contains(p.client, "IP6") {
+		hearsNeighbourDiscovery(t, server, client)
+	}
 	s := server.start(t, "%s", fill(p.server, server))
 	defer func() {
 		if t.Failed() {
@@ -93,6 +96,15 @@ func (p *program) runOnce(t *testing.T, server, client *host) (aborted bool) {
 		s.WaitForRDMAProgram(t)
 	}
 	return false
+}
+
+// hearsNeighbourDiscovery waits until a new IPoIB interface has joined its address's multicast
+// group, which can take longer than a program waits. The client then forgets the answer.
+func hearsNeighbourDiscovery(t *testing.T, server, client *host) {
+	Eventually(t, "the server answers on IPv6", func() bool {
+		return client.start(t, "busybox ping -6 -c 1 -W 1 %s", server.ipv6).Status(t) == 0
+	})
+	Sh(t, client.ns, "ip neighbour flush to %s", server.ipv6)
 }
 
 func runPrograms(t *testing.T, name string, server, client *host, only ...string) {
