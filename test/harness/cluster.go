@@ -8,13 +8,14 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/prometheus/procfs"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -214,13 +215,16 @@ func (p *Process) Status(t testing.TB) int {
 
 // waits names the kernel function that each of its threads sleeps in.
 func (p *Process) waits() (functions []string) {
-	paths, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/wchan", p.Cmd.Process.Pid)) // the pattern is valid
-	for _, path := range paths {
-		function, err := os.ReadFile(path)
+	threads, err := procfs.AllThreads(p.Cmd.Process.Pid)
+	if err != nil {
+		return []string{err.Error()}
+	}
+	for _, thread := range threads {
+		function, err := thread.Wchan()
 		if err != nil {
-			function = []byte(err.Error())
+			function = err.Error()
 		}
-		functions = append(functions, string(function))
+		functions = append(functions, function)
 	}
 	return functions
 }

@@ -62,7 +62,8 @@ static void destroy_around_refusals(const char *name)
 			sched_yield();
 		long start = now_us();
 		uint32_t reported = destroy(channel, id);
-		gave_up += now_us() - start >= PATIENCE_US;
+		if (now_us() - start >= PATIENCE_US)
+			gave_up++;
 		/* This keeps the destroy close to the refusal, on a machine of any speed. */
 		int had_refusal = reported > 2;
 		delay_us += had_refusal ? -delay_us / 8 - 1 : delay_us / 8 + 1;
