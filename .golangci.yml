@@ -32,7 +32,7 @@ linters:
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/netns, desc: cep does no I/O}
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/gsi$, desc: cep does no I/O}
         core:
-          files: ["**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/carrier/*.go", "**/cmservice/internal/carrier/*/*.go", "**/cmservice/internal/history/*.go", "**/cmservice/internal/tunnel/*.go", "!$test"]
+          files: ["**/cmservice/internal/access/*.go", "**/cmservice/internal/pod/*.go", "**/cmservice/internal/session/*.go", "**/cmservice/internal/session/*/*.go", "**/cmservice/internal/ucma/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/carrier/*.go", "**/cmservice/internal/carrier/*/*.go", "**/cmservice/internal/history/*.go", "**/cmservice/internal/tunnel/*.go", "!$test"]
           deny:
             - {pkg: os, desc: the core does no I/O}
             - {pkg: net$, desc: the core does no I/O}
@@ -47,12 +47,14 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/api
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/audit
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
-            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate$
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/quarantine
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker
           deny: &rest-of-the-agent
             - {pkg: github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice, desc: docs/architecture.md has no such edge}
@@ -80,6 +82,7 @@ linters:
           files: ["**/cmservice/internal/worker/*.go", "!$test"]
           list-mode: lax
           allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/audit
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
@@ -96,6 +99,7 @@ linters:
           files: ["**/cmservice/internal/pod/*.go", "!$test"]
           list-mode: lax
           allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier$
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery
@@ -130,6 +134,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qpowner
           deny: *rest-of-the-agent
         native:
           files: ["**/cmservice/internal/session/native/*.go", "!$test"]
@@ -192,8 +197,31 @@ linters:
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qos
           deny: *rest-of-the-agent
+        gate:
+          files: ["**/cmservice/internal/gate/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/bpf
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/stop
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/subnet
+          deny: *rest-of-the-agent
+        stop:
+          files: ["**/cmservice/internal/gate/stop/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/borrow
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qpowner
+          deny: *rest-of-the-agent
+        bpf-and-subnet:
+          files: ["**/cmservice/internal/gate/bpf/*.go", "**/cmservice/internal/gate/subnet/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access
+          deny: *rest-of-the-agent
         agent-leaves:
-          files: ["**/cmservice/internal/audit/*.go", "**/cmservice/internal/history/*.go", "**/cmservice/internal/evidence/*.go", "**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/carrier/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
+          files: ["**/cmservice/internal/access/*.go", "**/cmservice/internal/qpowner/*.go", "**/cmservice/internal/quarantine/*.go", "**/cmservice/internal/audit/*.go", "**/cmservice/internal/history/*.go", "**/cmservice/internal/evidence/*.go", "**/cmservice/internal/borrow/*.go", "**/cmservice/internal/budget/*.go", "**/cmservice/internal/carrier/discovery/*.go", "**/cmservice/internal/journal/*.go", "**/cmservice/internal/ports/*.go", "**/cmservice/internal/qos/*.go", "**/cmservice/internal/tunnel/*.go", "**/cmservice/internal/ucmabi/*.go", "!$test"]
           deny: *rest-of-the-agent
         leaves:
           files: ["**/gsi/mad/*.go", "**/netns/*.go", "!$test"]

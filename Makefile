@@ -5,6 +5,7 @@ VERSION ?= $(shell cat VERSION 2>/dev/null || echo $(RELEASE)+$(COMMIT))
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -tags nri_no_wasm,grpcnotrace -ldflags '-s -w -X main.version=$(VERSION)'
 NODE_PROGRAMS = ./cmd/rdma-cm-plugin ./cmd/rdma-cm-plugin-cni ./cmd/rdma-cm-plugin-controller
 PRELOAD = librdma-cm-preload.so
+GATE = cmservice/internal/gate/bpf
 GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 10m
 ARCHES ?= amd64 arm64
@@ -12,7 +13,7 @@ ARCHES ?= amd64 arm64
 SYSTEMS ?= linux darwin
 HELM ?= helm
 
-.PHONY: help build kubectl-rdma demo test lint soak fuzz lab hardware-test e2e bench image need-helm dist keep-release clean
+.PHONY: help build kubectl-rdma demo test generate lint soak fuzz lab hardware-test e2e bench image need-helm dist keep-release clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -33,10 +34,14 @@ demo: ## Connect pods across two nodes made of namespaces; needs only Go
 test: ## Run the tests, and list those that were skipped; needs Go and a C compiler
 	go tool gotestsum --format-hide-empty-pkg --raw-command -- test/run.sh $(ARGS)
 
-lint: ## Run golangci-lint, go vet and shellcheck; needs what test/lab/install.sh installs
+generate: ## Compile the gate's BPF programs anew; needs what test/lab/install.sh installs
+	$(GATE)/generate.sh
+
+lint: ## Run the linters, and check that the BPF programs match their source; needs the same
 	$(GOLANGCI_LINT) run
 	go vet -tags verbs,lab,kubernetes,bench,hardware ./...
-	shellcheck -x .ci/run deploy/*.sh preload/*.sh test/*.sh test/*/*.sh test/lab/init
+	shellcheck -x .ci/run deploy/*.sh preload/*.sh test/*.sh test/*/*.sh test/lab/init $(GATE)/*.sh
+	$(GATE)/check.sh
 
 soak: ## Run both simulations for long, and the long chaos test
 	go test -timeout 0 ./cep -run Simulation -histories 1000000

@@ -146,13 +146,19 @@ func (m *Manager) vet(in *arguments) (no refusal, refused bool) {
 // DeniedInfo is the additional reject information of a denial by policy.
 const DeniedInfo = "denied by policy"
 
+// admission is the request in hand as policy sees it.
+func (in *arguments) admission() Admission {
+	a := &in.arrival
+	return Admission{Inbound: true, Port: in.port.ID, ServiceID: a.req.ServiceID, PeerGID: a.path.RemoteGID, PeerIP: a.peerIP, PKey: a.req.PKey}
+}
+
 func (m *Manager) admitInbound(in *arguments, service mad.ServiceID) error {
 	if m.cfg.Admit == nil {
 		return nil
 	}
-	a := &in.arrival
-	return m.cfg.Admit(Admission{Inbound: true, Port: in.port.ID, ServiceID: service,
-		PeerGID: a.path.RemoteGID, PeerIP: a.peerIP, PKey: a.req.PKey})
+	a := in.admission()
+	a.ServiceID = service
+	return m.cfg.Admit(a)
 }
 
 // turnAway refuses a request and remembers nothing, so a flood costs no memory.
@@ -188,6 +194,9 @@ func (m *Manager) turnAway(in *arguments, no refusal) {
 // admitRequest gives a request that matched a listener an endpoint of its own.
 func admitRequest(m *Manager, owner *endpoint, in *arguments) error {
 	l := in.arrival.listener
+	if l.Datagram {
+		m.Ready.Queries = append(m.Ready.Queries, Query{in.admission(), in.port.route(in.arrival.path, 0)})
+	}
 	if l.Datagram && !l.Notify {
 		e := endpoint{Connection: cm.Connection{ServiceID: l.ServiceID, RemoteID: in.arrival.req.LocalID}}
 		msg := e.sidrRep(cm.Resolution{QPN: l.QPN, QKey: l.QKey})

@@ -23,6 +23,16 @@ func (m *Manager) pathChange(e *endpoint) *pathChange {
 	return m.pathChanges[e.slot]
 }
 
+// OfferedPath is the alternate path that the consumer of the endpoint in a slot has yet to answer for.
+func (m *Manager) OfferedPath(slot Slot) (route cm.Route, isOnOffer bool) {
+	change := m.pathChanges[slot]
+	if change == nil {
+		return route, false
+	}
+	state := m.slots.at(slot).state
+	return change.offered, state == cm.LAPRcvd || state == cm.MRALAPSent
+}
+
 func (p *port) sameAdapterAndPartition(q *port) bool {
 	return p != nil && p.Adapter == q.Adapter && p.PKey.Partition() == q.PKey.Partition()
 }

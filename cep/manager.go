@@ -127,6 +127,8 @@ type Ready struct {
 	Events []Delivery
 	// Ended lists connections and attempts that are over, refused ones too.
 	Ended []Snapshot
+	// Queries has the SIDR queries that a peer has answered, and those of peers that have reached a registration.
+	Queries []Query
 	// Setups has the set-up time of each connection just established.
 	Setups []time.Duration
 	// DelegatedSetups counts those of them that the kernel's CM carries.
@@ -202,6 +204,7 @@ func (m *Manager) Advance() {
 	}
 	r := &m.Ready
 	r.Send, r.Events, r.Ended, r.Setups = emptied(r.Send), emptied(r.Events), emptied(r.Ended), emptied(r.Setups)
+	r.Queries = emptied(r.Queries)
 	r.DelegatedSetups = 0
 	m.changed = emptied(m.changed)
 	// Maps never shrink by themselves, so a pod that has gone quiet starts afresh.

@@ -8,6 +8,20 @@ import (
 // A query is sent at least this often before its time is up.
 const sidrTries = 4
 
+// Query is a SIDR query after which datagrams may follow.
+type Query struct {
+	// Admission is what [Config.Admit] has allowed it as.
+	Admission Admission
+	// Route leads to the peer.
+	Route cm.Route
+}
+
+func (m *Manager) noteAnswered(e *endpoint, p *port) {
+	a := Admission{Port: p.ID, ServiceID: e.ServiceID, PeerGID: e.Primary.RemoteGID, PeerIP: e.info().Remote.Addr(),
+		PKey: e.Primary.PKey, Foreign: e.Primary.PKey.Partition() != p.PKey.Partition()}
+	m.Ready.Queries = append(m.Ready.Queries, Query{a, e.Primary})
+}
+
 func sendQuery(m *Manager, e *endpoint, in *arguments) error {
 	r := &in.request
 	p, err := m.checkPath(&r.Path)
@@ -37,6 +51,7 @@ func takeResolution(m *Manager, e *endpoint, in *arguments) error {
 	if rep.Status == mad.SIDRSuccess {
 		e.RemoteQPN = rep.QPN
 		m.takeAgreed(e)
+		m.noteAnswered(e, in.port)
 		m.end(e, Closed, nil)
 	}
 	m.end(e, Rejected, &in.datagram.MAD)

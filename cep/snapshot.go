@@ -94,6 +94,10 @@ const (
 	ByPolicy
 	// KernelLost is a delegated connection that the kernel's CM no longer has.
 	KernelLost
+	// Quarantined was ended by the command quarantine.
+	Quarantined
+	// NotStopped was to be ended by an operator or a policy, and its QP may still run.
+	NotStopped
 )
 
 // Snapshot is an endpoint as inspection sees it. The fields from Outcome on are set only in [Ready.Ended].

@@ -22,10 +22,13 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/quarantine"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/gatedir"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
@@ -40,6 +43,10 @@ type agent struct {
 	pods   registry
 	policy policyFile
 	labels labelPolicy
+	gate   *gate.Node
+	// quarantining is held while quarantines changes. It comes before creating.
+	quarantining sync.Mutex
+	quarantines  quarantine.Store
 
 	restoration restoration
 	unserved    unserved
@@ -83,6 +90,9 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 	if err := server.Listen(); err != nil {
 		return err
 	}
+	a.gate = gate.Open(gatedir.Of(cfg.bpfDir, cfg.stateDir), log)
+	defer a.gate.Close()
+	a.handBackLinks()
 	a.followRecords()
 	defer a.stop()
 	defer server.Close()
@@ -94,6 +104,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 	var chores sync.WaitGroup
 	chores.Go(func() { every(ctx, sweepInterval, a.sweep) })
 	chores.Go(func() { every(ctx, time.Minute, a.tidy) })
+	chores.Go(func() { every(ctx, gate.TickInterval, a.watchGate) })
 	if cfg.policyFile != "" {
 		chores.Go(func() { every(ctx, time.Second, a.reloadPolicy) })
 	}
@@ -113,14 +124,15 @@ func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, erro
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
 		return nil, err
 	}
-	a := &agent{cfg: cfg, log: log, pool: gsi.NewPool(cfg.pool)}
+	a := &agent{cfg: cfg, log: log, pool: gsi.NewPool(cfg.pool), quarantines: quarantine.NewStore(cfg.stateDir)}
 	a.restoration.room = semaphore.NewWeighted(restoreAtOnce)
 	a.shared = worker.Node{
 		Settings: pod.Settings{CM: cfg.cm, Discovery: discovery.Config{FirstWait: cfg.agentProbe, RefusalWait: cfg.modeProbe},
 			MaxClients: cfg.podClients, MaxUnread: cfg.podEvents, PeerTimeout: cfg.peerTimeout, Slice: slice, Audit: cfg.auditLog != ""},
 		Rate: cfg.podRate, SharedRate: cfg.sharedPodRate,
 		DataPath: datapath.NewNode(cfg.stateDir), Evidence: evidence.NewStore(cfg.stateDir, cfg.evidenceRetention),
-		Clock: clock, Journals: journals, Log: log, Ended: a.pods.remove,
+		NewGate: func(host worker.GateHost) worker.Gate { return a.gate.NewPod(host) },
+		Clock:   clock, Journals: journals, Log: log, Ended: a.pods.remove,
 		Budget: budget.New(budget.Limits{Pods: cfg.maxPods, Endpoints: cfg.maxEndpoints, Memory: cfg.memoryLimit(), Descriptors: int(min(files.Cur, 1<<30))}),
 		Fabric: fabric.New(fabric.Config{Pool: a.pool, WantStandard: cfg.wireMode == "auto", KernelCM: cfg.kernelCM, Tunnels: cfg.udpTunnels}),
 	}
@@ -131,13 +143,15 @@ func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, erro
 func (a *agent) routes(mux *http.ServeMux) {
 	mux.Handle("GET /v1/attachments", nodeapi.ListAfter(&a.pods.changes, a.listAttachments))
 	mux.Handle("PUT /v1/label-policy", nodeapi.Handler(a.putLabelPolicy))
+	mux.Handle("GET /v1/gate", nodeapi.Handler(a.probeGate))
 	if a.cfg.Routes != nil {
 		a.cfg.Routes(mux)
 	}
 }
 
-// tidy lets go of what inspection no longer needs.
+// tidy lets go of what is no longer needed.
 func (a *agent) tidy() {
+	a.tidyQuarantines()
 	a.shared.Evidence.Prune()
 	a.shared.DataPath.DropListings()
 }

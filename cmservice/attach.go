@@ -56,10 +56,11 @@ func (a *agent) Attach(ctx context.Context, at *record.Attachment) (view nodeapi
 		}
 	}
 	view, err = a.attachToWorker(ctx, ns, at, found)
-	if err == nil {
-		a.waitForLabelPolicy(ctx, at)
+	if err != nil {
+		return view, err
 	}
-	return view, err
+	a.waitForLabelPolicy(ctx, at)
+	return view, a.closeGate(ctx, at)
 }
 
 // checkNoneUnserved keeps a new attachment from taking the journal that holds its pod's others.
@@ -136,11 +137,10 @@ func (a *agent) workerFor(ns *netns.NS, at *record.Attachment) (*worker.Worker, 
 func (a *agent) Detach(k record.Key) error {
 	// The sweep may have read the record, and be about to serve it.
 	a.creating.Lock()
-	w := a.pods.workerOf(k)
+	s := a.pods.servedOf(k)
 	a.creating.Unlock()
-	if w != nil {
-		w.Detach(k, &a.detaching)
-		a.pods.removeAttachment(k, w)
+	if s.worker != nil {
+		a.detach(s)
 	}
 	if a.stopping.Load() {
 		return api.ErrStopping
@@ -151,6 +151,13 @@ func (a *agent) Detach(k record.Key) error {
 	return nil
 }
 
+// detach ends with the worker at the latest.
+func (a *agent) detach(s served) {
+	s.worker.Detach(s.attachment.Key, &a.detaching)
+	a.handBackLink(s.attachment)
+	a.pods.removeAttachment(s.attachment.Key, s.worker)
+}
+
 // sweep finds what nothing announces: a namespace deleted without DEL, which our own sockets
 // keep alive, pods that can be served at last, that have missed a wake-up, or that must give back memory.
 func (a *agent) sweep() {
@@ -158,10 +165,7 @@ func (a *agent) sweep() {
 		if !s.worker.NS().IsAt(s.attachment.Netns) && a.pods.markLeaving(k, s.worker) {
 			a.log.Warn("the network namespace is gone without a DEL", zap.Stringer("pod", s.worker.Identity()), zap.String("interface", k.IfName))
 			// It stays listed until its peers have been told, so that a late DEL waits for that.
-			go func() {
-				s.worker.Detach(k, &a.detaching) // it ends with the worker at the latest
-				a.pods.removeAttachment(k, s.worker)
-			}()
+			go a.detach(s)
 		}
 	}
 	if len(a.unserved.problems()) > 0 {

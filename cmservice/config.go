@@ -18,6 +18,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/gatedir"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/yamlfile"
@@ -42,7 +43,7 @@ type Config struct {
 	Routes func(*http.ServeMux)
 
 	socket, stateDir, policyFile, httpAddress, wireMode string
-	auditLog, metricsToken                              string
+	auditLog, metricsToken, bpfDir                      string
 	pprof, kernelCM, udpTunnels, networkPolicy          bool
 
 	cm                                      cep.Config
@@ -174,6 +175,7 @@ func NewConfig() *Config {
 	f = c.addGroup("Installation, which the chart sets")
 	f.StringVar(&c.socket, "socket", nodeapi.DefaultSocket, "the node socket")
 	f.StringVar(&c.stateDir, "state-dir", record.DefaultDir, "where the attachment records and the journals are")
+	f.StringVar(&c.bpfDir, "bpf-dir", gatedir.DefaultRoot, "where the agent sees the node's "+gatedir.DefaultRoot+", in which the gate is pinned")
 	f.BoolVar(&c.networkPolicy, "network-policy", false,
 		"enforce the MultiNetworkPolicies that rdma-cm-plugin-controller sends; a pod is closed until it has")
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -31,7 +32,20 @@ func (a *agent) followRecords() {
 	if err == nil {
 		a.deleteStateWithout(records)
 	}
-	a.restore(a.findPods(records))
+	found := a.findPods(records)
+	if err == nil {
+		a.openGatesOfGonePods()
+	}
+	a.restore(found)
+}
+
+// openGatesOfGonePods leaves a pod that is not served as the last agent has.
+func (a *agent) openGatesOfGonePods() {
+	present := a.unserved.namespaces()
+	for _, w := range a.pods.all() {
+		present = append(present, w.NS().ID())
+	}
+	a.gate.KeepOnly(present)
 }
 
 func (a *agent) deleteStateWithout(records []*record.Record) {
@@ -54,17 +68,17 @@ func (a *agent) deleteStateWithout(records []*record.Record) {
 // findPods makes a worker for each namespace that is to be served, and has none.
 func (a *agent) findPods(records []*record.Record) (found []*foundPod) {
 	var failed []record.Key
-	for _, pod := range groupByPod(records) {
+	for _, ofPod := range groupByPod(records) {
 		// Either this is the pod's worker, or another pod has the inode, which proves that this one is gone.
-		if a.pods.workerIn(pod[0].NetnsID) != nil {
+		if a.pods.workerIn(ofPod[0].NetnsID) != nil {
 			continue
 		}
 		p := &foundPod{}
-		for _, r := range pod {
+		for _, r := range ofPod {
 			p.attachments = append(p.attachments, &r.Attachment)
 		}
 		var err error
-		p.worker, err = a.workerForRecord(pod[0], records)
+		p.worker, err = a.workerForRecord(ofPod[0], records)
 		if errors.Is(err, errPodGone) {
 			continue
 		}
@@ -150,7 +164,8 @@ func (a *agent) newWorker(ns *netns.NS, at *record.Attachment) (*worker.Worker, 
 		ns.Close()
 		return nil, err
 	}
-	return worker.New(&a.shared, ns, nodeapi.IdentityOf(at), a.policy.judge, a.labels.judge.Load())
+	id := nodeapi.IdentityOf(at)
+	return worker.New(&a.shared, ns, id, pod.Policies{Agent: a.policy.judge, Labels: a.labels.judge.Load(), IsQuarantined: a.quarantines.Has(id)})
 }
 
 func (a *agent) checkRoom() error {

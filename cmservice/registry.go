@@ -92,10 +92,13 @@ func (r *registry) addVisitor(ctx context.Context, visit func(api.Pod)) []*worke
 }
 
 // workerOf is nil for an attachment that is not served.
-func (r *registry) workerOf(k record.Key) *worker.Worker {
+func (r *registry) workerOf(k record.Key) *worker.Worker { return r.servedOf(k).worker }
+
+// servedOf is zero for one that is not.
+func (r *registry) servedOf(k record.Key) served {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.attachments[k].worker
+	return r.attachments[k]
 }
 
 func (r *registry) addAttachment(at *record.Attachment, w *worker.Worker) {

@@ -71,6 +71,9 @@ func (a *agent) Status() nodeapi.Status {
 			s.AuditError = failure.Error()
 		}
 	}
+	if err := a.gate.Failing(); err != nil {
+		s.GateError = err.Error()
+	}
 	if err := a.checkRoom(); err != nil {
 		s.Full = err.Error()
 	}
@@ -117,6 +120,9 @@ func (a *agent) CheckReady() error {
 	if a.cfg.networkPolicy && !a.labels.hasTable.Load() {
 		return errors.New("every new connection is denied, since the controller has sent no policy by label; " +
 			"check that it runs, and reaches the API server")
+	}
+	if err := a.gate.Failing(); err != nil {
+		return &api.PodError{Summary: "a pod that policy restricts has no gate", Detail: err.Error()}
 	}
 	if a.policy.isFallback.Load() {
 		return errors.New("every new connection is denied, since the policy file cannot be read; rdma-cm-plugin doctor says why")

@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // unserved is what the records call for and the agent cannot serve. It is safe for concurrent use.
@@ -65,6 +66,15 @@ func (u *unserved) find(matches func(*record.Attachment) bool) error {
 		}
 	}
 	return nil
+}
+
+func (u *unserved) namespaces() (all []netns.ID) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, at := range u.attachments {
+		all = append(all, at.NetnsID)
+	}
+	return all
 }
 
 // problems is sorted.

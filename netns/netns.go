@@ -65,6 +65,24 @@ func New() (ns *NS, err error) {
 // ID identifies the namespace.
 func (ns *NS) ID() ID { return ns.id }
 
+// Cookie is a namespace's number, which unlike its ID no later one gets.
+type Cookie uint64
+
+// Cookie takes Linux 5.14.
+func (ns *NS) Cookie() (cookie Cookie, err error) {
+	err = ns.Do(func() error {
+		socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(socket)
+		number, err := unix.GetsockoptUint64(socket, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+		cookie = Cookie(number)
+		return err
+	})
+	return cookie, err
+}
+
 // Path names the namespace to other processes, while it is open.
 func (ns *NS) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.file.Fd()) }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -15,6 +14,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/vfadmin"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -44,38 +44,29 @@ type hardware interface {
 
 type kernel struct{}
 
-func pfOf(sys sysfs.FS, vf sysfs.PCI) (pf netlink.Link, index int, err error) {
-	address := sys.PF(vf)
-	pf, err = netlink.LinkByName(sys.Netdev(address))
-	if err != nil {
-		return nil, 0, fmt.Errorf("the interface of physical function %s: %w", address, err)
-	}
-	return pf, slices.Index(sys.VFs(address), vf), nil
-}
-
 func (kernel) admin(sys sysfs.FS, vf sysfs.PCI) (record.VFAdmin, error) {
-	pf, index, err := pfOf(sys, vf)
+	found, err := vfadmin.Find(sys, vf)
 	if err != nil {
 		return record.VFAdmin{}, err
 	}
-	for _, v := range pf.Attrs().Vfs {
-		if v.ID == index {
-			// A driver without a setting reports it as all ones.
-			return record.VFAdmin{MAC: v.Mac.String(), VLAN: v.Vlan, QoS: v.Qos, VLANProto: cmp.Or(v.VlanProto, int(netlink.VLAN_PROTOCOL_8021Q)),
-				SpoofCheck: v.Spoofchk, Trust: v.Trust == 1, LinkState: v.LinkState, MinTxRate: int(v.MinTxRate), MaxTxRate: int(v.MaxTxRate)}, nil
-		}
+	v, isTold := found.Settings()
+	if !isTold {
+		return record.VFAdmin{}, nil
 	}
-	return record.VFAdmin{}, nil
+	// A driver without a setting reports it as all ones.
+	return record.VFAdmin{MAC: v.Mac.String(), VLAN: v.Vlan, QoS: v.Qos, VLANProto: cmp.Or(v.VlanProto, int(netlink.VLAN_PROTOCOL_8021Q)),
+		SpoofCheck: v.Spoofchk, Trust: v.Trust == 1, LinkState: v.LinkState, MinTxRate: int(v.MinTxRate), MaxTxRate: int(v.MaxTxRate)}, nil
 }
 
 func (kernel) setAdmin(sys sysfs.FS, vf sysfs.PCI, from, to record.VFAdmin) error {
 	if from == to {
 		return nil
 	}
-	pf, n, err := pfOf(sys, vf)
+	found, err := vfadmin.Find(sys, vf)
 	if err != nil {
 		return err
 	}
+	pf, n := found.PF, found.Index
 	var failures []error
 	change := func(key string, differs bool, set func() error) {
 		if differs {
@@ -111,10 +102,11 @@ func explainRefusal(sys sysfs.FS, pf, key string, err error) error {
 }
 
 func (kernel) setGUIDs(sys sysfs.FS, vf sysfs.PCI, g record.GUIDs) error {
-	pf, n, err := pfOf(sys, vf)
+	found, err := vfadmin.Find(sys, vf)
 	if err != nil {
 		return err
 	}
+	pf, n := found.PF, found.Index
 	raw := func(g mad.GUID) []byte { return binary.BigEndian.AppendUint64(nil, uint64(g)) }
 	return errors.Join(netlink.LinkSetVfNodeGUID(pf, n, raw(g.Node)), netlink.LinkSetVfPortGUID(pf, n, raw(g.Port)))
 }

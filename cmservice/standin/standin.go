@@ -46,11 +46,14 @@ func Disconnect(store record.Store, rec *record.Record, agentDeclined bool, log 
 	if err != nil {
 		return fmt.Errorf("the pod's network namespace: %w", err)
 	}
-	w, err := worker.New(node, ns, nodeapi.IdentityOf(at), policy.NewJudge(&policy.Policy{Default: policy.Deny}), nil)
+	w, err := worker.New(node, ns, nodeapi.IdentityOf(at), pod.Policies{Agent: policy.NewJudge(&policy.Policy{Default: policy.Deny})})
 	if err != nil {
 		return err
 	}
-	return w.StandIn(at, saved)
+	// With the network's "disconnect", the policy that denies everything would end the connections before their port is open.
+	withoutPolicy := *at
+	withoutPolicy.Policy = nil
+	return w.StandIn(&withoutPolicy, saved)
 }
 
 // newNode has limits that no pod has reached, since the agent's settings are not known here.

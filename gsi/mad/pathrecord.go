@@ -64,7 +64,9 @@ func ParsePathRecord(b [PathRecordSize]byte) (r PathRecord) {
 // PathRequest asks for one reversible path in a partition.
 type PathRequest struct {
 	SGID, DGID GID
-	PKey       PKey
+	// DLID, unless zero, takes the place of DGID.
+	DLID LID
+	PKey PKey
 	// The administrator's QoS policy can choose a service level by these two.
 	// A zero ServiceID is left out; so is QoSClass, unless HasQoSClass.
 	ServiceID   ServiceID
@@ -76,6 +78,10 @@ type PathRequest struct {
 func (q PathRequest) Query(tid TID) (m MAD) {
 	const serviceBits, dgidBit, sgidBit, reversibleBit, numbPathBit, pkeyBit, qosClassBit = 3, 1 << 2, 1 << 3, 1 << 11, 1 << 12, 1 << 13, 1 << 14
 	components := uint64(dgidBit | sgidBit | reversibleBit | numbPathBit | pkeyBit)
+	if q.DLID != 0 {
+		const dlidBit = 1 << 4
+		components = components&^dgidBit | dlidBit
+	}
 	if q.ServiceID != 0 {
 		components |= serviceBits
 	}
@@ -84,7 +90,7 @@ func (q PathRequest) Query(tid TID) (m MAD) {
 	}
 	m.SetHeader(Header{BaseVersion: 1, Class: ClassSA, Version: 2, Method: MethodGet, TID: tid, Attr: AttrPathRecord})
 	be.PutUint64(m[saData-8:], components)
-	r := PathRecord{ServiceID: q.ServiceID, SGID: q.SGID, DGID: q.DGID, PKey: q.PKey, QoSClass: q.QoSClass, Reversible: true, NumbPath: 1}
+	r := PathRecord{ServiceID: q.ServiceID, SGID: q.SGID, DGID: q.DGID, DLID: q.DLID, PKey: q.PKey, QoSClass: q.QoSClass, Reversible: true, NumbPath: 1}
 	r.layout(fields{b: m[saData:], write: true})
 	return m
 }

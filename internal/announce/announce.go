@@ -1,5 +1,5 @@
 // Package announce tells a link's neighbours of an interface's addresses, which they may remember
-// under an earlier pod's hardware address. It works on Ethernet and on IPoIB.
+// under an earlier pod's hardware address, and hears of theirs. It works on Ethernet and on IPoIB.
 package announce
 
 import (
@@ -51,11 +51,15 @@ func sendGratuitousARP(nic *net.Interface, address netip.Addr) error {
 	}
 	// Closing a packet socket waits for the kernel's readers, which takes milliseconds.
 	defer func() { go unix.Close(fd) }()
-	request, err := arp.NewPacket(arp.OperationRequest, nic.HardwareAddr, address, make(net.HardwareAddr, len(nic.HardwareAddr)), address)
+	to, err := broadcastOf(nic)
 	if err != nil {
 		return err
 	}
-	to, err := broadcastOf(nic)
+	return sendRequest(fd, nic, &to, address, address)
+}
+
+func sendRequest(fd int, nic *net.Interface, to *linkAddress, sender, target netip.Addr) error {
+	request, err := arp.NewPacket(arp.OperationRequest, nic.HardwareAddr, sender, make(net.HardwareAddr, len(nic.HardwareAddr)), target)
 	if err != nil {
 		return err
 	}
@@ -64,16 +68,15 @@ func sendGratuitousARP(nic *net.Interface, address netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	binary.BigEndian.PutUint16(to.protocol[:], unix.ETH_P_ARP)
 	_, _, errno := unix.Syscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&payload[0])), uintptr(len(payload)),
-		unix.MSG_DONTWAIT, uintptr(unsafe.Pointer(&to)), unsafe.Sizeof(to))
+		unix.MSG_DONTWAIT, uintptr(unsafe.Pointer(to)), unsafe.Sizeof(*to))
 	if errno != 0 {
 		return errno
 	}
 	return nil
 }
 
-// broadcastOf asks the kernel, since on IPoIB the address has the partition in it.
+// broadcastOf is where ARP requests go. It asks the kernel, since on IPoIB the address has the partition in it.
 func broadcastOf(nic *net.Interface) (to linkAddress, err error) {
 	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
 	header.Index = int32(nic.Index)
@@ -84,6 +87,7 @@ func broadcastOf(nic *net.Interface) (to linkAddress, err error) {
 		return to, cmp.Or(err, error(unix.ENODEV))
 	}
 	to = linkAddress{family: unix.AF_PACKET, ifIndex: header.Index, hardwareType: nl.DeserializeIfInfomsg(replies[0]).Type}
+	binary.BigEndian.PutUint16(to.protocol[:], unix.ETH_P_ARP)
 	attributes, err := nl.ParseRouteAttrAsMap(replies[0][unix.SizeofIfInfomsg:])
 	to.length = uint8(copy(to.address[:], attributes[unix.IFLA_BROADCAST].Value))
 	return to, err

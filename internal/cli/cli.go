@@ -35,7 +35,7 @@ func Main(version string) int {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), policyCommand(), installCommand(), hookCommand(), claimHookCommand(), demoCommand()}},
+		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), policyCommand(), quarantineCommand(), installCommand(), hookCommand(), claimHookCommand(), demoCommand()}},
 		{"Inside a pod:", []*cobra.Command{listenCommand(), pingCommand(), envCommand(), benchCommand(), runCommand()}},
 		{"Inspection, of all pods on a node and of itself inside a pod:", []*cobra.Command{podsCommand(), listenersCommand(), connsCommand(),
 			qpsCommand(), describeCommand(), whyCommand(), statsCommand(), topCommand(), captureCommand(), disconnectCommand()}},

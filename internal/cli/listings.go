@@ -119,7 +119,7 @@ func describeCommand() *cobra.Command {
 }
 
 func disconnectCommand() *cobra.Command {
-	return inspect("disconnect ID", "End a connection; both programs are told", cobra.ExactArgs(1), nil, func(ctx context.Context, in *inspection, args []string) error {
+	return inspect("disconnect ID", "End a connection: stop its QP, and tell both programs", cobra.ExactArgs(1), nil, func(ctx context.Context, in *inspection, args []string) error {
 		d, err := nodeapi.Call[nodeapi.Description](ctx, in.agent(), http.MethodDelete, "conns/"+url.PathEscape(args[0]), in.query(), nil)
 		if err != nil {
 			return err

@@ -23,7 +23,8 @@ func NewCommand(version string) *cobra.Command {
 	})
 	o := &options{loading: clientcmd.NewDefaultClientConfigLoadingRules()}
 	o.addFlags(root.PersistentFlags())
-	root.AddCommand(o.podsCommand(), o.connsCommand(), o.qpsCommand(), o.whyCommand(), o.describeCommand(), o.doctorCommand(), o.topCommand(), o.captureCommand())
+	root.AddCommand(o.podsCommand(), o.connsCommand(), o.qpsCommand(), o.whyCommand(), o.describeCommand(), o.doctorCommand(), o.topCommand(), o.captureCommand(),
+		o.quarantineCommand())
 	root.AddCommand(&cobra.Command{Use: "version", Short: "Print this plugin's version; doctor has the agents'", Args: cobra.NoArgs,
 		Run: func(cmd *cobra.Command, _ []string) { view.Version(cmd.OutOrStdout(), "kubectl-rdma", version) }})
 	return root

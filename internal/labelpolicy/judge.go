@@ -192,11 +192,7 @@ func (j *Judge) NamePeer(pod nodeapi.Identity, ifName string, address netip.Addr
 	if local == nil {
 		return ""
 	}
-	var others []nodeapi.NetworkName
-	for _, index := range local.Policies {
-		others = append(others, j.table.Policies[index].Networks...)
-	}
-	peers := slices.Compact(j.peersAt(address, local.Network, others))
+	peers := slices.Compact(j.peersAt(address, local.Network, j.networksOf(local)))
 	if len(peers) != 1 {
 		return ""
 	}

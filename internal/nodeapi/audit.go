@@ -12,12 +12,13 @@ const AuditVersion = 1
 // AuditEvent is what a line of the audit log tells of.
 type AuditEvent string
 
-// The events. AuditLost stands for lines that came faster than they could be written.
+// The events. AuditStopped is for a QP without a connection. AuditLost stands for lines that came faster than they could be written.
 const (
-	AuditOpened AuditEvent = "opened"
-	AuditClosed AuditEvent = "closed"
-	AuditDenied AuditEvent = "denied"
-	AuditLost   AuditEvent = "lost"
+	AuditOpened  AuditEvent = "opened"
+	AuditClosed  AuditEvent = "closed"
+	AuditDenied  AuditEvent = "denied"
+	AuditStopped AuditEvent = "stopped"
+	AuditLost    AuditEvent = "lost"
 )
 
 // AuditEntry is one line of the audit log.
@@ -38,8 +39,8 @@ type AuditEntry struct {
 	Service   string `json:"service,omitempty"`
 	// Rule is what allowed or denied the connection.
 	Rule string `json:"rule,omitempty"`
-	// Outcome is how a closed connection ended.
+	// Outcome is how a closed connection ended, or what the gate did.
 	Outcome string `json:"outcome,omitempty"`
-	// Count is how many lines were lost.
+	// Count is how many lines were lost, or how many of the gate's refusals this one stands for.
 	Count uint64 `json:"count,omitempty"`
 }

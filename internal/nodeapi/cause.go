@@ -36,6 +36,14 @@ const (
 	CauseOperator Cause = "operator"
 )
 
+// The causes of the gate's own.
+const (
+	// CauseNotStopped is a QP that was to be stopped, and may still run.
+	CauseNotStopped Cause = "not_stopped"
+	// CauseGate is a gate that cannot load, or has no room.
+	CauseGate Cause = "gate"
+)
+
 // CauseAgent stands for a pod's own entries, where the agent could not get them in time.
 const CauseAgent Cause = "agent"
 

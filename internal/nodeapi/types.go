@@ -60,6 +60,7 @@ type Pod struct {
 	Groups []netip.Addr `json:"groups,omitempty"`
 	// SocketProblem says why the pod's programs cannot reach the agent.
 	SocketProblem string `json:"socketProblem,omitempty"`
+	Quarantined   bool   `json:"quarantined,omitempty"`
 }
 
 // Scope is one attachment as the agent serves it.
@@ -98,6 +99,8 @@ type Scope struct {
 	ServiceLevel *uint8 `json:"serviceLevel,omitempty"`
 	// DEVX means that programs can make QPs that the kernel does not list, and whose errors it may not count.
 	DEVX bool `json:"devx,omitempty"`
+	// Gate is present only in a list of pods, for a scope with an RDMA device.
+	Gate Gate `json:"gate,omitzero"`
 	// Isolation is present only if it was asked for, and the scope has an RDMA device.
 	Isolation *Isolation `json:"isolation,omitempty"`
 }
@@ -187,6 +190,8 @@ type Process struct {
 	Command string `json:"command"`
 }
 
+func (p Process) String() string { return fmt.Sprintf("%s (pid %d)", p.Command, p.PID) }
+
 // Rung is Count like messages, the first of them Seconds after the start.
 type Rung struct {
 	Seconds float64 `json:"seconds"`
@@ -229,6 +234,8 @@ type Failure struct {
 	RemoteID string `json:"remoteID,omitempty"`
 	// PeerPod is namespace/name of the pod that had the peer's address then. It takes policy by label to know.
 	PeerPod string `json:"peerPod,omitempty"`
+	// Process is set for what the gate has refused or stopped.
+	Process Process `json:"process,omitzero"`
 }
 
 // ForTenant is the failure as its pod's owner may see it, who has no business with the names in other namespaces.
@@ -267,6 +274,8 @@ type Status struct {
 	JournalBytes int64  `json:"journalBytes"`
 	JournalError string `json:"journalError,omitempty"`
 	PolicyError  string `json:"policyError,omitempty"`
+	// GateError says why a pod that policy restricts has no gate, though its network demands one.
+	GateError string `json:"gateError,omitempty"`
 	// AgentsOnly says why a new pod on an RDMA device would reach only peers that have an agent.
 	AgentsOnly string `json:"agentsOnly,omitempty"`
 	// MemoryBytes is the agent's estimate of what its pods hold, which max-memory bounds.

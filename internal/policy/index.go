@@ -1,10 +1,11 @@
 package policy
 
 import (
+	"math/bits"
 	"net/netip"
 	"slices"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cidr"
+	"go4.org/netipx"
 )
 
 // set is a set of rules, or of partitions, by their position. Nil is empty.
@@ -15,6 +16,15 @@ func (s set) word(i int) uint64 {
 		return s[i]
 	}
 	return 0
+}
+
+func (s set) first() (member int, found bool) {
+	for i, word := range s {
+		if word != 0 {
+			return 64*i + bits.TrailingZeros64(word), true
+		}
+	}
+	return 0, false
 }
 
 func (s *set) put(member int, in bool) {
@@ -78,7 +88,7 @@ func addPeers(r *ranges[netip.Addr], member int, peers []Peers) {
 			continue
 		}
 		r.begin(member, p.Masked().Addr())
-		end := cidr.Last(p.Prefix)
+		end := netipx.PrefixLastIP(p.Prefix)
 		switch {
 		case end.Next().IsValid():
 			r.end(member, end.Next())

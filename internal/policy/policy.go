@@ -18,7 +18,7 @@ const MaxEntries = 4096
 // Policy is a list of rules, of which the first match decides. Nil allows everything.
 type Policy struct {
 	Default Action `json:"default,omitempty"`
-	// Disconnect applies the policy to the connections that already exist.
+	// Disconnect applies every kind of policy to the connections and QPs that already exist.
 	Disconnect bool        `json:"disconnect,omitempty"`
 	Rules      []Rule      `json:"rules,omitempty"`
 	Partitions []Partition `json:"partitions,omitempty"`

@@ -55,3 +55,11 @@ func (a attributes) number(kind uint16) uint32 {
 	}
 	return 0
 }
+
+// wideNumber is zero for an attribute that is absent, or has not 64 bits.
+func (a attributes) wideNumber(kind uint16) uint64 {
+	if len(a[kind]) != 8 {
+		return 0
+	}
+	return binary.NativeEndian.Uint64(a[kind])
+}

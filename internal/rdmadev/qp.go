@@ -44,6 +44,12 @@ type QP struct {
 	HasDomain bool
 }
 
+// ListsRemote reports whether Remote is the QP's. For other types than RC, UC and UD, the kernel leaves it zero though there is one.
+func (qp *QP) ListsRemote() bool {
+	const typeRC, typeUD = 2, 4
+	return qp.Type >= typeRC && qp.Type <= typeUD
+}
+
 // eachResource visits the entries of a reply's table, but for the kernel's own.
 func eachResource(reply []byte, table uint16, visit func(attributes)) {
 	eachAttribute(parseAttributes(reply)[table], func(_ uint16, value []byte) {

@@ -60,6 +60,7 @@ const (
 	getCharDevice                          = 15
 	attrPortIndex                          = 3
 	attrCharDeviceType, attrCharDeviceName = 69, 70
+	attrCharDeviceNumber, attrDriverID     = 72, 73
 )
 
 // VerbsNode is the name of a device's verbs file under /dev/infiniband.
@@ -76,20 +77,49 @@ func LoadKernelCM() error {
 	return err
 }
 
-// charDevice also makes the kernel load the module that provides the file.
+// VerbsFile is how a device's verbs file is known, under whatever name it was opened.
+type VerbsFile struct {
+	Device Index
+	// Number is the file's dev_t.
+	Number uint64
+	// DriverID must be in each ioctl on it.
+	DriverID uint32
+}
+
+// VerbsFileOf fails with EINVAL for a device that has gone.
+func VerbsFileOf(index Index) (VerbsFile, error) {
+	a, err := describeCharDevice("uverbs", indexAttr(index))
+	return VerbsFile{index, a.wideNumber(attrCharDeviceNumber), a.number(attrDriverID)}, err
+}
+
+// All lists the devices.
+func All() (all []Index, err error) {
+	links, err := netdump.Whole(netlink.RdmaLinkList)
+	for _, link := range links {
+		all = append(all, Index(link.Attrs.Index))
+	}
+	return all, err
+}
+
 func charDevice(kind string, attrs ...*nl.RtAttr) (string, error) {
+	a, err := describeCharDevice(kind, attrs...)
+	return unix.ByteSliceToString(a[attrCharDeviceName]), err
+}
+
+// describeCharDevice also makes the kernel load the module that provides the file.
+func describeCharDevice(kind string, attrs ...*nl.RtAttr) (attributes, error) {
 	request := newRequest(getCharDevice, 0, attrs...)
 	request.AddData(nl.NewRtAttr(attrCharDeviceType, nl.ZeroTerminated(kind)))
 	replies, err := request.Execute(unix.NETLINK_RDMA, 0)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	for _, reply := range replies {
-		if name := parseAttributes(reply)[attrCharDeviceName]; name != nil {
-			return unix.ByteSliceToString(name), nil
+		if a := parseAttributes(reply); a.has(attrCharDeviceName) {
+			return a, nil
 		}
 	}
-	return "", unix.ENOENT
+	return nil, unix.ENOENT
 }
 
 // InterfaceOf is the index of the interface that a RoCE port is built on, or zero if that is not in the caller's namespace.

@@ -60,6 +60,9 @@ type Attachment struct {
 	HasTrafficClass bool           `json:"hasTrafficClass,omitempty"`
 	HopLimit        uint8          `json:"hopLimit,omitempty"`
 	Policy          *policy.Policy `json:"policy,omitempty"`
+	// AllowDEVX and AllowCMOnly are the network's keys. A record from before them has the default.
+	AllowDEVX   bool `json:"allowDEVX,omitempty"`
+	AllowCMOnly bool `json:"allowCMOnly,omitempty"`
 }
 
 // Owner names the attachment's pod to people.

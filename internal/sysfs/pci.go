@@ -164,6 +164,9 @@ func (s FS) Bind(a PCI, driver string) error {
 // Loaded reports whether a kernel module is present.
 func (s FS) Loaded(module string) bool { return s.exists("module", module) }
 
+// HasBTF reports whether the kernel describes a module's types, or with "vmlinux" its own.
+func (s FS) HasBTF(module string) bool { return s.exists("kernel/btf", module) }
+
 // Carrier reports whether a netdev is up and has a link.
 func (s FS) Carrier(netdev string) bool { return s.number("class/net", netdev, "carrier") == 1 }
 

@@ -31,7 +31,7 @@ func processName(p nodeapi.Process) string {
 	if p.PID == 0 {
 		return ""
 	}
-	return fmt.Sprintf("%s (pid %d)", p.Command, p.PID)
+	return p.String()
 }
 
 // PodRows has one for each interface.
@@ -41,8 +41,12 @@ func PodRows(p *nodeapi.Pod) (rows []Row) {
 		if s.Up {
 			link = "up"
 		}
+		link = cmp.Or(s.Problem, link)
+		if p.Quarantined {
+			link = "QUARANTINED, " + link
+		}
 		rows = append(rows, Row{p.String(), s.Interface, s.RDMADevice, s.PKey.String(), addressesOf(&s), s.Transport, s.WireMode, string(s.OtherPeers),
-			strconv.Itoa(p.Endpoints), cmp.Or(s.Problem, link)})
+			strconv.Itoa(p.Endpoints), link})
 	}
 	return rows
 }

@@ -104,7 +104,8 @@ func (c *call) attach(ctx context.Context, pod *netns.NS, ifName string, result 
 	}
 	rec := &record.Record{BootID: record.BootID(), CNIIfName: c.args.IfName, DeviceInfo: c.deviceInfoFile, IPAM: c.IPAM.Type != "" && !c.Chained,
 		Attachment: record.Attachment{Key: key, Pod: c.pod, Network: c.Name, Netns: c.args.Netns, NetnsID: pod.ID(), Nonce: nonce(), DeviceID: c.deviceID,
-			PKey: c.pkey, OwnPKey: !c.hasPKey, TrafficClass: c.trafficClass, HasTrafficClass: c.hasTrafficClass, HopLimit: c.hopLimit, Policy: c.policy}}
+			PKey: c.pkey, OwnPKey: !c.hasPKey, TrafficClass: c.trafficClass, HasTrafficClass: c.hasTrafficClass, HopLimit: c.hopLimit,
+			Policy: c.policy, AllowDEVX: c.allowDEVX, AllowCMOnly: c.allowCMOnly}}
 	if err := c.host.Plan(rec, pod, &c.Request); err != nil {
 		return err
 	}

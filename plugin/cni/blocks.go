@@ -10,8 +10,8 @@ import (
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
+	"go4.org/netipx"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cidr"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
@@ -66,11 +66,11 @@ func (c *call) confineToBlock(ctx context.Context) error {
 		return fmt.Errorf("ipam: %w", err)
 	}
 	// A subnet's first and last addresses are no host's.
-	first, last := block.Addr(), cidr.Last(block)
+	first, last := block.Addr(), netipx.PrefixLastIP(block)
 	if first == c.block.Subnet.Addr() {
 		first = first.Next()
 	}
-	if last == cidr.Last(c.block.Subnet) {
+	if last == netipx.PrefixLastIP(c.block.Subnet) {
 		last = last.Prev()
 	}
 	c.setIPAM("rangeStart", first.String())

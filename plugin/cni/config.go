@@ -40,6 +40,7 @@ type config struct {
 	trafficClass, hopLimit   uint8
 	hasPKey, hasTrafficClass bool
 	policy                   *policy.Policy
+	allowDEVX, allowCMOnly   bool
 
 	// resourceName has the agent ask the kubelet for the VFs, which are named interfacePrefix and a number.
 	resourceName, interfacePrefix string
@@ -187,6 +188,7 @@ func (c *config) readScope(top *object) {
 	c.hasTrafficClass = hasClass
 	hops, _ := top.number("hopLimit", 1, 255)
 	c.trafficClass, c.hopLimit = uint8(class), uint8(hops)
+	c.allowDEVX, c.allowCMOnly = top.isOn("allowDEVX"), top.isOn("allowCMOnly")
 	c.readPolicy(top)
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/gatedir"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podmark"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
@@ -64,6 +65,22 @@ func (c *call) withdraw(ctx context.Context, rec *record.Record) {
 	if err := c.unmark(rec); err != nil {
 		c.log.Warn("programs in the pod will wait for an agent, though none serves it", zap.Error(err))
 	}
+	if err := c.unpinGate(rec); err != nil {
+		c.log.Warn("the gate stays in the kernel until an agent runs", zap.Error(err))
+	}
+}
+
+// unpinGate does what the agent would have done with the node's last RDMA device.
+func (c *call) unpinGate(rec *record.Record) error {
+	records, err := c.store.All()
+	needsGate := func(other *record.Record) bool {
+		return other.Key != rec.Key && other.Served && other.RDMADevice != "" && other.BootID == record.BootID()
+	}
+	// A record that cannot be read may be of a pod that does.
+	if err != nil || slices.ContainsFunc(records, needsGate) {
+		return nil //nolint:nilerr // doctor tells of such a record
+	}
+	return gatedir.Of(gatedir.DefaultRoot, string(c.store)).Remove()
 }
 
 // unmark does what the agent would have done with the pod's last attachment.

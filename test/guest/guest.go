@@ -32,6 +32,7 @@ chmod +x /run/bin/modprobe
 echo /run/bin/modprobe > /proc/sys/kernel/modprobe
 ln -s /proc/self/fd /dev/fd
 mount -t tmpfs shm /dev/shm
+mount -t bpf bpf /sys/fs/bpf
 ulimit -l unlimited
 ulimit -n 65536
 modprobe -a rdma_rxe ib_umad ib_uverbs rdma_ucm

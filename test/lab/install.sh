@@ -14,6 +14,7 @@ packages=(
 	perftest qperf libfabric-bin ucx-utils libucx-dev fio python3-pyverbs openmpi-bin libopenmpi-dev
 	opensm infiniband-diags containernetworking-plugins
 	musl-tools shellcheck gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	clang-19 llvm-19 libbpf-dev
 )
 
 apt_install() { "${sudo[@]}" apt-get install -y -qq --no-install-recommends "$@" >/dev/null; }

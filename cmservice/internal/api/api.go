@@ -23,7 +23,7 @@ import (
 // ErrStopping ends work that the agent will no longer do.
 var ErrStopping = errors.New("the agent is stopping")
 
-// Node is the agent. No method waits for a pod, but those about one attachment.
+// Node is the agent. No method waits for a pod, but those about one attachment or pod.
 type Node interface {
 	Pods() []Pod
 	// EachPod calls visit for every pod, and until ctx ends for each new one before it has an attachment.
@@ -31,6 +31,8 @@ type Node interface {
 
 	Attach(context.Context, *record.Attachment) (nodeapi.Scope, error)
 	Detach(record.Key) error
+	// SetQuarantine returns once the pod's QPs have stopped, or may be made again.
+	SetQuarantine(ctx context.Context, id nodeapi.Identity, isOn bool) (nodeapi.Quarantine, error)
 	// PodOf is nil for an attachment that is not served.
 	PodOf(record.Key) Pod
 
@@ -59,6 +61,7 @@ type Pod interface {
 	// ServiceLevel is that of an interface's network, or nil if it cannot be learnt. It blocks.
 	ServiceLevel(ctx context.Context, ifName string) *uint8
 	SocketProblem() string
+	AddGates(context.Context, []nodeapi.Scope)
 	// StuckFor is how long the pod's work has not moved. It does not wait.
 	StuckFor() time.Duration
 	// Done is closed when the pod is gone.

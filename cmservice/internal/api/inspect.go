@@ -1,6 +1,7 @@
 package api
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -39,6 +40,7 @@ func (s *Server) listPods(r *http.Request, f *filter) ([]nodeapi.Pod, error) {
 	for i, p := range pods {
 		v := &views[i]
 		v.SocketProblem = p.SocketProblem()
+		p.AddGates(r.Context(), v.Scopes)
 		if r.URL.Query().Get("isolation") == "true" {
 			isolation := p.DataPath().Isolation(r.Context())
 			for i := range v.Scopes {
@@ -138,12 +140,23 @@ func (s *Server) disconnect(r *http.Request, f *filter) (nodeapi.Description, er
 	if err != nil {
 		return d, err
 	}
-	order := &pod.Break{ID: id}
+	stopped := make(chan error, 1)
+	order := &pod.Break{ID: id, Finished: func(err error) { stopped <- err }}
 	if err := owner.Update(r.Context(), func(*pod.Pod) pod.Input { return order }); err != nil {
 		return d, err
 	}
-	if !order.Done {
+	if !order.IsAccepted {
 		return d, nodeapi.Errorf(http.StatusConflict, "connection %s is not established", nodeapi.ConnID(id))
+	}
+	select {
+	case err = <-stopped:
+	case <-owner.Done():
+		err = errors.New("the pod has gone, or the agent is stopping")
+	case <-r.Context().Done():
+		return d, r.Context().Err()
+	}
+	if err != nil {
+		return d, nodeapi.Errorf(http.StatusConflict, "connection %s is NOT STOPPED, and its QP may still carry data: %v", nodeapi.ConnID(id), err)
 	}
 	err = owner.Inspect(r.Context(), func(core *pod.Pod) { d, _ = core.Describe(id) })
 	return d, err

@@ -134,6 +134,7 @@ func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics, l
 	gauge("journal_bytes", "Size of the journals.", int(status.JournalBytes))
 	gauge("journal_failing", "1 while a journal cannot be written.", min(len(status.JournalError), 1))
 	gauge("policy_failing", "1 while the policy file cannot be read.", min(len(status.PolicyError), 1))
+	gauge("gate_failing", "1 while a pod that policy restricts has no gate, though its network demands one.", min(len(status.GateError), 1))
 	gauge("scopes_awaiting_policy", "Attachments that are closed until the controller has sent their policy by label.", status.AwaitingPolicy)
 	gauge("audit_failing", "1 while the audit log cannot be written.", min(len(status.AuditError), 1))
 	auditLost := describe("audit_lost_total", "Lines that the audit log lacks.")
@@ -181,7 +182,7 @@ func (s *podSeries) collect(out chan<- prometheus.Metric, name podName, m *pod.M
 		emit(s.endpoints, gauge, uint64(n), cm.State(state).String())
 	}
 	// An alert sees no rise in a series that begins at 1.
-	failures := map[nodeapi.Cause]uint64{nodeapi.CauseDenied: 0, nodeapi.CauseNoAnswer: 0}
+	failures := map[nodeapi.Cause]uint64{nodeapi.CauseDenied: 0, nodeapi.CauseNoAnswer: 0, nodeapi.CauseNotStopped: 0}
 	maps.Copy(failures, m.Failures)
 	for cause, n := range failures {
 		out <- prometheus.MustNewConstMetric(s.failures, counter, float64(n), append(name[:], string(cause))...)

@@ -17,6 +17,8 @@ func (s *Server) nodeRoutes(mux *http.ServeMux) {
 	mux.Handle("PUT"+attachment, answer(s.putAttachment))
 	mux.Handle("GET"+attachment, answer(s.getAttachment))
 	mux.Handle("DELETE"+attachment, answer(func(r *http.Request) (struct{}, error) { return struct{}{}, node.Detach(keyOf(r)) }))
+	mux.Handle("PUT /v1/quarantine", filtered(s.setQuarantine))
+	mux.Handle("DELETE /v1/quarantine", filtered(s.setQuarantine))
 	mux.Handle("GET /v1/devices", answer(s.listDevices))
 	mux.Handle("GET /v1/status", answer(func(*http.Request) (nodeapi.Status, error) { return node.Status(), nil }))
 	mux.Handle("GET /v1/storage", answer(func(*http.Request) (nodeapi.Storage, error) { return node.Storage(), nil }))

@@ -153,11 +153,13 @@ func (l *Log) account(batch []nodeapi.AuditEntry, whole int, err error) {
 		whole--
 	}
 	for _, e := range batch[whole:] {
-		l.unwritten += max(e.Count, 1)
-		// What such a line tells of has been counted.
-		if e.Event != nodeapi.AuditLost {
-			l.lost.Add(1)
+		// What such a line tells of has been counted as lost.
+		if e.Event == nodeapi.AuditLost {
+			l.unwritten += e.Count
+			continue
 		}
+		l.unwritten++
+		l.lost.Add(1)
 	}
 	if err != nil {
 		l.failure.Store(&err)

@@ -1,5 +1,5 @@
 // Package borrow copies descriptors out of a pod's processes, which is how a restarted
-// agent takes back what they have kept open for it. A process takes no part in that, so
+// agent takes back what they have kept open for it, and how the gate reaches their QPs. A process takes no part in that, so
 // it may be busy, asleep or stopped.
 package borrow
 
@@ -8,8 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"strconv"
 	"strings"
 	"sync"
 
@@ -99,12 +97,8 @@ func Sockets(wanted []Wanted) map[podproto.Token]Found {
 	if len(s.wanted) == 0 {
 		return s.found
 	}
-	processes, _ := filepath.Glob("/proc/[0-9]*")
-	for _, dir := range processes {
-		pid, _ := strconv.Atoi(filepath.Base(dir))
-		if namespaceAt(fmt.Sprintf("/proc/%d/ns/net", liveThread(pid))) == s.pod {
-			searchOnce(pid)
-		}
+	for _, pid := range ProcessesIn([]netns.ID{s.pod}) {
+		searchOnce(pid)
 	}
 	return s.found
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netstack"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/sysfs"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/vfadmin"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -48,21 +49,15 @@ func vlanOfStack(ns *netns.NS, ifIndex int) (vlan uint16, err error) {
 
 // vlanOfVF is the tag that the physical function gives a VF's frames, or zero.
 func vlanOfVF(vf sysfs.PCI) (uint16, error) {
-	pf := sysfs.Host.PF(vf)
-	if pf == "" {
+	if sysfs.Host.PF(vf) == "" {
 		return 0, nil
 	}
-	nic, err := netlink.LinkByName(sysfs.Host.Netdev(pf))
+	found, err := vfadmin.Find(sysfs.Host, vf)
 	if err != nil {
 		return 0, err
 	}
-	index := slices.Index(sysfs.Host.VFs(pf), vf)
-	for _, info := range nic.Attrs().Vfs {
-		if info.ID == index {
-			return uint16(info.Vlan), nil
-		}
-	}
-	return 0, nil
+	settings, _ := found.Settings() // a driver that tells none gives no tag
+	return uint16(settings.Vlan), nil
 }
 
 func (m *Meter) vlanOf(link *gsi.Link) (uint16, error) {

@@ -4,13 +4,11 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"slices"
 	"strconv"
 	"sync"
 	"time"
 
-	"github.com/prometheus/procfs"
-
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qpowner"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -18,71 +16,10 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// ownedQP is a QP and whose it is. netns is zero if that is not known.
-type ownedQP struct {
-	rdmadev.QP
-	owner
-}
-
-type owner struct {
-	process nodeapi.Process
-	netns   netns.ID
-}
-
-// ownerOf is zero for a thread that has exited, or that the agent may not look at.
-func ownerOf(thread rdmadev.Thread) owner {
-	task, err := procfs.NewProc(int(thread))
-	if thread == 0 || err != nil {
-		return owner{}
-	}
-	status, err := task.NewStatus()
-	if err != nil {
-		return owner{}
-	}
-	ns, err := netns.Open(fmt.Sprintf("/proc/%d/ns/net", thread))
-	if err != nil {
-		return owner{}
-	}
-	defer ns.Close()
-	o := owner{nodeapi.Process{PID: int32(status.TGID), UID: uint32(status.UIDs[1])}, ns.ID()}
-	// A thread may have a name of its own.
-	if process, err := procfs.NewProc(status.TGID); err == nil {
-		o.process.Command, _ = process.Comm() // it has just exited, if this fails
-	}
-	return o
-}
-
-// listQPs runs in a namespace that has the device.
-func listQPs(device rdmadev.Index) ([]ownedQP, error) {
-	qps, err := rdmadev.QPs(device)
-	if err != nil {
-		return nil, err
-	}
-	// A program may make its QPs on a thread that then exits. The one that made their domain has often stayed.
-	var makers map[rdmadev.Domain]rdmadev.Thread
-	if slices.ContainsFunc(qps, func(qp rdmadev.QP) bool { return qp.Thread == 0 }) {
-		makers, _ = rdmadev.DomainMakers(device) // without them, those QPs have no known owner
-	}
-	owners := map[rdmadev.Thread]owner{}
-	all := make([]ownedQP, len(qps))
-	for i, qp := range qps {
-		thread := qp.Thread
-		if thread == 0 && qp.HasDomain {
-			thread = makers[qp.Domain]
-		}
-		if _, known := owners[thread]; !known {
-			owners[thread] = ownerOf(thread)
-		}
-		all[i] = ownedQP{qp, owners[thread]}
-	}
-	slices.SortFunc(all, func(a, b ownedQP) int { return cmp.Compare(a.Number, b.Number) })
-	return all, nil
-}
-
 // listing is a device's QPs as they were last listed, for all the pods that share it.
 type listing struct {
 	mu  sync.Mutex
-	qps []ownedQP
+	qps []qpowner.QP
 	err error
 	// stale is when the device may be asked again.
 	stale time.Time
@@ -113,7 +50,7 @@ func (n *Node) DropListings() {
 	})
 }
 
-func (n *Node) qpsOf(ns *netns.NS, device rdmadev.Index) ([]ownedQP, error) {
+func (n *Node) qpsOf(ns *netns.NS, device rdmadev.Index) ([]qpowner.QP, error) {
 	l := n.listingOf(device)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -123,7 +60,7 @@ func (n *Node) qpsOf(ns *netns.NS, device rdmadev.Index) ([]ownedQP, error) {
 	}
 	// Failing to enter one pod's namespace says nothing of the device.
 	err := ns.Do(func() error {
-		l.qps, l.err = listQPs(device)
+		l.qps, l.err = qpowner.List(device)
 		l.stale = time.Now().Add(max(leastAge, pauseFactor*time.Since(began)))
 		return nil
 	})
@@ -138,11 +75,6 @@ func stateName(state uint8) nodeapi.QPState {
 		return nodeapi.QPStates[state]
 	}
 	return nodeapi.QPState(strconv.Itoa(int(state)))
-}
-
-// belongsTo takes a QP without a known owner for the pod's only if nobody else has the device.
-func (qp *ownedQP) belongsTo(pod netns.ID, shared bool) bool {
-	return qp.netns == pod || qp.netns == 0 && !shared
 }
 
 // QPs lists the pod's on the link's port, without their identity and connection.
@@ -161,9 +93,9 @@ func (m *Meter) QPs(link *gsi.Link) ([]nodeapi.QP, error) {
 	var all []nodeapi.QP
 	for i := range qps {
 		qp := &qps[i]
-		if qp.belongsTo(m.ns.ID(), shared) && (qp.Port == 0 || qp.Port == link.PortNum) {
+		if qp.BelongsTo([]netns.ID{m.ns.ID()}, shared) && (qp.Port == 0 || qp.Port == link.PortNum) {
 			all = append(all, nodeapi.QP{Interface: m.attachment.IfName, PKey: link.Granted, RDMADevice: link.Device, QPN: qp.Number, RemoteQPN: qp.Remote,
-				Type: cmp.Or(qpTypes[qp.Type], strconv.Itoa(int(qp.Type))), State: stateName(qp.State), Process: qp.process})
+				Type: cmp.Or(qpTypes[qp.Type], strconv.Itoa(int(qp.Type))), State: stateName(qp.State), Process: qp.Process})
 		}
 	}
 	return all, nil
@@ -192,12 +124,12 @@ func ExplainFailed(qps []nodeapi.QP) string {
 	first := &qps[0]
 	which := fmt.Sprintf("QP 0x%06x on %s", uint32(first.QPN), first.Interface)
 	if first.Process.PID != 0 {
-		which += fmt.Sprintf(", of %s (pid %d),", first.Process.Command, first.Process.PID)
+		which += fmt.Sprintf(", of %v,", first.Process)
 	}
 	others := ""
 	if len(qps) > 1 {
 		others = fmt.Sprintf(", as are %d more", len(qps)-1)
 	}
 	return which + " is in the error state" + others + "; likely causes: its retries ran out because packets were lost or the peer has gone, " +
-		"the peer had no receive posted or refused an access, or the program closed it on purpose"
+		"the peer had no receive posted or refused an access, or the program or a policy stopped it on purpose"
 }

@@ -26,6 +26,16 @@ func (h *History) Denied(now cep.Time, a *cep.Admission, side *Side, rule string
 	}
 }
 
+// Gated takes a call that the gate has refused, or a QP that it has stopped. The failure comes to Failed as well.
+func (h *History) Gated(now cep.Time, event nodeapi.AuditEvent, f *nodeapi.Failure, what, rule string) {
+	if h.cfg.Audit {
+		e := h.newEntry(now, event, &Side{IfName: f.Interface, Process: f.Process})
+		e.PKey, e.Peer, e.Count = f.PKey, f.Peer, uint64(f.Count)
+		e.Outcome, e.Rule = what, rule
+		h.ready.Audit = append(h.ready.Audit, e)
+	}
+}
+
 // auditClosing passes over an attempt that never was a connection.
 func (h *History) auditClosing(s *cep.Snapshot, side *Side) {
 	if s.Info.State < cm.Established || s.Info.State > cm.SimDREQRcvd {

@@ -41,12 +41,14 @@ func (c *Config) explain(s *cep.Snapshot, side *Side) string {
 		return explainRefusal(s, side)
 	default:
 		return map[cep.Outcome]string{
-			cep.PortLost:   "the pod lost the interface or its address",
-			cep.Stale:      "the peer used the same QP for a new connection, so it has probably forgotten this one",
-			cep.PeerDead:   fmt.Sprintf("the peer answered no probe for %v (setting peer-timeout)", c.PeerTimeout),
-			cep.ByOperator: "disconnected with the disconnect command",
-			cep.KernelLost: "the kernel's CM lost the connection",
-			cep.ByPolicy:   "disconnected because the policy no longer allows it",
+			cep.PortLost:    "the pod lost the interface or its address",
+			cep.Stale:       "the peer used the same QP for a new connection, so it has probably forgotten this one",
+			cep.PeerDead:    fmt.Sprintf("the peer answered no probe for %v (setting peer-timeout)", c.PeerTimeout),
+			cep.ByOperator:  "disconnected with the disconnect command",
+			cep.KernelLost:  "the kernel's CM lost the connection",
+			cep.ByPolicy:    "disconnected because the policy no longer allows it",
+			cep.Quarantined: "disconnected because the pod is in quarantine",
+			cep.NotStopped:  "NOT STOPPED: both programs were told to disconnect, but the QP here may still carry data; why has the cause",
 		}[s.Outcome]
 	}
 }
@@ -184,14 +186,16 @@ var causeOfDrop = map[cep.DropReason]nodeapi.Cause{
 }
 
 var causeOfOutcome = map[cep.Outcome]nodeapi.Cause{
-	cep.Abandoned:  nodeapi.CauseAbandoned,
-	cep.Rejected:   nodeapi.CauseRejected,
-	cep.Refused:    nodeapi.CauseRefused,
-	cep.Unanswered: nodeapi.CauseNoAnswer,
-	cep.PortLost:   nodeapi.CauseLinkLost,
-	cep.Stale:      nodeapi.CausePeerLost,
-	cep.PeerDead:   nodeapi.CausePeerLost,
-	cep.ByOperator: nodeapi.CauseOperator,
-	cep.ByPolicy:   nodeapi.CauseDenied,
-	cep.KernelLost: nodeapi.CauseKernelCM,
+	cep.Abandoned:   nodeapi.CauseAbandoned,
+	cep.Rejected:    nodeapi.CauseRejected,
+	cep.Refused:     nodeapi.CauseRefused,
+	cep.Unanswered:  nodeapi.CauseNoAnswer,
+	cep.PortLost:    nodeapi.CauseLinkLost,
+	cep.Stale:       nodeapi.CausePeerLost,
+	cep.PeerDead:    nodeapi.CausePeerLost,
+	cep.ByOperator:  nodeapi.CauseOperator,
+	cep.ByPolicy:    nodeapi.CauseDenied,
+	cep.KernelLost:  nodeapi.CauseKernelCM,
+	cep.Quarantined: nodeapi.CauseOperator,
+	cep.NotStopped:  nodeapi.CauseNotStopped,
 }

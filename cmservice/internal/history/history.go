@@ -118,13 +118,14 @@ func isSameRefusal(a, b *cep.Snapshot) bool {
 	return bothRefused && sameReason && samePeer && a.Info.ServiceID == b.Info.ServiceID
 }
 
-// Failed takes what went wrong without an endpoint. It fills in the time, the count and the pod.
+// Failed takes what went wrong without an endpoint. It fills in the time and the pod. A count of zero is one.
 func (h *History) Failed(now cep.Time, f nodeapi.Failure) {
 	if h.cfg.Debug != nil {
 		h.cfg.Debug.Debug("failed", zap.String("peer", f.Peer), zap.String("because", f.Reason))
 	}
-	h.countFailure(f.Cause)
-	f.Count, f.Time, f.Identity = 1, h.cfg.wallClock(now), h.cfg.Identity
+	f.Count, f.Time, f.Identity = max(f.Count, 1), h.cfg.wallClock(now), h.cfg.Identity
+	h.counts.addFailures(f.Cause, uint64(f.Count))
+	h.ready.NewFailure = true
 	e := h.failed.last()
 	if e.failure.Reason == f.Reason && e.failure.Peer == f.Peer {
 		f.Count += e.failure.Count

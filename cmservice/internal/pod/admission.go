@@ -1,29 +1,32 @@
 package pod
 
 import (
+	"slices"
+
 	"go.uber.org/zap"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 )
 
 // admissions holds requests and connections to the policies, and acts on a denial.
 type admissions struct {
-	cfg      *Config
-	turn     *turn
-	cm       *cep.Manager
-	carrier  *carrier.Carrier
-	ids      *ucma.Space
-	scopes   *scopeTable
-	clients  *clientTable
-	policies *policies
-	reporter *reporter
+	cfg         *Config
+	turn        *turn
+	cm          *cep.Manager
+	carrier     *carrier.Carrier
+	ids         *ucma.Space
+	scopes      *scopeTable
+	clients     *clientTable
+	policies    *Policies
+	reporter    *reporter
+	revocations *revocations
+	approvals   *approvals
 
 	// cursor is the next slot to hold against a new policy, or zero.
 	cursor cep.Slot
@@ -31,8 +34,13 @@ type admissions struct {
 
 func (ad *admissions) admit(a cep.Admission) error {
 	s := ad.scopes.find(a.Port)
-	err := ad.policies.judge(s, a)
+	rules := ad.policies.rulesOf(s)
+	err := rules.Judge(a)
 	if err == nil {
+		if ad.cfg.debug != nil {
+			ad.cfg.debug.Debug("allowed", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID),
+				zap.Stringer("service", a.ServiceID), zap.String("by", rules.Allowing(a)))
+		}
 		return nil
 	}
 	ad.cfg.Log.Warn("denied", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID), zap.Error(err))
@@ -41,7 +49,7 @@ func (ad *admissions) admit(a cep.Admission) error {
 	if !a.Inbound {
 		ad.cm.Counters(s.id).Drops[cep.DropPolicy]++
 		ad.reporter.failed(nodeapi.Failure{Cause: nodeapi.CauseDenied, Interface: s.IfName, PKey: s.PKey, Peer: a.PeerGID.String(),
-			Reason: podproto.FailureOf(err).Detail, PeerPod: ad.reporter.namePeer(s.IfName, s.peerAddress(a))})
+			Reason: podproto.FailureOf(err).Detail, PeerPod: ad.reporter.namePeer(s.IfName, rules.PeerAddress(a))})
 	}
 	return err
 }
@@ -53,13 +61,27 @@ func (ad *admissions) wouldConnect(a *cep.Admission) bool {
 		return false
 	}
 	a.Foreign = a.PKey.Partition() != s.link.Granted.Partition()
-	return (!a.Foreign || s.link.Ethernet) && ad.policies.judge(s, *a) == nil
+	rules := ad.policies.rulesOf(s)
+	return (!a.Foreign || s.link.Ethernet) && rules.Judge(*a) == nil
 }
 
-// startPass begins to end what the policy no longer allows, if it says to.
+// rulesForExisting is nil unless the scope's rules say to end what they no longer allow.
+func (ad *admissions) rulesForExisting(port cep.PortID) *access.Rules {
+	s := ad.scopes.linked(port)
+	if s == nil {
+		return nil
+	}
+	rules := ad.policies.rulesOf(s)
+	if !rules.Disconnects() {
+		return nil
+	}
+	return rules.Certain()
+}
+
+// startPass begins to end what the policies no longer allow, if they say to.
 func (ad *admissions) startPass() {
 	ad.cursor = 0
-	if ad.policies.agent.Disconnects() {
+	if slices.ContainsFunc(ad.scopes.all, func(s *scope) bool { return ad.rulesForExisting(s.id) != nil }) {
 		ad.leaveDeniedGroups()
 		ad.cursor = 1
 		ad.continuePass()
@@ -83,28 +105,17 @@ func (ad *admissions) continuePass() {
 
 func (ad *admissions) judgeAgain(slot cep.Slot) {
 	snap, _ := ad.cm.Inspect(slot)
-	s, i := ad.scopes.linked(snap.Port), &snap.Info
-	if s == nil || i.State == cm.TimeWait {
+	rules := ad.rulesForExisting(snap.Port)
+	if rules == nil || snap.Info.State == cm.TimeWait || ad.revocations.has(&snap) {
 		return
 	}
-	if ad.policies.judgeByAddress(s, s.admissionOf(i)) != nil {
-		_ = ad.cm.Abort(snap.Handle, cep.ByPolicy) // it fails only for one that is already closing
+	if rules.Judge(rules.AdmissionOf(&snap.Info)) == nil {
+		return
 	}
-}
-
-// NewPolicy replaces the agent's policy.
-type NewPolicy struct{ Judge *policy.Judge }
-
-func (in NewPolicy) apply(p *Pod) {
-	p.policies.agent = in.Judge
-	p.router.forget() // a route's partition can come from the policy
-	p.admissions.startPass()
-}
-
-// NewLabelPolicy replaces the policy by label. Connections that exist are left alone.
-type NewLabelPolicy struct{ Judge *labelpolicy.Judge }
-
-func (in NewLabelPolicy) apply(p *Pod) {
-	p.policies.labels = in.Judge
-	p.queued.Revoke() // programs were told whom they may dial
+	why := cep.ByPolicy
+	if rules.IsQuarantined {
+		why = cep.Quarantined
+	}
+	ad.revocations.revoke(&snap, why, nil)
+	ad.approvals.follow(slot)
 }

@@ -39,4 +39,5 @@ func (in Attach) apply(p *Pod) {
 	}
 	p.carrier.SetPort(s.ways())
 	p.scopes.save(s)
+	p.turn.ready.HasNewPlan = true
 }

@@ -10,10 +10,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 )
 
 // Settings are the same for every pod of a node.
@@ -36,10 +34,9 @@ type Config struct {
 	Identity nodeapi.Identity
 	// V6Only is the namespace's net.ipv6.bindv6only.
 	V6Only bool
-	// Policy and Labels are those at the start. Labels is nil if policy by label is off.
-	Policy *policy.Judge
-	Labels *labelpolicy.Judge
-	Routes Routes
+	// Policies are those at the start.
+	Policies Policies
+	Routes   Routes
 	// HasEventSocket reports whether any process still has a client's.
 	HasEventSocket func(podproto.Token) bool
 	Budget         *budget.Account

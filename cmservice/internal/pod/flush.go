@@ -8,7 +8,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podqueue"
 )
@@ -20,6 +19,10 @@ func (p *Pod) HasReady() bool { return p.stepped }
 func (p *Pod) Ready() *Ready {
 	p.passOnAll()
 	p.collectEndings()
+	for i := range p.cm.Ready.Queries {
+		query := &p.cm.Ready.Queries[i]
+		p.approvals.approveDatagrams(query.Admission, &query.Route)
+	}
 	for _, slot := range p.cm.Changed() {
 		p.collectEndpoint(slot)
 	}
@@ -47,7 +50,7 @@ func (p *Pod) Advance() {
 		delete(p.conns.all, id)
 	}
 	r.Records.Reset()
-	*r = Ready{Records: r.Records, IDs: emptied(r.IDs), Packets: emptied(r.Packets),
+	*r = Ready{Records: r.Records, IDs: emptied(r.IDs), Approvals: emptied(r.Approvals), Packets: emptied(r.Packets),
 		Writable: emptied(r.Writable), Signals: emptied(r.Signals)}
 	p.stepped = false
 	p.quotas.report()
@@ -75,8 +78,8 @@ func (p *Pod) followCarrier() {
 	for _, failure := range r.Failures {
 		p.reporter.failed(failure)
 	}
-	for _, join := range r.Joins {
-		p.ids.Joined(ucma.GroupNumber(join.Group), &join.Route, join.QKey, join.Err)
+	for i := range r.Joins {
+		p.admissions.joined(&r.Joins[i])
 	}
 	for _, owner := range r.Listening {
 		p.conns.retryHeldBack(owner)
@@ -89,6 +92,7 @@ func (p *Pod) collectEndings() {
 	ready := &p.cm.Ready
 	for i := range ready.Ended {
 		ended := &ready.Ended[i]
+		p.revocations.correct(ended)
 		p.reporter.ended(ended)
 		if ended.Outcome == cep.Unanswered {
 			p.router.doubt(ended)
@@ -104,6 +108,8 @@ func (p *Pod) collectEndpoint(slot cep.Slot) {
 	p.native.Follow(slot)
 	p.saveEndpoint(slot)
 	p.published.follow(slot)
+	p.revocations.follow(slot)
+	p.approvals.follow(slot)
 	if !p.quotas.overhead.Watched && p.cfg.debug == nil {
 		return
 	}

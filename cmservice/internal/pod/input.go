@@ -7,7 +7,6 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
@@ -58,16 +57,3 @@ func (in KernelReports) apply(p *Pod) {
 type DataPathFailure nodeapi.Failure
 
 func (in DataPathFailure) apply(p *Pod) { p.history.FoundOnDevice(p.turn.now, nodeapi.Failure(in)) }
-
-// Break is an operator's disconnect.
-type Break struct {
-	ID mad.CommID
-	// Done is set if the connection was established, and some client's.
-	Done bool
-}
-
-func (in *Break) apply(p *Pod) {
-	snap, _ := p.cm.Lookup(in.ID)
-	err := p.cm.Break(snap.Handle, cep.ByOperator)
-	in.Done = err == nil
-}

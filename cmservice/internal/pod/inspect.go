@@ -15,7 +15,8 @@ import (
 // View lists the pod's scopes and counts.
 func (p *Pod) View() nodeapi.Pod {
 	usage := p.cm.Usage()
-	v := nodeapi.Pod{Identity: p.cfg.Identity, Endpoints: usage.Endpoints, Listeners: usage.Listeners, Clients: len(p.clients.byOwner)}
+	v := nodeapi.Pod{Identity: p.cfg.Identity, Endpoints: usage.Endpoints, Listeners: usage.Listeners, Clients: len(p.clients.byOwner),
+		Quarantined: p.policies.IsQuarantined}
 	for _, s := range p.scopes.all {
 		v.Scopes = append(v.Scopes, s.view())
 	}

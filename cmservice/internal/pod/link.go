@@ -158,6 +158,7 @@ func (p *Pod) takeDown(s *scope) {
 	p.cm.RemovePort(s.id)
 	// The last DREQs need the link for their addresses.
 	p.passOnAll()
+	s.lastLink = s.link
 	s.state, s.link, s.lost, s.standard = down, nil, nil, true
 	p.carrier.SetPort(s.ways())
 	p.turn.ready.Links = append(p.turn.ready.Links, LinkChange{Port: s.id})
@@ -194,6 +195,7 @@ func (p *Pod) followDevices() {
 	}
 	p.router.forget()
 	p.ids.Review()
+	p.turn.ready.HasNewPlan = true
 }
 
 func (p *Pod) removeScope(s *scope) {
@@ -202,6 +204,7 @@ func (p *Pod) removeScope(s *scope) {
 	p.scopes.removed = append(p.scopes.removed, s)
 	p.scopes.all = slices.DeleteFunc(slices.Clone(p.scopes.all), func(other *scope) bool { return other == s })
 	p.carrier.RemovePort(s.id)
+	p.turn.ready.HasNewPlan = true
 	p.turn.Store(journal.Scope, uint64(s.id), nil)
 	p.turn.ready.Links = append(p.turn.ready.Links, LinkChange{Port: s.id, Removed: true})
 	p.cfg.Log.Info("detached", zap.String("interface", s.IfName))

@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -38,7 +39,7 @@ func (ad *admissions) checkJoin(s *scope, m *ucma.Membership) error {
 	case s.noKernel != nil:
 		return fmt.Errorf("%w: it takes the kernel's CM, and %w", unix.EOPNOTSUPP, s.noKernel)
 	}
-	err := judgeJoin(s, m, ad.policies.judge)
+	err := judgeJoin(s, m, new(ad.policies.rulesOf(s)))
 	if err != nil {
 		ad.cm.Counters(s.id).Drops[cep.DropPolicy]++
 		ad.reporter.denied(new(admissionOfJoin(s, m)), err)
@@ -57,22 +58,33 @@ func admissionOfJoin(s *scope, m *ucma.Membership) cep.Admission {
 }
 
 // judgeJoin has the pod send to the group and, unless it only sends, receive from it.
-func judgeJoin(s *scope, m *ucma.Membership, judge func(*scope, cep.Admission) error) error {
+func judgeJoin(s *scope, m *ucma.Membership, rules *access.Rules) error {
 	a := admissionOfJoin(s, m)
-	if err := judge(s, a); err != nil || m.SendOnly {
+	if err := rules.Judge(a); err != nil || m.SendOnly {
 		return err
 	}
 	a.Inbound = true
-	return judge(s, a)
+	return rules.Judge(a)
 }
 
 // leaveDeniedGroups takes the pod out of the groups that the policy no longer allows.
 func (ad *admissions) leaveDeniedGroups() {
 	for _, m := range ad.ids.Memberships() {
-		if s := ad.scopes.linked(m.Port); s != nil && judgeJoin(s, &m, ad.policies.judgeByAddress) != nil {
+		rules := ad.rulesForExisting(m.Port)
+		if rules != nil && judgeJoin(ad.scopes.find(m.Port), &m, rules) != nil {
 			ad.reporter.failed(nodeapi.Failure{Cause: nodeapi.CauseDenied, Peer: m.Group.String(), Reason: "taken out of the multicast group, because the policy no longer allows it"})
 			ad.carrier.Leave(carrier.GroupID(m.Number))
 			ad.ids.Joined(m.Number, &cm.Route{}, 0, cm.ErrDenied)
 		}
+	}
+}
+
+// joined gives the program the outcome of its join, and lets it send to the group.
+func (ad *admissions) joined(join *carrier.JoinOutcome) {
+	number := ucma.GroupNumber(join.Group)
+	ad.ids.Joined(number, &join.Route, join.QKey, join.Err)
+	m, isMember := ad.ids.Membership(number)
+	if s := ad.scopes.linked(m.Port); isMember && s != nil {
+		ad.approvals.approveDatagrams(admissionOfJoin(s, &m), &join.Route)
 	}
 }

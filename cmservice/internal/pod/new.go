@@ -27,7 +27,7 @@ func New(cfg Config) *Pod {
 	p.makeTables()
 	p.connectParts()
 	// Only the policies keep these, so that one which is replaced is freed.
-	cfg.Policy, cfg.Labels = nil, nil
+	cfg.Policies = Policies{}
 	return p
 }
 
@@ -50,7 +50,9 @@ func (p *Pod) makeTables() {
 	p.conns = &connTable{cfg: p.cfg, turn: p.turn, all: map[ConnID]*conn{}}
 	p.clients = &clientTable{byOwner: map[cep.Owner]*client{}, byToken: map[podproto.Token]*client{}}
 	p.published = &publishedIDs{turn: p.turn, cm: p.cm}
-	p.policies = &policies{cfg: p.cfg, agent: p.cfg.Policy, labels: p.cfg.Labels}
+	p.revocations = &revocations{turn: p.turn, cm: p.cm, scopes: p.scopes, bySlot: map[cep.Slot]revocation{}}
+	p.approvals = &approvals{turn: p.turn, cm: p.cm, scopes: p.scopes, revocations: p.revocations}
+	p.policies = new(p.cfg.Policies)
 }
 
 func (p *Pod) connectParts() {
@@ -64,11 +66,11 @@ func (p *Pod) connectParts() {
 
 	p.reporter = &reporter{turn: p.turn, cm: p.cm, history: p.history, scopes: p.scopes, clients: p.clients, policies: p.policies}
 	*p.quotas = quotas{cfg: cfg, turn: p.turn, cm: p.cm, carrier: p.carrier, ports: table, routes: p.routes,
-		native: p.native, queued: p.queued, ids: p.ids, conns: p.conns, clients: p.clients, published: p.published}
+		native: p.native, queued: p.queued, ids: p.ids, conns: p.conns, clients: p.clients, published: p.published, approvals: p.approvals}
 	*p.router = router{cfg: cfg, turn: p.turn, routes: p.routes, queued: p.queued,
 		scopes: p.scopes, policies: p.policies, quotas: p.quotas, reporter: p.reporter}
 	*p.admissions = admissions{cfg: cfg, turn: p.turn, cm: p.cm, carrier: p.carrier, ids: p.ids,
-		scopes: p.scopes, clients: p.clients, policies: p.policies, reporter: p.reporter}
+		scopes: p.scopes, clients: p.clients, policies: p.policies, reporter: p.reporter, revocations: p.revocations, approvals: p.approvals}
 	*p.sessions = sessions{cfg: cfg, turn: p.turn, cm: p.cm, carrier: p.carrier, native: p.native, queued: p.queued, ids: p.ids,
 		host: h, scopes: p.scopes, conns: p.conns, clients: p.clients, quotas: p.quotas, reporter: p.reporter}
 	p.wire = &wire{cfg: cfg, turn: p.turn, cm: p.cm, carrier: p.carrier, history: p.history, scopes: p.scopes, router: p.router}

@@ -34,17 +34,19 @@ type Pod struct {
 	ids *ucma.Space
 
 	// Each of these uses only those before it.
-	scopes     *scopeTable
-	conns      *connTable
-	clients    *clientTable
-	published  *publishedIDs
-	policies   *policies
-	reporter   *reporter
-	quotas     *quotas
-	router     *router
-	admissions *admissions
-	sessions   *sessions
-	wire       *wire
+	scopes      *scopeTable
+	conns       *connTable
+	clients     *clientTable
+	published   *publishedIDs
+	revocations *revocations
+	approvals   *approvals
+	policies    *Policies
+	reporter    *reporter
+	quotas      *quotas
+	router      *router
+	admissions  *admissions
+	sessions    *sessions
+	wire        *wire
 
 	scratch []byte
 }
@@ -52,6 +54,16 @@ type Pod struct {
 // IsFinished reports that the pod has no attachment, and no client that has yet to hear so.
 func (p *Pod) IsFinished() bool {
 	return len(p.scopes.all)+len(p.clients.byOwner)+len(p.sessions.closing) == 0
+}
+
+// Connections counts those that have a remote QP, or that are being disconnected.
+func (p *Pod) Connections() (count int) {
+	for state, endpoints := range p.cm.Census() {
+		if hasRemoteQP(cm.State(state)) {
+			count += endpoints
+		}
+	}
+	return count
 }
 
 // Backlog counts the handshakes that are under way, and the events that librdmacm programs have yet to take.

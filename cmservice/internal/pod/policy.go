@@ -2,114 +2,76 @@ package pod
 
 import (
 	"cmp"
-	"fmt"
-	"net/netip"
-	"slices"
 
-	"go.uber.org/zap"
-
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 )
 
-// policies judges by all that apply to a pod: the agent's, each network's, and that by label. It changes nothing.
-type policies struct {
-	cfg *Config
-	// agent is nil without a policy file, and labels if policy by label is off.
-	agent  *policy.Judge
-	labels *labelpolicy.Judge
+// Policies are those that apply to all of a pod's scopes.
+type Policies struct {
+	// Agent is nil without a policy file, and Labels if policy by label is off.
+	Agent         *policy.Judge
+	Labels        *labelpolicy.Judge
+	IsQuarantined bool
 }
 
-func (ps *policies) grantsDefault(s *scope, peer mad.GID) bool {
-	return ps.agent.GrantsDefault(s.PKey, peer) || s.judge.GrantsDefault(s.PKey, peer)
-}
-
-// requestOf is an admission as a policy sees it.
-func (s *scope) requestOf(a cep.Admission) policy.Request {
-	r := policy.Request{Direction: policy.DirectionOf(a.Inbound), Namespace: s.Pod.Namespace, PKey: s.PKey, ServiceID: a.ServiceID, GID: a.PeerGID, Default: a.Foreign}
-	// On RoCE the GID is the address, and a header could only be a lie about it.
-	if !s.link.Ethernet {
-		r.IP = a.PeerIP
-	}
-	return r
-}
-
-// admissionOf is what a connection was admitted as.
-func (s *scope) admissionOf(i *cm.Info) cep.Admission {
-	return cep.Admission{Inbound: !i.Active, ServiceID: i.ServiceID, PeerGID: i.Primary.RemoteGID, PeerIP: i.Remote.Addr(),
-		PKey: i.Primary.PKey, Foreign: i.Primary.PKey.Partition() != s.PKey.Partition()}
-}
-
-// judge applies every policy to something new; any can deny.
-func (ps *policies) judge(s *scope, a cep.Admission) error {
-	if err := ps.judgeByAddress(s, a); err != nil {
-		return err
-	}
-	return ps.judgeByLabel(s, a)
-}
-
-// judgeByAddress applies the agent's policy and the network's, which alone can end what exists.
-func (ps *policies) judgeByAddress(s *scope, a cep.Admission) error {
-	r := s.requestOf(a)
-	if a.Foreign && (a.PKey != mad.DefaultPKey || !ps.grantsDefault(s, a.PeerGID)) {
-		return cm.ErrDenied.With("the pod is in partition %v, and no rule lets it reach %v in %v", s.PKey, a.PeerGID, a.PKey)
-	}
-	agents, networks := ps.agent.Decide(&r), s.judge.Decide(&r)
-	switch {
-	case agents.Action == policy.Deny:
-		return cm.ErrDenied.With("denied by %s of the agent's policy", agents.By())
-	case networks.Action == policy.Deny:
-		return cm.ErrDenied.With("denied by %s of the network's policy", networks.By())
-	case ps.cfg.debug != nil:
-		ps.cfg.debug.Debug("allowed", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID),
-			zap.String("agentPolicy", agents.By()), zap.String("networkPolicy", networks.By()))
-	}
-	return nil
-}
-
-// rulesFor names the rules that allow an admission now, for the audit log.
-func (ps *policies) rulesFor(s *scope, a cep.Admission) string {
-	request := s.requestOf(a)
-	rules := fmt.Sprintf("%s of the agent's policy", ps.agent.Decide(&request).By())
-	if s.Policy != nil {
-		rules += fmt.Sprintf(", and %s of the network's", s.judge.Decide(&request).By())
-	}
-	if r := ps.labelRequestOf(s, a); r != nil {
-		if verdict := ps.labels.Decide(r); verdict.By != "" {
-			rules += ", and MultiNetworkPolicy " + verdict.By
-		}
+// rulesOf has no link if the scope has never had one.
+func (ps *Policies) rulesOf(s *scope) access.Rules {
+	rules := access.Rules{Port: s.id, Pod: nodeapi.IdentityOf(&s.Attachment), IfName: s.IfName, PKey: s.PKey, Link: cmp.Or(s.link, s.lastLink),
+		Agent: ps.Agent, Network: s.judge, IsQuarantined: ps.IsQuarantined, AllowsDEVX: s.AllowDEVX, AllowsCMOnly: s.AllowCMOnly}
+	// As with NetworkPolicy, a container that is no pod has no policy by label.
+	if s.Pod.Name != "" {
+		rules.Labels = ps.Labels
 	}
 	return rules
 }
 
-// peerAddress is the one that IPAM gave the peer, if the request says.
-func (s *scope) peerAddress(a cep.Admission) netip.Addr {
-	return cmp.Or(s.requestOf(a).IP, a.PeerGID.IP())
+// Plan is what the gate is to hold the pod to. It has the scopes that are down too: a pod
+// that takes its interface away may still have the RDMA device.
+func (p *Pod) Plan() access.Plan {
+	plan := access.Plan{IsQuarantined: p.policies.IsQuarantined}
+	for _, s := range p.scopes.all {
+		rules := p.policies.rulesOf(s)
+		if rules.Link == nil && s.RDMAIndex != nil {
+			rules.Link = &gsi.Link{DeviceIndex: uint32(*s.RDMAIndex)}
+		}
+		if s.RDMADevice != "" && rules.Link != nil {
+			plan.Interfaces = append(plan.Interfaces, rules)
+		}
+	}
+	return plan
 }
 
-// labelRequestOf is nil for an admission that no policy by label has a say in. As with
-// NetworkPolicy, those are a container's that is no pod, and a pod's with itself.
-func (ps *policies) labelRequestOf(s *scope, a cep.Admission) *labelpolicy.Request {
-	if ps.labels == nil || s.Pod.Name == "" {
-		return nil
-	}
-	peer := s.peerAddress(a)
-	// Pods that share an InfiniBand port have one GID.
-	if slices.ContainsFunc(s.link.Addresses, func(own gsi.Address) bool { return own.GID == a.PeerGID && own.IP == peer }) {
-		return nil
-	}
-	return &labelpolicy.Request{Pod: nodeapi.IdentityOf(&s.Attachment), Interface: s.IfName, Inbound: a.Inbound, Peer: peer, ServiceID: a.ServiceID}
+// NewPolicy replaces the agent's policy.
+type NewPolicy struct{ Judge *policy.Judge }
+
+func (in NewPolicy) apply(p *Pod) {
+	p.policies.Agent = in.Judge
+	p.router.forget() // a route's partition can come from the policy
+	p.followPolicies()
 }
 
-func (ps *policies) judgeByLabel(s *scope, a cep.Admission) error {
-	r := ps.labelRequestOf(s, a)
-	if r == nil || ps.labels.Decide(r).Allowed {
-		return nil
-	}
-	return cm.ErrDenied.With("%s", ps.labels.Explain(r))
+// NewLabelPolicy replaces the policy by label.
+type NewLabelPolicy struct{ Judge *labelpolicy.Judge }
+
+func (in NewLabelPolicy) apply(p *Pod) {
+	p.policies.Labels = in.Judge
+	p.followPolicies()
+}
+
+// Quarantine begins one, or with false ends it.
+type Quarantine bool
+
+func (in Quarantine) apply(p *Pod) {
+	p.policies.IsQuarantined = bool(in)
+	p.followPolicies()
+}
+
+func (p *Pod) followPolicies() {
+	p.queued.Revoke() // programs were told whom they may dial
+	p.turn.ready.HasNewPlan = true
+	p.admissions.startPass()
 }

@@ -47,6 +47,7 @@ type quotas struct {
 	conns     *connTable
 	clients   *clientTable
 	published *publishedIDs
+	approvals *approvals
 
 	overhead Overhead
 	// shrinkDue has the end of the turn give back unused memory.
@@ -68,7 +69,7 @@ func (q *quotas) cacheFootprint() int {
 func (q *quotas) footprint() int {
 	routes, lookUps := q.routes.Footprint()
 	carried, _ := q.carrier.Footprint()
-	size := routes + lookUps + carried + q.cm.Footprint() + q.ports.Footprint() + q.native.Footprint() + q.queued.Footprint()
+	size := routes + lookUps + carried + q.cm.Footprint() + q.approvals.footprint() + q.ports.Footprint() + q.native.Footprint() + q.queued.Footprint()
 	return size + len(q.conns.all)*eachConn + len(q.clients.byOwner)*eachClient + q.overhead.Memory
 }
 

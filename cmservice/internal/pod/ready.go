@@ -2,6 +2,7 @@ package pod
 
 import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
@@ -19,9 +20,12 @@ import (
 type Ready struct {
 	Records journal.Batch
 	// IDs let a port that is shared on InfiniBand tell whose a message is.
-	IDs       []IDChange
-	Packets   []Packet
-	KernelOps []kernelcm.Op
+	IDs []IDChange
+	// The gate must have these before a program hears of what they are for.
+	Approvals         []access.Approval
+	DatagramApprovals []access.DatagramApproval
+	Packets           []Packet
+	KernelOps         []kernelcm.Op
 	// Links come after Packets, so that a scope's last DREQs still have their port.
 	Links []LinkChange
 	// SendEvents comes next.
@@ -36,6 +40,10 @@ type Ready struct {
 	// Answer each of LookUps with Resolved.
 	LookUps    []resolver.LookUp
 	StalePaths []StalePath
+	// HasNewPlan means that Plan may have changed.
+	HasNewPlan bool
+	// Answer Stops with Stopped.
+	Stops []Stop
 
 	// Changes and Captured are filled only while Overhead asks for them.
 	Changes  []history.Sighting

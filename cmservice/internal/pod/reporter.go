@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
@@ -18,7 +19,7 @@ type reporter struct {
 	history  *history.History
 	scopes   *scopeTable
 	clients  *clientTable
-	policies *policies
+	policies *Policies
 }
 
 func (rp *reporter) side(port cep.PortID, owner cep.Owner) history.Side {
@@ -48,12 +49,13 @@ func (rp *reporter) sight(snap *cep.Snapshot) history.Sighting {
 // opened names the rules that apply now. They are those that admitted it, unless the policy changed during the handshake.
 func (rp *reporter) opened(d *cep.Delivery) {
 	snap, _ := rp.cm.Lookup(d.Info.LocalID)
-	var rules string
+	var allowing string
 	if s := rp.scopes.linked(snap.Port); s != nil {
-		rules = rp.policies.rulesFor(s, s.admissionOf(&d.Info))
+		rules := rp.policies.rulesOf(s)
+		allowing = rules.Allowing(rules.AdmissionOf(&d.Info))
 	}
 	side := rp.side(snap.Port, d.Owner)
-	rp.history.Opened(rp.turn.now, &d.Info, &side, rules)
+	rp.history.Opened(rp.turn.now, &d.Info, &side, allowing)
 }
 
 func (rp *reporter) denied(a *cep.Admission, denial error) {
@@ -64,10 +66,25 @@ func (rp *reporter) denied(a *cep.Admission, denial error) {
 func (rp *reporter) ended(snap *cep.Snapshot) {
 	var peerPod string
 	if s := rp.scopes.linked(snap.Port); s != nil && snap.Outcome != cep.Closed {
-		peerPod = rp.namePeer(s.IfName, s.peerAddress(s.admissionOf(&snap.Info)))
+		rules := rp.policies.rulesOf(s)
+		peerPod = rp.namePeer(s.IfName, rules.PeerAddress(rules.AdmissionOf(&snap.Info)))
 	}
 	side := rp.side(snap.Port, snap.Owner)
 	rp.history.Ended(snap, &side, peerPod)
+}
+
+// refused records what the gate has done, in why and in the audit log.
+func (rp *reporter) refused(r access.Refusal) {
+	f := nodeapi.Failure{Cause: nodeapi.CauseDenied, Peer: r.Peer, Process: r.Process, Count: r.Count, Reason: r.What + ": " + r.Rule}
+	if s := rp.scopes.find(r.Port); s != nil {
+		f.Interface, f.PKey = s.IfName, s.PKey
+	}
+	rp.failed(f)
+	event := nodeapi.AuditDenied
+	if r.IsStop {
+		event = nodeapi.AuditStopped
+	}
+	rp.history.Gated(rp.turn.now, event, &f, r.What, r.Rule)
 }
 
 // failed records what went wrong without an endpoint.
@@ -91,7 +108,7 @@ func (rp *reporter) explainTimeout(h cm.Handle) string {
 
 // namePeer is empty unless the controller has said whose an address is.
 func (rp *reporter) namePeer(ifName string, address netip.Addr) string {
-	if rp.policies.labels == nil {
+	if rp.policies.Labels == nil {
 		return ""
 	}
 	// A failed look-up has no interface, and its address is likely to be on any.
@@ -99,7 +116,7 @@ func (rp *reporter) namePeer(ifName string, address netip.Addr) string {
 		if ifName != "" && s.IfName != ifName {
 			continue
 		}
-		if name := rp.policies.labels.NamePeer(nodeapi.IdentityOf(&s.Attachment), s.IfName, address); name != "" {
+		if name := rp.policies.Labels.NamePeer(nodeapi.IdentityOf(&s.Attachment), s.IfName, address); name != "" {
 			return name
 		}
 	}

@@ -28,7 +28,7 @@ type router struct {
 	routes   *resolver.Cache
 	queued   *queued.Server
 	scopes   *scopeTable
-	policies *policies
+	policies *Policies
 	quotas   *quotas
 	reporter *reporter
 }
@@ -120,7 +120,8 @@ func (rt *router) draftRoute(s *scope, d resolver.Destination, from gsi.Address,
 	} else if d.To.Is4In6() {
 		route.Source = netip.AddrFrom16(from.IP.As16())
 	}
-	if s.link.Ethernet && rt.policies.grantsDefault(s, to) {
+	rules := rt.policies.rulesOf(s)
+	if s.link.Ethernet && rules.GrantsDefault(to) {
 		route.Path.PKey = mad.DefaultPKey
 	}
 	if !s.link.Ethernet && !d.GID && hop.Local {

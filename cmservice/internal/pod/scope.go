@@ -55,6 +55,8 @@ type scope struct {
 	// link is nil exactly while the scope is down. Nobody changes what it points at.
 	link   *gsi.Link
 	limits gsi.Limits
+	// lastLink is the one that it had before it was last taken down.
+	lastLink *gsi.Link
 	// lost has addresses that have no GID just now, whose connections are to outlast
 	// that. Nothing is sent or received for them: their index may be another pod's.
 	lost []gsi.Address

@@ -44,6 +44,14 @@ func (st *scopeTable) linked(id cep.PortID) *scope {
 	return nil
 }
 
+// withDevice is nil too for a scope on the udp transport, which has no QPs.
+func (st *scopeTable) withDevice(id cep.PortID) *scope {
+	if s := st.linked(id); s != nil && s.link.Transport == gsi.Umad {
+		return s
+	}
+	return nil
+}
+
 // findAddress gives the first of the pod's RDMA addresses that matches, with its scope.
 func (st *scopeTable) findAddress(match func(*scope, gsi.Address) bool) (*scope, gsi.Address) {
 	for _, s := range st.all {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
@@ -35,6 +36,7 @@ func (a *agent) check() {
 			p.changed, p.endpoints = false, p.core.View().Endpoints
 			p.checkJournal()
 			p.checkClients()
+			p.checkApprovals()
 		}
 		endpoints += p.endpoints
 	}
@@ -100,6 +102,28 @@ func (p *simPod) checkClients() {
 func (p *simPod) conns() []history.Sighting {
 	all, _ := p.core.Conns(nil, 1, 1000)
 	return all
+}
+
+// checkApprovals requires that the gate is open to each established connection, and to no QP without a connection.
+func (p *simPod) checkApprovals() {
+	approved, inUse := map[mad.QPN]int{}, map[mad.QPN]int{}
+	for qp, count := range p.approved {
+		approved[qp.QPN] += count
+	}
+	for _, c := range p.conns() {
+		if c.Info.State != cm.TimeWait {
+			inUse[c.Info.RemoteQPN]++
+		}
+		hasDevice := !p.udp && p.open != nil
+		if hasDevice && c.Info.State == cm.Established && approved[c.Info.RemoteQPN] == 0 {
+			fail("gate: %v is connected to QP %v, which is not approved", p, c.Info.RemoteQPN)
+		}
+	}
+	for qpn, count := range approved {
+		if qpn != access.AlternatePath && count > inUse[qpn] {
+			fail("gate: %v has %d approvals of QP %v, and %d connections to it", p, count, qpn, inUse[qpn])
+		}
+	}
 }
 
 // checkPolicy allows the time that a pass takes.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
@@ -66,6 +67,8 @@ type simPod struct {
 	tunnels *tunnels
 	// refusals has the requests whose REJ the core has been given.
 	refusals map[mad.CommID]bool
+	// approved counts what the gate has been told.
+	approved map[access.RemoteQP]int
 	// restoring means that the core has its scope and not yet its records.
 	restoring bool
 	// changed means that the core has had an input since the last check, which counted its endpoints.
@@ -208,9 +211,9 @@ func (p *simPod) restore() {
 		w.reached["restart with the link down"]++
 	}
 	p.account, p.ids, p.policySince = p.agent.budget.Open(), &fabric.IDSet{}, w.now
-	p.core = pod.New(pod.Config{Settings: settings(p.agent.podEndpoints), Policy: p.agent.judge(), Routes: p,
+	p.core = pod.New(pod.Config{Settings: settings(p.agent.podEndpoints), Policies: pod.Policies{Agent: p.agent.judge()}, Routes: p,
 		HasEventSocket: p.HasEventSocket, Budget: p.account, Rand: rand.NewPCG(w.dice.Uint64(), 0), Log: zap.NewNop()})
-	p.refusals = map[mad.CommID]bool{}
+	p.refusals, p.approved = map[mad.CommID]bool{}, map[access.RemoteQP]int{}
 	p.restoring = true
 	p.core.Step(w.now, pod.Attach{Attachment: p.attachment, Stored: stored})
 	p.core.Step(w.now, p.survey(known))
@@ -223,6 +226,9 @@ func (p *simPod) restore() {
 		if l := program.library; program.pod == p && l != nil && l.recoverable {
 			p.core.Step(w.now, pod.Recovered{Queue: l.queueToken(), Shared: l.share()})
 		}
+	}
+	for listing := (&pod.ListApprovals{Next: 1}); listing.Next != 0; {
+		p.core.Step(w.now, listing)
 	}
 	p.changed = true
 	worker.Flush(p.core, w.now, p)
@@ -501,5 +507,20 @@ func (*simPod) Release(*podqueue.Shared) {}
 func (p *simPod) HasEventSocket(token podproto.Token) bool { return p.programWith(token) != nil }
 
 func (p *simPod) LookUp(l *resolver.LookUp) { p.lookUps = append(p.lookUps, *l) }
+
+func (p *simPod) Approve(approvals []access.Approval, _ []access.DatagramApproval) {
+	for _, a := range approvals {
+		switch {
+		case !a.IsWithdrawn:
+			p.approved[a.RemoteQP]++
+		case p.approved[a.RemoteQP] == 0:
+			fail("gate: %v withdraws an approval of %v that it has not given", p, a.RemoteQP)
+		default:
+			p.approved[a.RemoteQP]--
+		}
+	}
+}
+
+func (*simPod) Stop(stops []pod.Stop) []pod.Input { return []pod.Input{pod.Stopped{Stops: stops}} }
 
 func (*simPod) Observe(*pod.Ready) {}

@@ -96,6 +96,15 @@ func (s *Space) leave(c *call) unix.Errno {
 	return 0
 }
 
+// Membership finds a join that has not failed.
+func (s *Space) Membership(number GroupNumber) (m Membership, found bool) {
+	g := s.groups.byNumber[number]
+	if g == nil || g.state == joinFailed {
+		return m, false
+	}
+	return g.membership(), true
+}
+
 // Memberships lists the joins that have not failed.
 func (s *Space) Memberships() (all []Membership) {
 	for _, number := range slices.Sorted(maps.Keys(s.groups.byNumber)) {

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
@@ -15,6 +16,7 @@ import (
 type World interface {
 	Store(*journal.Batch)
 	Publish([]pod.IDChange)
+	Approve([]access.Approval, []access.DatagramApproval)
 	Send([]pod.Packet) []pod.Input
 	Submit([]kernelcm.Op) []pod.Input
 	ChangeLink(pod.LinkChange) []pod.Input
@@ -26,6 +28,7 @@ type World interface {
 	Signal(podproto.Token)
 	HasEventSocket(podproto.Token) bool
 	LookUp(*resolver.LookUp)
+	Stop([]pod.Stop) []pod.Input
 	// Observe takes the rest of Ready, which no peer or client depends on.
 	Observe(*pod.Ready)
 }
@@ -38,6 +41,7 @@ func Flush(core *pod.Pod, now cep.Time, world World) {
 		r := core.Ready()
 		world.Store(&r.Records)
 		world.Publish(r.IDs)
+		world.Approve(r.Approvals, r.DatagramApprovals)
 		answers := world.Send(r.Packets)
 		answers = append(answers, world.Submit(r.KernelOps)...)
 		for _, change := range r.Links {
@@ -65,6 +69,9 @@ func Flush(core *pod.Pod, now cep.Time, world World) {
 			world.LookUp(&r.LookUps[i])
 		}
 		world.Observe(r)
+		if len(r.Stops) > 0 {
+			answers = append(answers, world.Stop(r.Stops)...)
+		}
 		core.Advance()
 		for _, in := range answers {
 			core.Step(now, in)

@@ -59,6 +59,9 @@ type link struct {
 func (w *Worker) addLink(at *record.Attachment, stored *pod.StoredScope, found fabric.Survey) *link {
 	id := pod.PortOf(at.Key)
 	w.attached = true
+	if at.RDMADevice != "" {
+		w.openGate()
+	}
 	w.step(pod.Attach{Attachment: at, Stored: stored})
 	w.flush() // the scope may have replaced one of the same name
 	if len(w.links) == 0 && !w.isStandIn {

@@ -15,14 +15,12 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/resolver"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // New takes over a namespace. Start follows, perhaps after Restore.
-func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judge, labels *labelpolicy.Judge) (*Worker, error) {
+func New(node *Node, ns *netns.NS, identity nodeapi.Identity, policies pod.Policies) (*Worker, error) {
 	w := &Worker{node: node, ns: ns, identity: identity, log: node.Log.WithLazy(zap.String("pod", identity.String())),
 		done: make(chan struct{}), links: map[cep.PortID]*link{}, now: node.Clock.Now()}
 	w.ctx, w.cancel = context.WithCancel(context.Background())
@@ -34,7 +32,7 @@ func New(node *Node, ns *netns.NS, identity nodeapi.Identity, judge *policy.Judg
 	}
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // it cannot fail
-	w.config = pod.Config{Settings: node.Settings, Identity: identity, V6Only: v6Only, Policy: judge, Labels: labels, Routes: w.resolver,
+	w.config = pod.Config{Settings: node.Settings, Identity: identity, V6Only: v6Only, Policies: policies, Routes: w.resolver,
 		HasEventSocket: w.sockets.hasEventSocket,
 		Budget:         node.Budget.Open(), Rand: rand.NewChaCha8(seed), Log: w.log, Epoch: node.Clock.Epoch()}
 	w.core = pod.New(w.config)
@@ -70,13 +68,14 @@ func (w *Worker) open() (v6Only bool, err error) {
 
 // Start serves the pod until it has neither an attachment nor a client, or until Stop.
 func (w *Worker) Start() {
-	w.config.Labels = nil // or each pod would keep the table that it began with
+	w.config.Policies = pod.Policies{} // or each pod would keep the table that it began with
 	w.started.Store(int64(w.node.Clock.Now()))
 	go func() {
 		defer close(w.done)
 		if !w.store.isOpen {
 			w.store.clear()
 		}
+		w.followPlan()
 		for !w.stopping && !w.isFinished() {
 			w.turn()
 		}
@@ -142,6 +141,9 @@ func (w *Worker) end() {
 	w.mail.close()
 	w.cancel()
 	w.sockets.close()
+	if w.gate != nil {
+		w.gate.Close(w.isFinished())
+	}
 	for _, l := range w.links {
 		l.ports.Close()
 		l.ports.Wait()

@@ -41,6 +41,8 @@ type Node struct {
 	Journals *journal.Dir
 	DataPath *datapath.Node
 	Evidence *evidence.Store
+	// NewGate is nil in a process that is not the agent.
+	NewGate func(GateHost) Gate
 	// AuditLog is set exactly if Settings.Audit is.
 	AuditLog *audit.Log
 	Log      *zap.Logger
@@ -82,6 +84,8 @@ type Worker struct {
 	links    map[cep.PortID]*link
 	resolver *resolver.Resolver
 	driver   *kernelcm.Driver
+	// gate is nil until the pod has had an RDMA device.
+	gate Gate
 	// driverBusy is what the core was last told.
 	driverBusy bool
 	store      store

@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
@@ -46,6 +47,14 @@ func (o world) Publish(changes []pod.IDChange) {
 	}
 }
 
+func (o world) Approve(connections []access.Approval, datagrams []access.DatagramApproval) {
+	if o.worker.gate != nil && len(connections)+len(datagrams) > 0 {
+		o.worker.gate.Approve(connections, datagrams)
+	}
+}
+
+func (o world) Stop(stops []pod.Stop) []pod.Input { return o.worker.stopQPs(stops) }
+
 func (o world) Send(packets []pod.Packet) (answers []pod.Input) {
 	if len(packets) == 0 {
 		return nil
@@ -71,6 +80,9 @@ func (o world) Observe(r *pod.Ready) {
 		if sa := w.administratorOf(stale.Port); sa != nil {
 			sa.Forget(stale.Peer)
 		}
+	}
+	if r.HasNewPlan {
+		w.followPlan()
 	}
 	w.observers.notify(r)
 	w.saver.noteEndings(r)

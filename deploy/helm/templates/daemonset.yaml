@@ -58,6 +58,7 @@ spec:
             - --policy=/etc/rdma-cm-plugin/policy.yaml
             - --state-dir={{ $paths.state }}
             - --lib-dir={{ $paths.state }}/lib
+            - --bpf-dir=/proc/1/root/sys/fs/bpf
             - --http=:{{ .Values.httpPort }}
             - --metrics-token-file=/etc/rdma-cm-plugin-metrics/token
             - --kubelet-dir={{ $paths.kubelet }}

@@ -80,6 +80,15 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations: {summary: "The policy does not parse, and the old one is in force. Run doctor."}
+        - alert: RDMAGateFailing
+          expr: rdma_cm_gate_failing == 1
+          for: 1m
+          labels: {severity: critical}
+          annotations: {summary: "The gate does not hold a pod to its policy. Run doctor."}
+        - alert: RDMAQPNotStopped
+          expr: sum by (node, namespace, pod) (increase(rdma_cm_failures_total{reason="not_stopped"}[10m])) > 0
+          labels: {severity: critical}
+          annotations: {summary: "A QP that was to be stopped may still run. Run kubectl rdma why, or delete the pod."}
         - alert: RDMALinkDown
           expr: rdma_cm_scopes_down > 0
           for: 5m

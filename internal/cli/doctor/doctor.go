@@ -36,6 +36,9 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 		}
 		r.install(cniDir)
 		r.kernel(sysfs.Host, status)
+		if status != nil && sysfs.Host.Loaded("ib_core") {
+			r.gate(ctx, agent)
+		}
 		r.adapters(sysfs.Host)
 		if status == nil {
 			return r.Findings
@@ -54,6 +57,9 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 	for _, p := range pods {
 		if p.SocketProblem != "" {
 			r.Add(nodeapi.Fail, p.String(), "end that program (ss -xp in the pod names it); the agent takes the name within a second", "%s", p.SocketProblem)
+		}
+		if p.Quarantined {
+			r.Add(nodeapi.Warn, p.String(), "the node's operator ends it with quarantine --release", "it is in quarantine, and can make no QP and no connection")
 		}
 		for i := range p.Scopes {
 			r.scope(p.String(), &p.Scopes[i])
@@ -225,6 +231,7 @@ func (r *report) scope(pod string, s *nodeapi.Scope) {
 		r.Add(nodeapi.Warn, name, `for NVSHMEM, have the subnet manager put the partition first, as OpenSM's flag "indx0" does`,
 			"its P_Key is at index %d, and NVSHMEM always uses index 0; NCCL, UCX and programs that use a CM are not affected", s.PKeyIndex)
 	}
+	r.scopeGate(name, s.Gate)
 	r.isolation(name, s)
 	for _, problem := range s.RailProblems {
 		r.Add(nodeapi.Fail, name, "make the pod anew, with its addresses from IPAM; or set arp_ignore=1, arp_announce=2 and a source route for each interface", "%s", problem)

@@ -5,7 +5,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
-// isolation says where traffic that asks no CM, as NCCL's, can cross between tenants.
+// isolation says where traffic that the gate does not see can cross between tenants.
 func (r *report) isolation(name string, s *nodeapi.Scope) {
 	i := s.Isolation
 	if i == nil {
@@ -13,7 +13,7 @@ func (r *report) isolation(name string, s *nodeapi.Scope) {
 	}
 	if !s.InfiniBand && i.VLAN == 0 && s.PKey.Partition() != mad.DefaultPKey.Partition() {
 		r.Add(nodeapi.Warn, name, `give each partition's network a "vlan" of its own, unless the switches keep the tenants apart`,
-			"it has P_Key %v and no VLAN; on RoCE a P_Key and a policy stop only connections that ask a CM", s.PKey)
+			"it has P_Key %v and no VLAN; on RoCE only the agents then keep the partition apart, and not its TCP and UDP", s.PKey)
 	}
 	switch {
 	case i.SharedDevice:

@@ -12,12 +12,12 @@ import (
 	"slices"
 	"strings"
 
+	"go4.org/netipx"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/cidr"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
@@ -110,7 +110,7 @@ func freeBlocks(want *nodeapi.BlockRequest, taken []netip.Prefix, most int) (fre
 		} else if taken[obstacle].Bits() < block.Bits() {
 			passed = taken[obstacle]
 		}
-		start = cidr.Last(passed).Next()
+		start = netipx.PrefixLastIP(passed).Next()
 	}
 	return free
 }

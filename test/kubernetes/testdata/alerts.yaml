@@ -119,6 +119,29 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: n1}
             exp_annotations: {summary: "The policy does not parse, and the old one is in force. Run doctor."}
+  - name: "RDMAGateFailing: on one node of two"
+    interval: 1m
+    input_series:
+      - {series: 'rdma_cm_gate_failing{node="n1"}', values: 1x10}
+      - {series: 'rdma_cm_gate_failing{node="n2"}', values: 0x10}
+    alert_rule_test:
+      - alertname: RDMAGateFailing
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: n1}
+            exp_annotations: {summary: "The gate does not hold a pod to its policy. Run doctor."}
+  - name: "RDMAQPNotStopped: one QP, for a while; not a denial"
+    interval: 1m
+    input_series:
+      - {series: 'rdma_cm_failures_total{node="n1", namespace="team", pod="once", reason="not_stopped"}', values: 0 0 1x28}
+      - {series: 'rdma_cm_failures_total{node="n1", namespace="team", pod="other", reason="denied"}', values: 0+2x30}
+    alert_rule_test:
+      - alertname: RDMAQPNotStopped
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: n1, namespace: team, pod: once}
+            exp_annotations: {summary: "A QP that was to be stopped may still run. Run kubectl rdma why, or delete the pod."}
+      - {alertname: RDMAQPNotStopped, eval_time: 20m, exp_alerts: []}
   - name: "RDMALinkDown: on one node of two"
     interval: 1m
     input_series:

@@ -1,0 +1,180 @@
+package gate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/bpf"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
+)
+
+// Host is what the gate needs of a pod's worker. Those that take a context wait for the pod's goroutine.
+type Host interface {
+	NS() *netns.NS
+	Log() *zap.Logger
+	// ListApprovals returns once Pod.Approve has had every connection, and will have each new one.
+	ListApprovals(context.Context) error
+	Isolation(context.Context, *access.Rules) (nodeapi.Isolation, error)
+	// Administrator is nil unless the interface has one just now.
+	Administrator(context.Context, cep.PortID) *gsi.SA
+	Refused(access.Refusal)
+	Failed(nodeapi.Failure)
+}
+
+// Pod is one pod's gate. It is safe for concurrent use. Only Approve works on its caller's
+// goroutine; the rest is left for a keeper, which has one of its own.
+type Pod struct {
+	node *Node
+	host Host
+	// id is zero, and idProblem says why, on a kernel without namespace cookies.
+	id        bpf.PodID
+	idProblem error
+	// wasRestricted means that an earlier agent has left the pod restricted.
+	wasRestricted bool
+	approvals     approvals
+
+	cancel context.CancelFunc
+	// wake has a value while there may be work, and done is closed when the keeper has ended.
+	wake, done chan struct{}
+
+	mu      sync.Mutex
+	todo    work
+	hasPlan bool
+	// states has each interface's, by name. failing is set while any is nodeapi.GateFailing.
+	states  map[string]nodeapi.Gate
+	failing error
+}
+
+// work is what the keeper has yet to do.
+type work struct {
+	// plan is nil unless it is new.
+	plan *access.Plan
+	// hasNewPeers means that an InfiniBand interface has found some, or lost some.
+	hasNewPeers bool
+	// stops are the remote QPs of connections that are to end, and stopped are told how that went.
+	stops   []access.RemoteQP
+	stopped []func(error)
+	// settled are told once all of this is done.
+	settled []chan<- error
+
+	reports    []bpf.Report
+	unreported bpf.Unreported
+	// mayHaveSlipped means that a call on the node has gone unchecked.
+	mayHaveSlipped bool
+}
+
+// NewPod leaves the pod as an earlier agent has, until the first Follow.
+func (n *Node) NewPod(host Host) *Pod {
+	p := &Pod{node: n, host: host, wake: make(chan struct{}, 1), done: make(chan struct{})}
+	p.approvals.init(host)
+	cookie, err := host.NS().Cookie()
+	if err != nil {
+		p.idProblem = fmt.Errorf("the gate cannot load on this node: the kernel is older than Linux 6.1, and has no namespace cookies: %w", err)
+	}
+	p.id = bpf.PodID(cookie)
+	k := newKeeper(p)
+	n.mu.Lock()
+	n.pods[p] = true
+	pinned := n.maps
+	n.mu.Unlock()
+	// New connections need their approvals at once, and not only when the programs have been looked at.
+	if pinned != nil && pinned.IsRestricted(p.id) {
+		p.wasRestricted = true
+		k.resume(pinned)
+	}
+	var ctx context.Context
+	ctx, p.cancel = context.WithCancel(context.Background())
+	go func() {
+		defer close(p.done)
+		k.run(ctx)
+	}()
+	return p
+}
+
+// WasRestricted reports that the gate already refuses what Approve has not been given.
+func (p *Pod) WasRestricted() bool { return p.wasRestricted }
+
+func (p *Pod) post(add func(*work)) {
+	p.mu.Lock()
+	add(&p.todo)
+	p.mu.Unlock()
+	select {
+	case p.wake <- struct{}{}:
+	default:
+	}
+}
+
+// takeWork leaves it all until there has been a plan.
+func (p *Pod) takeWork() (w work, hasPlan bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.hasPlan = p.hasPlan || p.todo.plan != nil
+	if p.hasPlan {
+		w, p.todo = p.todo, work{}
+	}
+	return w, p.hasPlan
+}
+
+// Follow replaces the plan.
+func (p *Pod) Follow(plan access.Plan) { p.post(func(w *work) { w.plan = &plan }) }
+
+// Approve has changed the kernel's maps when it returns.
+func (p *Pod) Approve(connections []access.Approval, datagrams []access.DatagramApproval) {
+	p.approvals.apply(connections, datagrams)
+}
+
+// Stop stops the QPs that send to some remote ones, and then calls stopped, which must not wait. With an error they may still run.
+func (p *Pod) Stop(remote []access.RemoteQP, stopped func(error)) {
+	p.post(func(w *work) {
+		w.stops = append(w.stops, remote...)
+		w.stopped = append(w.stopped, stopped)
+	})
+}
+
+// Settle returns once the last plan holds. For a quarantine it looks at the pod's QPs anew.
+func (p *Pod) Settle(ctx context.Context) error {
+	settled := make(chan error, 1)
+	p.post(func(w *work) { w.settled = append(w.settled, settled) })
+	select {
+	case err := <-settled:
+		return err
+	case <-p.done:
+		return errors.New("the pod is gone, or the agent is stopping")
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// State is an interface's, as the keeper last left it.
+func (p *Pod) State(ifName string) nodeapi.Gate {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.states[ifName]
+}
+
+func (p *Pod) failure() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.failing
+}
+
+// Close leaves the kernel to hold the pod to its last plan, unless the pod is gone.
+func (p *Pod) Close(isGone bool) {
+	p.cancel()
+	<-p.done
+	p.node.mu.Lock()
+	delete(p.node.pods, p)
+	p.node.mu.Unlock()
+	if isGone {
+		own := p.host.NS().ID()
+		p.node.forget(func(namespace netns.ID) bool { return namespace == own })
+	}
+}
