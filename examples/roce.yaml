@@ -5,8 +5,8 @@ networks:
     resourceName: rdma-cm-plugin.io/roce
     config:
       pkey: "0x8001"
-      # A pkey stops only connections that ask a CM. The VLAN keeps NCCL's and all other traffic
-      # from other tenants: give each its own, and let the switch ports carry it.
+      # On RoCE the VLAN says who is in the partition, and keeps TCP from other tenants too.
+      # Give each its own, and let the switch ports carry it.
       vlan: 101
       spoofchk: "on"
       trafficClass: 104

@@ -26,7 +26,8 @@ networks:
       policy: {default: deny, rules: [{action: allow, namespaces: [team-b]}]}
 policy:
   default: allow
-  # On RoCE a request names its own partition, so tie each to its addresses.
+  # The VLANs keep the tenants apart. The addresses do so too, if a router should ever join them.
+  # They make every pod a restricted one, which on mlx5 gets no DEVX without allowDEVX.
   partitions:
     - {pkey: "0x8001", addresses: [192.0.2.0/24]}
     - {pkey: "0x8002", addresses: [198.51.100.0/24]}

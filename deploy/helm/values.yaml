@@ -47,7 +47,7 @@ dra:
   # The names of the pools above that go to claims, and so leave the device plugin. Empty is all of them.
   pools: []
 
-# Enforces MultiNetworkPolicy when connections are set up, and makes Events of denials and failures.
+# Enforces MultiNetworkPolicy, and makes Events of denials and failures.
 networkPolicy:
   enabled: false
 
@@ -72,7 +72,8 @@ injectEnv: false
 # Any flag of `rdma-cm-plugin agent`, such as {peer-timeout: 1m}. A change restarts the agents.
 settings: {}
 
-# Who may connect to whom. A change takes effect without a restart.
+# Who may connect to whom. A change takes effect without a restart. The chart adds the addresses
+# of each RoCE partition that has no VLAN to itself.
 # `rdma-cm-plugin policy check FILE` validates one.
 policy:
   default: allow

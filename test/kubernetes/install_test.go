@@ -52,7 +52,7 @@ func TestCluster(t *testing.T) {
 
 	step("helm install")
 	values := c.write("values.yaml", c.example("roce.yaml")+`
-  - {name: other, namespace: default, resourceName: rdma-cm-plugin.io/roce, config: {pkey: "0x8002", vlan: 101, allowUDP: true, ipam: {type: host-local, subnet: 192.0.2.0/24, rangeStart: 192.0.2.100}}}
+  - {name: other, namespace: default, resourceName: rdma-cm-plugin.io/roce, config: {pkey: "0x8002", vlan: 101, allowUDP: true, ipam: {type: static, addresses: [{address: 192.0.2.100/24}]}}}
   - {name: software, namespace: default, config: {bridge: rdma0, createBridge: true}}
   - name: storage
     namespace: default

@@ -12,7 +12,7 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t devpts devpts /dev/pts
 mount --make-rshared /
 mkdir -p /opt/cni/bin /run/cni /run/cdi
-cp /usr/lib/cni/loopback /usr/lib/cni/ptp /usr/lib/cni/host-local /mnt/multus /opt/cni/bin/
+cp /usr/lib/cni/loopback /usr/lib/cni/ptp /usr/lib/cni/host-local /usr/lib/cni/static /mnt/multus /opt/cni/bin/
 # It stands in for sriov-cni: it moves the VF that Multus names, and runs IPAM.
 cp /usr/lib/cni/host-device /opt/cni/bin/sriov
 cp /mnt/cluster.conflist /run/cni/

@@ -6,6 +6,6 @@ metadata:
   labels: {{- include "rdma-cm.labels" . | nindent 4 }}
 data:
   settings.yaml: {{ toYaml .Values.settings | quote }}
-  policy.yaml: {{ toYaml .Values.policy | quote }}
+  policy.yaml: {{ include "rdma-cm.policy" . | quote }}
   pools.yaml: {{ include "rdma-cm.pools" . | quote }}
   claim-networks.yaml: {{ include "rdma-cm.claimNetworks" . | quote }}
