@@ -210,15 +210,29 @@ func pingpong(t *testing.T, server, client *host) *Process {
 	return client.startVerbs(t, command+"198.51.100.2")
 }
 
-func TestOnlyAVLANStopsTrafficWithoutACM(t *testing.T) {
+func TestPartitionsOnRoCEWithoutACM(t *testing.T) {
 	l := newLab(t)
 	const warning = "and no VLAN"
-	t.Run("partitions and a policy", func(t *testing.T) {
-		a := l.pod(t, 0, 0, exampleKeys(t, map[string]any{"vlan": nil}))
-		other := l.pod(t, 1, 1, exampleKeys(t, map[string]any{"vlan": nil, "pkey": "0x8002", "policy": map[string]string{"default": "deny"}}))
-		linked(t, a, other)
-		Contains(t, pingpong(t, a, other).Wait(t), "5 iters in")
+	member := func(t *testing.T, node, vf int, pkey string, policy any) *host {
+		return l.pod(t, node, vf, exampleKeys(t, map[string]any{"vlan": nil, "pkey": pkey, "policy": policy}))
+	}
+	t.Run("nothing says who is in it", func(t *testing.T) {
+		a, b := member(t, 0, 0, "0x8001", nil), member(t, 1, 1, "0x8001", nil)
+		linked(t, a, b)
+		Equal(t, "whether it has failed", pingpong(t, a, b).Status(t) != 0, true)
+		a.why(t, "ibv_rc_pingpong", "partition 0x8001 has neither a VLAN nor addresses")
+		runPrograms(t, "with a CM", a, b, "rping")
 		Contains(t, l.doctor(0), "P_Key 0x8001 "+warning, "can be opened by any pod that is privileged")
+	})
+	t.Run("its addresses do", func(t *testing.T) {
+		policy := json.RawMessage(`{"partitions": [{"pkey": "0x8001", "addresses": ["192.0.2.1", "192.0.2.2"]}]}`)
+		a, b, outsider := member(t, 0, 0, "0x8001", policy), member(t, 1, 1, "0x8001", policy), member(t, 1, 2, "0xffff", policy)
+		linked(t, a, b, outsider)
+		Contains(t, pingpong(t, a, b).Wait(t), "5 iters in")
+		inside, outside := a.rogue(t), outsider.rogue(t)
+		Equal(t, "what passes: out of the partition, and into it", []bool{inside.passes(t, outside), outside.passes(t, inside)}, []bool{false, false})
+		a.why(t, "denied by the address ranges of partition 0x8001")
+		outsider.why(t, "the peer is among the addresses of partition 0x8001")
 	})
 	t.Run("the example", func(t *testing.T) {
 		a, b := l.pod(t, 0, 0, exampleKeys(t, nil)), l.pod(t, 1, 1, exampleKeys(t, nil))

@@ -58,6 +58,7 @@ func boot() error {
 		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "cmtrace65"), "testdata/cmtrace.c", "-DHAS_USER_EVENTS",
 			"-I"+rdmaCore65("include"), "-L"+rdmaCore65("lib"), "-Wl,-rpath,"+rdmaCore65("lib"), "-lrdmacm"),
 		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "lonelyqp"), "testdata/lonelyqp.c", "-libverbs", "-lpthread"),
+		exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-O1", "-o", filepath.Join(dir, "rogueqp"), "testdata/rogueqp.c", "-libverbs", "-lpthread"),
 		exec.Command("mpicc", "-Wall", "-Wextra", "-Werror", "-o", filepath.Join(dir, "allreduce"), "testdata/allreduce.c"),
 		exec.Command("cc", "-O1", "-o", filepath.Join(dir, "ucp_client_server"), "/usr/share/doc/libucx-dev/examples/ucp_client_server.c", "-lucp", "-lucs")} {
 		if out, err := cmd.CombinedOutput(); err != nil {
@@ -120,12 +121,17 @@ func unloadKernelCM(t *testing.T) {
 	}
 }
 
+// startLab puts each node's name in the place of {node} in the flags.
 func startLab(t *testing.T, pf string, flags []string) *lab {
 	l := &lab{root: Must(netns.Current())(t), vfs: sysfs.Host.VFs(sysfs.Host.DeviceOf(pf))}
 	t.Cleanup(l.root.Close)
 	c := Cluster(t)
 	for i, name := range []string{"node-1", "node-2"} {
-		l.nodes[i] = Watch(t, c.Adopt(name, Must(netns.Current())(t), flags...))
+		var own []string
+		for _, flag := range flags {
+			own = append(own, strings.ReplaceAll(flag, "{node}", name))
+		}
+		l.nodes[i] = Watch(t, c.Adopt(name, Must(netns.Current())(t), own...))
 		OK(t, l.nodes[i].Start())
 	}
 	return l
@@ -193,13 +199,17 @@ func linked(t *testing.T, hosts ...*host) {
 
 // start runs an unmodified program: in a pod with LD_PRELOAD as the only change.
 func (h *host) start(t *testing.T, format string, args ...any) *Process {
+	return Start(t, h.ns, h.command(format, args...))
+}
+
+func (h *host) command(format string, args ...any) *exec.Cmd {
 	words := strings.Fields(fmt.Sprintf(format, args...))
 	cmd := exec.Command("env", words...)
 	if h.ownSysfs {
 		cmd = exec.Command("unshare", append([]string{"--mount", "sh", "-c", `mount -t sysfs sysfs /sys && exec env "$@"`, "-"}, words...)...)
 	}
 	cmd.Env = append(os.Environ(), "LD_PRELOAD="+h.preload())
-	return Start(t, h.ns, cmd)
+	return cmd
 }
 
 // preload is empty for the kernel's namespace.

@@ -39,8 +39,12 @@ func TestOpenMPI(t *testing.T) {
 	runMPIOverLibfabric(t, a, b)
 }
 
-// runMPI starts the other pod's rank with an empty environment, as under sshd, so only /etc/ld.so.preload gives it the library.
 func runMPI(t *testing.T, a, b *host, options string) {
+	Contains(t, startMPI(t, a, b, options).Wait(t), "rank 0 has the sum 3", "rank 1 has the sum 3")
+}
+
+// startMPI starts the other pod's rank with an empty environment, as under sshd, so only /etc/ld.so.preload gives it the library.
+func startMPI(t *testing.T, a, b *host, options string) *Process {
 	dir := TempDir(t)
 	Sh(t, a.ns, "hostname guest; modprobe overlay; mkdir %[1]s/etc; echo %s > %[1]s/etc/ld.so.preload", dir, b.preload())
 	login := filepath.Join(dir, "login")
@@ -49,9 +53,8 @@ shift
 exec nsenter --net=%s unshare --mount --uts env -i PATH=/usr/bin:/bin HOME=/run TMPDIR=/run/tmp FI_VERBS_DEVICE_NAME=%s %s sh -c "
 	hostname other; mount -t overlay -o lowerdir=%s/etc:/etc etc /etc; exec sh -c \"\$0\"" "$*"
 `, b.ns.Path(), b.device(t), b.env(t), dir), 0o700))
-	out := a.start(t, "FI_VERBS_DEVICE_NAME=%s %s mpirun --allow-run-as-root --bind-to none --mca plm_rsh_agent %s --mca btl self --mca osc ^ucx %s --host %s,%s %s",
-		a.device(t), a.env(t), login, options, a.ip, b.ip, Bin("allreduce")).Wait(t)
-	Contains(t, out, "rank 0 has the sum 3", "rank 1 has the sum 3")
+	return a.start(t, "FI_VERBS_DEVICE_NAME=%s %s mpirun --allow-run-as-root --bind-to none --mca plm_rsh_agent %s --mca btl self --mca osc ^ucx %s --host %s,%s %s",
+		a.device(t), a.env(t), login, options, a.ip, b.ip, Bin("allreduce"))
 }
 
 // By default libfabric asks for a larger completion queue than Soft-RoCE has.
@@ -66,10 +69,10 @@ func runMPIOverLibfabric(t *testing.T, a, b *host) {
 	}
 }
 
-// runMPIOverUCX asks no CM, so only the variables of env lead UCX to the pod's device and partition.
-func runMPIOverUCX(t *testing.T, a, b *host) {
-	runMPI(t, a, b, "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self")
-}
+// mpiOverUCX asks no CM, so only the variables of env lead UCX to the pod's device and partition.
+const mpiOverUCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self"
+
+func runMPIOverUCX(t *testing.T, a, b *host) { runMPI(t, a, b, mpiOverUCX) }
 
 var ucxRuns = flag.Int("ucx-runs", 0, "how many times TestCountUCXAborts runs UCX's client on each CM")
 
