@@ -12,10 +12,14 @@ import (
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
 
+func (c *cluster) installKubectlPlugin() {
+	Sh(c.t, c.ns, "cd %s; CGO_ENABLED=0 go build -trimpath -o %s/bin/ ./cmd/kubectl-rdma", Root(), c.dir)
+}
+
 // inspectWithKubectl needs rping-client connected to rping-server, and the pod outsider refused by it.
 func (c *cluster) inspectWithKubectl(client nodeapi.Conn) {
 	t := c.t
-	Sh(t, c.ns, "cd %s; CGO_ENABLED=0 go build -trimpath -o %s/bin/ ./cmd/kubectl-rdma", Root(), c.dir)
+	c.installKubectlPlugin()
 	c.run("kubectl label pod rping-client role=client")
 	selected := c.run("kubectl rdma pods -l role=client")
 	Equal(t, "the selector's pods", [2]bool{strings.Contains(selected, "default/rping-client"), strings.Contains(selected, "rping-server")}, [2]bool{true, false})

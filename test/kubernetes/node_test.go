@@ -40,7 +40,7 @@ func conflist(last string) string {
 func (c *cluster) images() {
 	t := c.t
 	tools := map[string]string{"/etc/libibverbs.d/rxe.driver": "/etc/libibverbs.d/rxe.driver"}
-	programs := append(Must(filepath.Glob("/usr/lib/*/libibverbs/librxe-*"))(t), "/usr/bin/rping")
+	programs := append(Must(filepath.Glob("/usr/lib/*/libibverbs/librxe-*"))(t), "/usr/bin/rping", "/usr/bin/ib_write_bw")
 	for _, file := range slices.Concat(programs, regexp.MustCompile(`/\S+ \(`).FindAllString(Sh(t, c.ns, "ldd %s", strings.Join(programs, " ")), -1),
 		Must(filepath.Glob("/usr/lib/*/libgcc_s.so.1"))(t)) {
 		file = strings.TrimSuffix(file, " (")
