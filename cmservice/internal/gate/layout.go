@@ -191,7 +191,8 @@ func (l layout) first() *nic {
 // peerAt is zero unless some interface knows an InfiniBand destination.
 func (l layout) peerAt(to access.Destination) access.Peer {
 	for _, n := range l {
-		if peer, found := n.identify(to); found && n.isInfiniBand() {
+		peer, found := n.identify(to)
+		if found && n.isInfiniBand() {
 			return peer
 		}
 	}

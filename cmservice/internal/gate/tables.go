@@ -43,7 +43,8 @@ func (t *tables) write(entry *bpf.Entry, ranges map[bpf.OpenRange]access.Peer) e
 		return errors.Join(failure, t.kernel.SetEntry(entry))
 	}
 	for r, peer := range ranges {
-		if known, isOpen := t.open[r]; isOpen && known == peer {
+		known, isOpen := t.open[r]
+		if isOpen && known == peer {
 			continue
 		}
 		if err := t.kernel.OpenTo(r, peer); err != nil {

@@ -60,8 +60,11 @@ func admissionOfJoin(s *scope, m *ucma.Membership) cep.Admission {
 // judgeJoin has the pod send to the group and, unless it only sends, receive from it.
 func judgeJoin(s *scope, m *ucma.Membership, rules *access.Rules) error {
 	a := admissionOfJoin(s, m)
-	if err := rules.Judge(a); err != nil || m.SendOnly {
+	if err := rules.Judge(a); err != nil {
 		return err
+	}
+	if m.SendOnly {
+		return nil
 	}
 	a.Inbound = true
 	return rules.Judge(a)
@@ -84,7 +87,8 @@ func (ad *admissions) joined(join *carrier.JoinOutcome) {
 	number := ucma.GroupNumber(join.Group)
 	ad.ids.Joined(number, &join.Route, join.QKey, join.Err)
 	m, isMember := ad.ids.Membership(number)
-	if s := ad.scopes.linked(m.Port); isMember && s != nil {
+	s := ad.scopes.linked(m.Port)
+	if isMember && s != nil {
 		ad.approvals.approveDatagrams(admissionOfJoin(s, &m), &join.Route)
 	}
 }

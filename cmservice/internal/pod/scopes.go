@@ -46,10 +46,11 @@ func (st *scopeTable) linked(id cep.PortID) *scope {
 
 // withDevice is nil too for a scope on the udp transport, which has no QPs.
 func (st *scopeTable) withDevice(id cep.PortID) *scope {
-	if s := st.linked(id); s != nil && s.link.Transport == gsi.Umad {
-		return s
+	s := st.linked(id)
+	if s == nil || s.link.Transport != gsi.Umad {
+		return nil
 	}
-	return nil
+	return s
 }
 
 // findAddress gives the first of the pod's RDMA addresses that matches, with its scope.

@@ -24,8 +24,11 @@ var mapNames = []string{GateMapPods, GateMapMadeNamespaces, GateMapOpenPeers, Ga
 
 // OpenMaps finds those that an earlier agent has pinned, or gives nil. It loads nothing, and so is quick.
 func OpenMaps(pins Pins) (*Maps, error) {
-	if err := pins.CheckVersion(); err != nil || !exists(pins.maps()) {
+	if err := pins.CheckVersion(); err != nil {
 		return nil, err
+	}
+	if !exists(pins.maps()) {
+		return nil, nil
 	}
 	return makeMaps(func(spec *ebpf.MapSpec) (*ebpf.Map, error) {
 		return ebpf.LoadPinnedMap(filepath.Join(pins.maps(), spec.Name), nil)
