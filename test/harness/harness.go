@@ -15,9 +15,11 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/gatedir"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 )
 
@@ -132,10 +134,23 @@ func sandboxed(run func() int, build func(dir string) error) int {
 		}
 	}
 	inside, status, err := testnet.Sandbox()
-	if unavailable = err; inside || err != nil {
+	if inside {
+		err = hideBPF()
+	}
+	unavailable = err
+	if inside || err != nil {
 		return run()
 	}
 	return status
+}
+
+// hideBPF keeps a test's agents from loading the gate into this machine's kernel, as doctor would have them try.
+func hideBPF() error {
+	err := syscall.Mount("tmpfs", gatedir.DefaultRoot, "tmpfs", syscall.MS_RDONLY, "")
+	if err == nil || errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	return fmt.Errorf("cannot hide %s from the tests: %w", gatedir.DefaultRoot, err)
 }
 
 // Skip skips a test on a laptop, and fails it in CI.
