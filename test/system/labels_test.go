@@ -3,10 +3,10 @@ package system
 import (
 	"net/netip"
 	"os"
-	"strings"
 	"syscall"
 	"testing"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/client"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -51,23 +51,24 @@ func TestPolicyByLabel(t *testing.T) {
 	Contains(t, Must(p.b.Run(Context(t), "why"))(t), "  "+ipA)
 	Contains(t, Must(p.a.Run(Context(t), "why"))(t), "default/b ("+ipB)
 
-	// It outlives the agent, and governs only set-up, even beside a policy that disconnects.
+	// It outlives the agent, and ends nothing until a policy says to disconnect.
 	sendTable(t, p.a, labelpolicy.Policy{Name: "default/no-way-out", Egress: &labelpolicy.Restriction{}})
-	write("disconnect: true")
 	p.a.Node.Stop(syscall.SIGKILL)
 	OK(t, p.a.Node.Start())
-	write("{disconnect: true, default: allow}")
-	Eventually(t, "the agent has judged its connections again", func() bool { return strings.Contains(p.a.Node.Log(), "policy reloaded") })
 	Fails(t, Err(dial(t, p.ca, ipB+":1")), "default/no-way-out: no egress rule")
 	Equal(t, "the connections", len(EstablishedConns(t, p.a.Node)), 1)
 	OK(t, conn.Err())
+	write("disconnect: true")
+	ended(t, conn, client.ErrBroken)
 
-	// A table that cannot be read opens nothing.
+	// A table that cannot be read opens nothing, and ends nothing.
 	sendTable(t, p.a)
+	conn = Must(dial(t, p.ca, ipB+":1"))(t)
 	p.a.Node.Stop(syscall.SIGKILL)
 	OK(t, os.WriteFile(p.a.Node.StateDir()+"/label-policy.json", []byte(`{"version": 1, "interf`), 0o600))
 	OK(t, p.a.Node.Start())
 	Is(t, Err(dial(t, p.ca, ipB+":1")), cm.ErrDenied)
 	sendTable(t, p.a)
 	Must(dial(t, p.ca, ipB+":1"))(t)
+	OK(t, conn.Err())
 }
