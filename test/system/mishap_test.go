@@ -61,6 +61,8 @@ func TestBadStartKeepsThePods(t *testing.T) {
 				OK(t, pod.Attach("net1", tenant+","+bridged, address+"/24"))
 				churns = append(churns, StartChurn(t, Preload(), p.b, pod, address, 20))
 			}
+			// A dialler is established before its last message has arrived.
+			Eventually(t, "the servers are established too", func() bool { return len(EstablishedConns(t, n)) == 40 })
 			n.Stop(syscall.SIGTERM)
 			repair := spoil(t, first)
 			OK(t, n.Start())
