@@ -138,7 +138,9 @@ func (s *Syncer) followAgent(ctx context.Context, listings chan []nodeapi.Attach
 
 // loop answers the node's own pods at once. It lets changes elsewhere gather, so that a busy cluster takes a tenth of a processor.
 func (s *Syncer) loop(ctx context.Context, listings <-chan []nodeapi.Attached) {
-	const restFactor, longestRest, retryAfter = 9, 2 * time.Second, 500 * time.Millisecond
+	const restFactor, retryAfter = 9, 500 * time.Millisecond
+	// A change has 2 s to reach the gate, of which two tables and the agent need the other half.
+	const longestRest = time.Second
 	// changes is nil until the agent has been heard, and while resting.
 	var changes <-chan struct{}
 	var rested, retry, reminders <-chan time.Time
