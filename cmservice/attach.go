@@ -60,7 +60,7 @@ func (a *agent) Attach(ctx context.Context, at *record.Attachment) (view nodeapi
 		return view, err
 	}
 	a.waitForLabelPolicy(ctx, at)
-	return view, a.closeGate(ctx, at)
+	return view, a.awaitGate(ctx, at)
 }
 
 // checkNoneUnserved keeps a new attachment from taking the journal that holds its pod's others.

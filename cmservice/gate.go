@@ -8,8 +8,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/record"
 )
 
-// closeGate ends an ADD. When it returns without an error, the pod's first process is held to its policy.
-func (a *agent) closeGate(ctx context.Context, at *record.Attachment) error {
+// awaitGate ends an ADD. When it returns without an error, the pod's first process is held to its policy.
+func (a *agent) awaitGate(ctx context.Context, at *record.Attachment) error {
 	w := a.pods.workerOf(at.Key)
 	if w == nil {
 		return nil // a DEL has overtaken the ADD

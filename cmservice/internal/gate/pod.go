@@ -30,7 +30,7 @@ type Host interface {
 }
 
 // Pod is one pod's gate. It is safe for concurrent use. Only Approve works on its caller's
-// goroutine; the rest is left for a keeper, which has one of its own.
+// goroutine; the rest is left for an enforcer, which has one of its own.
 type Pod struct {
 	node *Node
 	host Host
@@ -42,7 +42,7 @@ type Pod struct {
 	approvals     approvals
 
 	cancel context.CancelFunc
-	// wake has a value while there may be work, and done is closed when the keeper has ended.
+	// wake has a value while there may be work, and done is closed when the enforcer has ended.
 	wake, done chan struct{}
 
 	mu      sync.Mutex
@@ -53,7 +53,7 @@ type Pod struct {
 	failing error
 }
 
-// work is what the keeper has yet to do.
+// work is what the enforcer has yet to do.
 type work struct {
 	// plan is nil unless it is new.
 	plan *access.Plan
@@ -80,7 +80,7 @@ func (n *Node) NewPod(host Host) *Pod {
 		p.idProblem = fmt.Errorf("the gate cannot load on this node: the kernel is older than Linux 6.1, and has no namespace cookies: %w", err)
 	}
 	p.id = bpf.PodID(cookie)
-	k := newKeeper(p)
+	e := newEnforcer(p)
 	n.mu.Lock()
 	n.pods[p] = true
 	pinned := n.maps
@@ -88,13 +88,13 @@ func (n *Node) NewPod(host Host) *Pod {
 	// New connections need their approvals at once, and not only when the programs have been looked at.
 	if pinned != nil && pinned.IsRestricted(p.id) {
 		p.wasRestricted = true
-		k.resume(pinned)
+		e.resume(pinned)
 	}
 	var ctx context.Context
 	ctx, p.cancel = context.WithCancel(context.Background())
 	go func() {
 		defer close(p.done)
-		k.run(ctx)
+		e.run(ctx)
 	}()
 	return p
 }
@@ -153,7 +153,7 @@ func (p *Pod) Settle(ctx context.Context) error {
 	}
 }
 
-// State is an interface's, as the keeper last left it.
+// State is an interface's, as the enforcer last left it.
 func (p *Pod) State(ifName string) nodeapi.Gate {
 	p.mu.Lock()
 	defer p.mu.Unlock()

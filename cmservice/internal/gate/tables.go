@@ -13,7 +13,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// tables are the keeper's part of a pod's tables in the kernel. Where the gate cannot load, they do without.
+// tables are the enforcer's part of a pod's tables in the kernel. Where the gate cannot load, they do without.
 type tables struct {
 	// kernel is nil until the gate has loaded.
 	kernel *bpf.Pod

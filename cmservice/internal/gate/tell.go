@@ -22,7 +22,7 @@ var wants = map[bpf.Want]string{
 }
 
 // tell names the rules that apply now. They are those that refused the call, unless policy has changed since.
-func (k *keeper) tell(ctx context.Context, w *work) {
+func (e *enforcer) tell(ctx context.Context, w *work) {
 	// The sweep that follows must not wait long for a subnet administrator.
 	const patience = 200 * time.Millisecond
 	ctx, cancel := context.WithTimeout(ctx, patience)
@@ -30,28 +30,28 @@ func (k *keeper) tell(ctx context.Context, w *work) {
 	for i := range w.reports {
 		// The sweep tells of a call that was overtaken, if it has to stop that QP.
 		if w.reports[i].Outcome != bpf.Overtaken {
-			k.host.Refused(k.refusalOf(ctx, &w.reports[i]))
+			e.host.Refused(e.refusalOf(ctx, &w.reports[i]))
 		}
 	}
 	const tooFast = "they came too fast to be listed, or while no agent ran"
 	if count := w.unreported[bpf.Refused]; count > 0 {
-		k.host.Refused(access.Refusal{What: "more calls were refused", Rule: tooFast, Count: int(count)})
+		e.host.Refused(access.Refusal{What: "more calls were refused", Rule: tooFast, Count: int(count)})
 	}
 	if count := w.unreported[bpf.Killed]; count > 0 {
-		k.host.Refused(access.Refusal{What: "more processes were killed for going round the gate", Rule: tooFast, Count: int(count)})
+		e.host.Refused(access.Refusal{What: "more processes were killed for going round the gate", Rule: tooFast, Count: int(count)})
 	}
 }
 
-func (k *keeper) refusalOf(ctx context.Context, r *bpf.Report) access.Refusal {
+func (e *enforcer) refusalOf(ctx context.Context, r *bpf.Report) access.Refusal {
 	refusal := access.Refusal{Process: r.Process, What: fmt.Sprintf("%v may not %s", r.Process, wants[r.Want])}
 	if r.Outcome == bpf.Killed {
 		refusal.What = fmt.Sprintf("%v was killed, since it went round the gate to %s", r.Process, wants[r.Want])
 	}
-	current := k.interfaces.layout
+	current := e.interfaces.layout
 	n := current.on(r.Device).first()
 	switch r.Want {
 	case bpf.WantConnection, bpf.WantAddressHandle:
-		peer := k.interfaces.investigate(ctx, r.Target)
+		peer := e.interfaces.investigate(ctx, r.Target)
 		refusal.Peer = nameOf(r.Destination, peer)
 		n, refusal.Rule = current.explain(r.Target, peer)
 	case bpf.WantDEVX:
@@ -62,7 +62,7 @@ func (k *keeper) refusalOf(ctx context.Context, r *bpf.Report) access.Refusal {
 		refusal.Port = n.Port
 		refusal.Rule = cmp.Or(refusal.Rule, n.ExplainShut())
 	}
-	if k.isQuarantined {
+	if e.isQuarantined {
 		refusal.Rule = access.QuarantineRule
 	}
 	refusal.Rule = cmp.Or(refusal.Rule, "denied by a policy or a quarantine that has ended since")

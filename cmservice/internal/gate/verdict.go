@@ -10,7 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 )
 
-// situation is what one turn of the keeper leaves for the sweeper.
+// situation is what one turn of the enforcer leaves for the sweeper.
 type situation struct {
 	// before is the layout of the last turn.
 	layout, before layout

@@ -27,8 +27,8 @@ type Gate interface {
 	Close(isGone bool)
 }
 
-// openGate comes before each attachment with an RDMA device.
-func (w *Worker) openGate() {
+// makeGate comes before each attachment with an RDMA device.
+func (w *Worker) makeGate() {
 	if w.node.NewGate == nil {
 		return
 	}

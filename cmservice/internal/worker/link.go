@@ -60,7 +60,7 @@ func (w *Worker) addLink(at *record.Attachment, stored *pod.StoredScope, found f
 	id := pod.PortOf(at.Key)
 	w.attached = true
 	if at.RDMADevice != "" {
-		w.openGate()
+		w.makeGate()
 	}
 	w.step(pod.Attach{Attachment: at, Stored: stored})
 	w.flush() // the scope may have replaced one of the same name

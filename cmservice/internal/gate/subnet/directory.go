@@ -32,7 +32,7 @@ type Config struct {
 // Directory follows one interface's peers, on goroutines of its own. It is safe for concurrent use.
 type Directory struct {
 	cfg     Config
-	book    book
+	peers   peerTable
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	// wake has a value while there is work.
@@ -65,7 +65,7 @@ type Status struct {
 // New starts to work at the first Follow.
 func New(cfg Config) *Directory {
 	d := &Directory{cfg: cfg, wake: make(chan struct{}, 1)}
-	d.book.init(cfg.Known, time.Now())
+	d.peers.init(cfg.Known, time.Now())
 	var ctx context.Context
 	ctx, d.cancel = context.WithCancel(context.Background())
 	s := &searcher{Directory: d}
@@ -76,7 +76,7 @@ func New(cfg Config) *Directory {
 // Follow takes new rules and their open ranges. It drops at once the peers that those deny.
 // The channel is closed when those that they newly allow have been searched for.
 func (d *Directory) Follow(rules *access.Rules, open []netip.Prefix) <-chan struct{} {
-	d.book.setRule(rules.AllowsPeer)
+	d.peers.setRule(rules.AllowsPeer)
 	done := make(chan struct{})
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -107,7 +107,7 @@ func (d *Directory) Doubt() {
 // Stranger finds the denied peer at a destination, if that has been heard from. For a LID alone it asks the administrator.
 func (d *Directory) Stranger(ctx context.Context, link *gsi.Link, to access.Destination) (peer access.Peer, found bool) {
 	if !to.GID.IsZero() {
-		return d.book.stranger(to.GID)
+		return d.peers.stranger(to.GID)
 	}
 	sa := d.cfg.Administrator(ctx)
 	if sa == nil || len(link.Addresses) == 0 || to.LID == 0 || ctx.Err() != nil {
@@ -117,11 +117,11 @@ func (d *Directory) Stranger(ctx context.Context, link *gsi.Link, to access.Dest
 	if err != nil {
 		return peer, false
 	}
-	return d.book.stranger(record.DGID)
+	return d.peers.stranger(record.DGID)
 }
 
 // Entries has the allowed peers that have been found.
-func (d *Directory) Entries() []Entry { return d.book.entries() }
+func (d *Directory) Entries() []Entry { return d.peers.entries() }
 
 // Status is that of the last search.
 func (d *Directory) Status() Status {

@@ -92,7 +92,7 @@ func (s *searcher) work(ctx context.Context) {
 	s.checkPaths(ctx, now, oldPaths, hasMoved || isDoubted)
 
 	s.mu.Lock()
-	s.status = Status{IsComplete: s.canAsk() && !s.book.hasUnanswered(), IsCut: s.wanted.isCut}
+	s.status = Status{IsComplete: s.canAsk() && !s.peers.hasUnanswered(), IsCut: s.wanted.isCut}
 	s.mu.Unlock()
 	s.tellChanges()
 	if task != nil {
@@ -103,7 +103,7 @@ func (s *searcher) work(ctx context.Context) {
 }
 
 func (s *searcher) tellChanges() {
-	if s.book.takeChanged() {
+	if s.peers.takeChanged() {
 		s.cfg.Changed()
 	}
 }
@@ -147,7 +147,7 @@ func (s *searcher) follow(t *task) {
 	}
 	s.asked = stillAsked
 	for _, gid := range s.wanted.gids {
-		s.book.hear(access.Peer{GID: gid}, time.Now())
+		s.peers.hear(access.Peer{GID: gid}, time.Now())
 	}
 }
 
@@ -198,7 +198,7 @@ func (d *Directory) listen(listener *announce.Listener) {
 
 func (d *Directory) hear(ip netip.Addr, hardware net.HardwareAddr) {
 	gid, isIPoIB := gsi.GIDOfNeighbour(hardware)
-	if isIPoIB && d.book.hear(access.Peer{GID: gid, IP: ip}, time.Now()) {
+	if isIPoIB && d.peers.hear(access.Peer{GID: gid, IP: ip}, time.Now()) {
 		d.signal()
 	}
 }
@@ -213,13 +213,13 @@ func (s *searcher) askForNew(ctx context.Context) {
 		s.asked[ip] = true
 	}
 	for range firstTries {
-		unknown = slices.DeleteFunc(unknown, s.book.has)
+		unknown = slices.DeleteFunc(unknown, s.peers.has)
 		s.ask(ctx, unknown)
 		for end := time.Now().Add(answerWait); len(unknown) > 0 && time.Now().Before(end); {
 			if !pause(ctx, answerWait/10) {
 				return
 			}
-			unknown = slices.DeleteFunc(unknown, s.book.has)
+			unknown = slices.DeleteFunc(unknown, s.peers.has)
 			s.checkPaths(ctx, time.Time{}, 0, false)
 			s.tellChanges()
 		}
@@ -230,10 +230,10 @@ func (s *searcher) askAgain(ctx context.Context, now time.Time) {
 	if !s.canAsk() {
 		return
 	}
-	ips := s.book.toAskAgain(now.Add(-silentFor))
+	ips := s.peers.toAskAgain(now.Add(-silentFor))
 	for range s.wanted.ips {
 		s.next = (s.next + 1) % len(s.wanted.ips)
-		if ip := s.wanted.ips[s.next]; !s.book.has(ip) {
+		if ip := s.wanted.ips[s.next]; !s.peers.has(ip) {
 			ips = append(ips, ip)
 			break
 		}
@@ -275,14 +275,14 @@ func pause(ctx context.Context, d time.Duration) (isOver bool) {
 // checkPaths asks for the new peers' paths, and for some or all of the old ones. LIDs seldom change alone,
 // so if one has, it asks for all.
 func (s *searcher) checkPaths(ctx context.Context, now time.Time, oldPaths int, all bool) {
-	gids := s.book.toCheck(now.Add(-pathAge), oldPaths)
+	gids := s.peers.toCheck(now.Add(-pathAge), oldPaths)
 	if all {
-		gids = s.book.toCheck(time.Now(), MaxPeers)
+		gids = s.peers.toCheck(time.Now(), MaxPeers)
 	}
 	if len(gids) == 0 {
 		return
 	}
-	hasMoved := s.book.setPaths(gids, s.query(ctx, gids), time.Now())
+	hasMoved := s.peers.setPaths(gids, s.query(ctx, gids), time.Now())
 	if hasMoved && !all {
 		s.checkPaths(ctx, now, 0, true)
 	}

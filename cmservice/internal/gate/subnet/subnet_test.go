@@ -43,43 +43,43 @@ func TestNarrowRangesComeBeforeTheLimit(t *testing.T) {
 	Equal(t, "whether some of those are left out", w.isCut, true)
 }
 
-// bookWith knows one allowed peer at LID 7. Only 192.0.2.2 is allowed.
-func bookWith(known access.Peer, now time.Time) *book {
-	b := &book{}
-	b.init([]Entry{{Peer: known, LID: 7}}, now)
-	b.setRule(func(p access.Peer) bool { return p.IP.String() == "192.0.2.2" })
-	return b
+// tableWith knows one allowed peer at LID 7. Only 192.0.2.2 is allowed.
+func tableWith(known access.Peer, now time.Time) *peerTable {
+	table := &peerTable{}
+	table.init([]Entry{{Peer: known, LID: 7}}, now)
+	table.setRule(func(p access.Peer) bool { return p.IP.String() == "192.0.2.2" })
+	return table
 }
 
 func TestAnAddressThatMovesTakesItsPathAlong(t *testing.T) {
 	now := time.Now()
-	b := bookWith(peer("192.0.2.2", 2), now)
-	Equal(t, "whether it is news", b.hear(peer("192.0.2.2", 3), now), true)
-	Equal(t, "the entries before the administrator has answered", len(b.entries()), 0)
-	asked := b.toCheck(now, 0)
-	b.setPaths(asked, map[mad.GID]path{gid(3): {lid: 9}}, now)
-	Equal(t, "the entry", b.entries()[0], Entry{Peer: peer("192.0.2.2", 3), LID: 9})
+	table := tableWith(peer("192.0.2.2", 2), now)
+	Equal(t, "whether it is news", table.hear(peer("192.0.2.2", 3), now), true)
+	Equal(t, "the entries before the administrator has answered", len(table.entries()), 0)
+	asked := table.toCheck(now, 0)
+	table.setPaths(asked, map[mad.GID]path{gid(3): {lid: 9}}, now)
+	Equal(t, "the entry", table.entries()[0], Entry{Peer: peer("192.0.2.2", 3), LID: 9})
 }
 
 func TestAPortThatGoesToAStrangerIsClosed(t *testing.T) {
 	now := time.Now()
-	b := bookWith(peer("192.0.2.2", 2), now)
-	b.hear(peer("192.0.2.3", 2), now)
+	table := tableWith(peer("192.0.2.2", 2), now)
+	table.hear(peer("192.0.2.3", 2), now)
 	for range maxSilences {
-		Equal(t, "who is asked again", fmt.Sprint(b.toAskAgain(now)), "[192.0.2.2]")
+		Equal(t, "who is asked again", fmt.Sprint(table.toAskAgain(now)), "[192.0.2.2]")
 	}
-	b.toAskAgain(now)
-	Equal(t, "the entries", len(b.entries()), 0)
-	stranger, _ := b.stranger(gid(2))
+	table.toAskAgain(now)
+	Equal(t, "the entries", len(table.entries()), 0)
+	stranger, _ := table.stranger(gid(2))
 	Equal(t, "whom a refusal names", stranger, peer("192.0.2.3", 2))
 }
 
 func TestASilentAdministratorChangesNothing(t *testing.T) {
 	now, asked := time.Now(), []mad.GID{gid(2)}
-	b := bookWith(peer("192.0.2.2", 2), now)
-	b.setPaths(asked, nil, now)
-	Equal(t, "the LID", b.entries()[0].LID, 7)
-	Equal(t, "whether a new LID is a move", b.setPaths(asked, map[mad.GID]path{gid(2): {lid: 8}}, now), true)
-	b.setPaths(asked, map[mad.GID]path{gid(2): {}}, now)
-	Equal(t, "the entries, once there is no path", len(b.entries()), 0)
+	table := tableWith(peer("192.0.2.2", 2), now)
+	table.setPaths(asked, nil, now)
+	Equal(t, "the LID", table.entries()[0].LID, 7)
+	Equal(t, "whether a new LID is a move", table.setPaths(asked, map[mad.GID]path{gid(2): {lid: 8}}, now), true)
+	table.setPaths(asked, map[mad.GID]path{gid(2): {}}, now)
+	Equal(t, "the entries, once there is no path", len(table.entries()), 0)
 }

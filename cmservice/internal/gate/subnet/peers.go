@@ -25,7 +25,7 @@ type Entry struct {
 // maxSilences is how often in a row a peer may be asked in vain. Then its GID may be a stranger's.
 const maxSilences = 3
 
-type page struct {
+type knownPeer struct {
 	Entry
 	// heard is when it last gave its address, and checked when its path was last asked for.
 	heard, checked time.Time
@@ -37,23 +37,23 @@ type page struct {
 	isDoubted bool
 }
 
-// book has what is known of the allowed peers. It is safe for concurrent use.
-type book struct {
+// peerTable has what is known of the allowed peers. It is safe for concurrent use.
+type peerTable struct {
 	mu sync.Mutex
-	// pages are by IP address, or for a peer that is known only by its GID, by that.
-	pages  map[netip.Addr]*page
-	allows func(access.Peer) bool
+	// byAddress are by IP address, or for a peer that is known only by its GID, by that.
+	byAddress map[netip.Addr]*knownPeer
+	allows    func(access.Peer) bool
 	// strangers has the address of each of the last denied peers that were heard, only so that a refusal can name its rule.
 	strangers *simplelru.LRU[mad.GID, netip.Addr]
 	// hasChanged means that entries would give something new.
 	hasChanged bool
 }
 
-func (b *book) init(known []Entry, now time.Time) {
-	b.pages = map[netip.Addr]*page{}
-	b.strangers, _ = simplelru.NewLRU[mad.GID, netip.Addr](MaxPeers, nil) // it fails only for a size of zero
+func (t *peerTable) init(known []Entry, now time.Time) {
+	t.byAddress = map[netip.Addr]*knownPeer{}
+	t.strangers, _ = simplelru.NewLRU[mad.GID, netip.Addr](MaxPeers, nil) // it fails only for a size of zero
 	for _, entry := range known {
-		b.pages[keyOf(entry.Peer)] = &page{Entry: entry, heard: now, checked: now}
+		t.byAddress[keyOf(entry.Peer)] = &knownPeer{Entry: entry, heard: now, checked: now}
 	}
 }
 
@@ -65,68 +65,68 @@ func keyOf(peer access.Peer) netip.Addr {
 }
 
 // setRule drops the peers that it does not allow.
-func (b *book) setRule(allows func(access.Peer) bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.allows = allows
-	for key, p := range b.pages {
+func (t *peerTable) setRule(allows func(access.Peer) bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.allows = allows
+	for key, p := range t.byAddress {
 		if !allows(p.Peer) {
-			delete(b.pages, key)
-			b.strangers.Add(p.GID, p.IP)
+			delete(t.byAddress, key)
+			t.strangers.Add(p.GID, p.IP)
 		}
 	}
 }
 
 // hear reports whether there is now something to ask.
-func (b *book) hear(peer access.Peer, now time.Time) (isNews bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	known := b.pages[keyOf(peer)]
+func (t *peerTable) hear(peer access.Peer, now time.Time) (isNews bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	known := t.byAddress[keyOf(peer)]
 	if known != nil && known.GID == peer.GID {
 		known.heard, known.silences, known.isDoubted = now, 0, false
 		return false
 	}
 	if known != nil {
-		delete(b.pages, keyOf(peer))
-		b.hasChanged, isNews = true, true
+		delete(t.byAddress, keyOf(peer))
+		t.hasChanged, isNews = true, true
 	}
 	// A VF may have gone to another pod, or a port may have several addresses.
-	for _, other := range b.pages {
+	for _, other := range t.byAddress {
 		if other.GID == peer.GID && other.IP.IsValid() {
 			other.isDoubted = true
 		}
 	}
 	switch {
-	case !b.allows(peer):
-		b.strangers.Add(peer.GID, peer.IP)
-	case len(b.pages) < MaxPeers:
-		b.strangers.Remove(peer.GID)
-		b.pages[keyOf(peer)] = &page{Entry: Entry{Peer: peer}, heard: now}
+	case !t.allows(peer):
+		t.strangers.Add(peer.GID, peer.IP)
+	case len(t.byAddress) < MaxPeers:
+		t.strangers.Remove(peer.GID)
+		t.byAddress[keyOf(peer)] = &knownPeer{Entry: Entry{Peer: peer}, heard: now}
 		isNews = true
 	}
 	return isNews
 }
 
-func (b *book) stranger(gid mad.GID) (peer access.Peer, found bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	ip, found := b.strangers.Peek(gid)
+func (t *peerTable) stranger(gid mad.GID) (peer access.Peer, found bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	ip, found := t.strangers.Peek(gid)
 	return access.Peer{GID: gid, IP: ip}, found
 }
 
-func (b *book) has(key netip.Addr) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.pages[key] != nil
+func (t *peerTable) has(key netip.Addr) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.byAddress[key] != nil
 }
 
 // toAskAgain has the doubted addresses, and the one that has been silent longest if that was before a time.
 // It counts the question, and forgets those that have had too many.
-func (b *book) toAskAgain(before time.Time) (ips []netip.Addr) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	var stalest *page
-	for _, p := range b.pages {
+func (t *peerTable) toAskAgain(before time.Time) (ips []netip.Addr) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var stalest *knownPeer
+	for _, p := range t.byAddress {
 		if p.IP.IsValid() && p.heard.Before(before) && (stalest == nil || p.heard.Before(stalest.heard)) {
 			stalest = p
 		}
@@ -134,12 +134,12 @@ func (b *book) toAskAgain(before time.Time) (ips []netip.Addr) {
 	if stalest != nil {
 		stalest.isDoubted = true
 	}
-	for key, p := range b.pages {
+	for key, p := range t.byAddress {
 		switch {
 		case !p.isDoubted:
 		case p.silences == maxSilences:
-			delete(b.pages, key)
-			b.hasChanged = true
+			delete(t.byAddress, key)
+			t.hasChanged = true
 		default:
 			p.silences++
 			ips = append(ips, p.IP)
@@ -149,10 +149,10 @@ func (b *book) toAskAgain(before time.Time) (ips []netip.Addr) {
 }
 
 // toCheck has the GIDs whose path has never been asked for, and up to limit of those last asked for before a time.
-func (b *book) toCheck(before time.Time, limit int) (gids []mad.GID) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	oldestFirst := slices.SortedFunc(maps.Values(b.pages), func(p, q *page) int { return p.checked.Compare(q.checked) })
+func (t *peerTable) toCheck(before time.Time, limit int) (gids []mad.GID) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	oldestFirst := slices.SortedFunc(maps.Values(t.byAddress), func(p, q *knownPeer) int { return p.checked.Compare(q.checked) })
 	for _, p := range oldestFirst {
 		isNew := p.checked.IsZero()
 		if !isNew && (limit == 0 || !p.checked.Before(before)) {
@@ -173,14 +173,14 @@ type path struct {
 }
 
 // setPaths reports whether a peer has moved from one LID to another. An asked GID without an answer keeps its path.
-func (b *book) setPaths(asked []mad.GID, answers map[mad.GID]path, now time.Time) (hasMoved bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
+func (t *peerTable) setPaths(asked []mad.GID, answers map[mad.GID]path, now time.Time) (hasMoved bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	wasAsked := map[mad.GID]bool{}
 	for _, gid := range asked {
 		wasAsked[gid] = true
 	}
-	for _, p := range b.pages {
+	for _, p := range t.byAddress {
 		answer, isAnswered := answers[p.GID]
 		if wasAsked[p.GID] {
 			p.checked, p.isUnanswered = now, !isAnswered
@@ -190,16 +190,16 @@ func (b *book) setPaths(asked []mad.GID, answers map[mad.GID]path, now time.Time
 		}
 		hasMoved = hasMoved || (p.LID != 0 && answer.lid != 0)
 		p.LID, p.NeedsGID = answer.lid, answer.needsGID
-		b.hasChanged = true
+		t.hasChanged = true
 	}
 	return hasMoved
 }
 
 // hasUnanswered reports a peer whose LID is not known for want of an administrator.
-func (b *book) hasUnanswered() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, p := range b.pages {
+func (t *peerTable) hasUnanswered() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, p := range t.byAddress {
 		if p.isUnanswered && p.LID == 0 {
 			return true
 		}
@@ -208,21 +208,21 @@ func (b *book) hasUnanswered() bool {
 }
 
 // entries has those with a path, in a fixed order.
-func (b *book) entries() (all []Entry) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, key := range slices.SortedFunc(maps.Keys(b.pages), netip.Addr.Compare) {
-		if p := b.pages[key]; p.LID != 0 {
+func (t *peerTable) entries() (all []Entry) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, key := range slices.SortedFunc(maps.Keys(t.byAddress), netip.Addr.Compare) {
+		if p := t.byAddress[key]; p.LID != 0 {
 			all = append(all, p.Entry)
 		}
 	}
 	return all
 }
 
-func (b *book) takeChanged() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	hasChanged := b.hasChanged
-	b.hasChanged = false
+func (t *peerTable) takeChanged() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	hasChanged := t.hasChanged
+	t.hasChanged = false
 	return hasChanged
 }
