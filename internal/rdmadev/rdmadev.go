@@ -79,7 +79,6 @@ func LoadKernelCM() error {
 
 // VerbsFile is how a device's verbs file is known, under whatever name it was opened.
 type VerbsFile struct {
-	Device Index
 	// Number is the file's dev_t.
 	Number uint64
 	// DriverID must be in each ioctl on it.
@@ -89,7 +88,7 @@ type VerbsFile struct {
 // VerbsFileOf fails with EINVAL for a device that has gone.
 func VerbsFileOf(index Index) (VerbsFile, error) {
 	a, err := describeCharDevice("uverbs", indexAttr(index))
-	return VerbsFile{index, a.wideNumber(attrCharDeviceNumber), a.number(attrDriverID)}, err
+	return VerbsFile{a.wideNumber(attrCharDeviceNumber), a.number(attrDriverID)}, err
 }
 
 // All lists the devices.

@@ -54,3 +54,13 @@ func Is(kind error) func(error) bool {
 
 // Any is While's test for a try that only success ends.
 func Any(error) bool { return true }
+
+// Sleep is one pause. It reports false if ctx has ended first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -26,16 +26,8 @@ func (r *Rules) Judge(a cep.Admission) error {
 	if a.Foreign && !isGranted {
 		return cm.ErrDenied.With("the pod is in partition %v, and no rule lets it reach %v in %v", r.PKey, a.PeerGID, a.PKey)
 	}
-	request := r.requestOf(a)
-	if verdict := r.Agent.Decide(&request); verdict.Action == policy.Deny {
-		return cm.ErrDenied.With("denied by %s of the agent's policy", verdict.By())
-	}
-	if verdict := r.Network.Decide(&request); verdict.Action == policy.Deny {
-		return cm.ErrDenied.With("denied by %s of the network's policy", verdict.By())
-	}
-	byLabel, applies := r.labelRequestOf(a)
-	if applies && !r.Labels.Decide(&byLabel).Allowed {
-		return cm.ErrDenied.With("%s", r.Labels.Explain(&byLabel))
+	if d := r.judgeDirection(a); d.by != nobody {
+		return cm.ErrDenied.With("%s", r.explain(d))
 	}
 	return nil
 }

@@ -51,8 +51,9 @@ const (
 func (r *Rules) AllowsPeer(peer Peer) bool { return r.judgePeer(peer).by == nobody }
 
 // ExplainPeer names the rule that denies a peer, or is empty.
-func (r *Rules) ExplainPeer(peer Peer) string {
-	d := r.judgePeer(peer)
+func (r *Rules) ExplainPeer(peer Peer) string { return r.explain(r.judgePeer(peer)) }
+
+func (r *Rules) explain(d denial) string {
 	switch d.by {
 	case byQuarantine:
 		return QuarantineRule

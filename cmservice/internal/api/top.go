@@ -9,6 +9,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
 func parseInterval(interval string) (time.Duration, error) {
@@ -135,7 +136,7 @@ func (s *Server) serveTop(w http.ResponseWriter, r *http.Request) {
 	}
 	var before sample
 	inTurn(r, func() { before = s.takeSample(r, f) })
-	if sleep(r, interval) {
+	if retry.Sleep(r.Context(), interval) {
 		answer(func(r *http.Request) ([]nodeapi.Rate, error) {
 			return ratesBetween(before, s.takeSample(r, f)), r.Context().Err()
 		})(w, r)

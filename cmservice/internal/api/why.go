@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
 // whyInterval is how often a watch looks.
@@ -128,18 +129,8 @@ func (s *Server) watchFailures(w http.ResponseWriter, r *http.Request, since tim
 		})
 		storedSince = began.Add(-overlap)
 		maps.DeleteFunc(lastSeen, func(_ failureKey, seen time.Time) bool { return seen.Before(storedSince) })
-		if out.send() != nil || !sleep(r, whyInterval) {
+		if out.send() != nil || !retry.Sleep(r.Context(), whyInterval) {
 			return
 		}
-	}
-}
-
-// sleep reports false if the caller has gone meanwhile.
-func sleep(r *http.Request, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-r.Context().Done():
-		return false
 	}
 }

@@ -180,6 +180,15 @@ func (n *nic) identify(to access.Destination) (peer access.Peer, found bool) {
 	return peer, false
 }
 
+// identifyOr falls back on the peer that an InfiniBand destination was earlier, unless that is zero.
+func (n *nic) identifyOr(to access.Destination, earlier access.Peer) (peer access.Peer, found bool) {
+	peer, found = n.identify(to)
+	if found {
+		return peer, true
+	}
+	return earlier, earlier != access.Peer{}
+}
+
 // first is nil if there is none.
 func (l layout) first() *nic {
 	if len(l) == 0 {

@@ -58,13 +58,7 @@ func (e *enforcer) refusalOf(ctx context.Context, r *bpf.Report) access.Refusal 
 		refusal.Rule = `denied, since policy restricts the pod, and its network lacks "allowDEVX"`
 	default:
 	}
-	if n != nil {
-		refusal.Port = n.Port
-		refusal.Rule = cmp.Or(refusal.Rule, n.ExplainShut())
-	}
-	if e.isQuarantined {
-		refusal.Rule = access.QuarantineRule
-	}
+	completeRefusal(&refusal, n, e.isQuarantined)
 	refusal.Rule = cmp.Or(refusal.Rule, "denied by a policy or a quarantine that has ended since")
 	return refusal
 }
@@ -95,14 +89,19 @@ func (j *judge) refusalOf(qp *stop.QP) access.Refusal {
 		refusal.Peer = nameOf(targets[0].Destination, peer)
 		n, refusal.Rule = j.layout.explain(targets[0].Target, peer)
 	}
+	completeRefusal(&refusal, n, j.isQuarantined)
+	return refusal
+}
+
+// completeRefusal adds the interface, which may be nil, and the rules that hold whoever the peer is.
+func completeRefusal(refusal *access.Refusal, n *nic, isQuarantined bool) {
 	if n != nil {
 		refusal.Port = n.Port
 		refusal.Rule = cmp.Or(refusal.Rule, n.ExplainShut())
 	}
-	if j.isQuarantined {
+	if isQuarantined {
 		refusal.Rule = access.QuarantineRule
 	}
-	return refusal
 }
 
 // nameOf prefers an InfiniBand peer's IP address, by which people know it.
@@ -120,10 +119,7 @@ func (l layout) explain(target bpf.Target, then access.Peer) (n *nic, rule strin
 		return l.on(target.Device).first(), "denied, since the port or the source address is not that of one of the pod's interfaces"
 	}
 	n = carriers[0]
-	peer, isKnown := n.identify(target.Destination)
-	if !isKnown && then != (access.Peer{}) {
-		peer, isKnown = then, true
-	}
+	peer, isKnown := n.identifyOr(target.Destination, then)
 	if isKnown {
 		return n, cmp.Or(n.ExplainPeer(peer), "policy allows the peer now; either it did not a moment ago, or the gate has no room for it")
 	}

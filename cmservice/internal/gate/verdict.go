@@ -98,10 +98,7 @@ func (j *judge) judgeTarget(n bpf.Named) verdict {
 // judgeOn takes the peer that an InfiniBand destination was when the pod named it, which is zero if that is not known.
 func (j *judge) judgeOn(n *nic, to access.Destination, then access.Peer) verdict {
 	rules := j.rulesOf(n)
-	peer, isKnown := n.identify(to)
-	if !isKnown && then != (access.Peer{}) {
-		peer, isKnown = then, true
-	}
+	peer, isKnown := n.identifyOr(to, then)
 	couldHaveFound := n.isSearched && rules == &n.Rules
 	switch {
 	case !n.isRestricted(), isKnown && rules.AllowsPeer(peer):

@@ -19,6 +19,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/announce"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/netdump"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
 // Every port of the partition gets each ARP request, and the whole subnet has one administrator.
@@ -216,7 +217,7 @@ func (s *searcher) askForNew(ctx context.Context) {
 		unknown = slices.DeleteFunc(unknown, s.peers.has)
 		s.ask(ctx, unknown)
 		for end := time.Now().Add(answerWait); len(unknown) > 0 && time.Now().Before(end); {
-			if !pause(ctx, answerWait/10) {
+			if !retry.Sleep(ctx, answerWait/10) {
 				return
 			}
 			unknown = slices.DeleteFunc(unknown, s.peers.has)
@@ -246,7 +247,7 @@ func (s *searcher) ask(ctx context.Context, ips []netip.Addr) {
 	var asking sync.WaitGroup
 	defer asking.Wait()
 	for i, ip := range ips {
-		if i%burst == burst-1 && !pause(ctx, burstPause) {
+		if i%burst == burst-1 && !retry.Sleep(ctx, burstPause) {
 			return
 		}
 		if ip.Is4() {
@@ -260,15 +261,6 @@ func (s *searcher) ask(ctx context.Context, ips []netip.Addr) {
 			hardware, _ := gsi.FindNeighbour(waiting, s.cfg.NS, hop) // most addresses are nobody's
 			s.hear(ip, hardware)
 		})
-	}
-}
-
-func pause(ctx context.Context, d time.Duration) (isOver bool) {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }
 
