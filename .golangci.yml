@@ -50,6 +50,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier/discovery
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate$
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
@@ -64,6 +65,7 @@ linters:
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
@@ -75,6 +77,7 @@ linters:
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod
           deny: *rest-of-the-agent
@@ -88,6 +91,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
@@ -128,6 +132,12 @@ linters:
           allow:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm
+          deny: *rest-of-the-agent
+        flows:
+          files: ["**/cmservice/internal/flows/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence
           deny: *rest-of-the-agent
         datapath:
           files: ["**/cmservice/internal/datapath/*.go", "!$test"]
@@ -205,6 +215,7 @@ linters:
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/bpf
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/stop
             - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/subnet
+            - github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/qpowner
           deny: *rest-of-the-agent
         stop:
           files: ["**/cmservice/internal/gate/stop/*.go", "!$test"]

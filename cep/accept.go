@@ -17,6 +17,8 @@ type arrival struct {
 	altPort   *port
 	peerIP    netip.Addr
 	listener  *listener
+	// isForeign means that the request is taken in the default partition, which is not its port's.
+	isForeign bool
 	// admitted is the ID of the endpoint that the request has been given.
 	admitted mad.CommID
 }
@@ -103,6 +105,10 @@ func (m *Manager) vet(in *arguments) (no refusal, refused bool) {
 	}
 	h, hasIP := ipHeader(a.req.ServiceID, d.MAD.PrivateData())
 	a.peerIP = h.Source.Addr().Unmap()
+	a.isForeign = m.hearsInDefault(p, a)
+	if a.isForeign {
+		a.path.PKey = mad.DefaultPKey
+	}
 	switch {
 	case p.closed:
 		return refusal{reason: mad.RejectInvalidServiceID, drop: DropNoListener}, true
@@ -110,7 +116,7 @@ func (m *Manager) vet(in *arguments) (no refusal, refused bool) {
 		!d.Path.RemoteGID.IsZero() && a.path.RemoteGID != d.Path.RemoteGID,
 		hasIP && p.Ethernet && (a.peerIP != d.Path.RemoteGID.IP() || h.Destination.Unmap() != d.Path.LocalGID.IP()):
 		return refusal{reason: mad.RejectInvalidGID, drop: DropForgedAddress}, true
-	case !p.PKey.Admits(a.req.PKey):
+	case !p.PKey.Admits(a.req.PKey) && !a.isForeign:
 		// To the sender, a service in another partition does not exist.
 		return refusal{reason: mad.RejectInvalidServiceID, drop: DropWrongPartition}, true
 	}
@@ -143,13 +149,19 @@ func (m *Manager) vet(in *arguments) (no refusal, refused bool) {
 	return no, false
 }
 
+func (m *Manager) hearsInDefault(p *port, a *arrival) bool {
+	isOtherPartition := a.req.PKey == mad.DefaultPKey && p.PKey.Partition() != mad.DefaultPKey.Partition()
+	return isOtherPartition && p.Ethernet && m.cfg.HearsDefault != nil && m.cfg.HearsDefault(p.ID, a.path.RemoteGID)
+}
+
 // DeniedInfo is the additional reject information of a denial by policy.
 const DeniedInfo = "denied by policy"
 
 // admission is the request in hand as policy sees it.
 func (in *arguments) admission() Admission {
 	a := &in.arrival
-	return Admission{Inbound: true, Port: in.port.ID, ServiceID: a.req.ServiceID, PeerGID: a.path.RemoteGID, PeerIP: a.peerIP, PKey: a.req.PKey}
+	return Admission{Inbound: true, Port: in.port.ID, ServiceID: a.req.ServiceID, PeerGID: a.path.RemoteGID, PeerIP: a.peerIP,
+		PKey: a.req.PKey, Foreign: a.isForeign}
 }
 
 func (m *Manager) admitInbound(in *arguments, service mad.ServiceID) error {
@@ -195,7 +207,7 @@ func (m *Manager) turnAway(in *arguments, no refusal) {
 func admitRequest(m *Manager, owner *endpoint, in *arguments) error {
 	l := in.arrival.listener
 	if l.Datagram {
-		m.Ready.Queries = append(m.Ready.Queries, Query{in.admission(), in.port.route(in.arrival.path, 0)})
+		m.Ready.Queries = append(m.Ready.Queries, Query{in.admission(), in.port.route(in.arrival.path, 0), owner.owner})
 	}
 	if l.Datagram && !l.Notify {
 		e := endpoint{Connection: cm.Connection{ServiceID: l.ServiceID, RemoteID: in.arrival.req.LocalID}}

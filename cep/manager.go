@@ -73,8 +73,10 @@ type Config struct {
 	Room func() error
 	// Admit, if set, judges every request in either direction.
 	Admit func(Admission) error
-	// KernelHears, if set, reports whether requests for a service also reach a port's consumers through the kernel's CM.
-	KernelHears func(PortID, mad.ServiceID) bool
+	// HearsDefault, if set, reports whether a RoCE port of another partition takes a peer's requests in the default one.
+	HearsDefault func(PortID, mad.GID) bool
+	// KernelHears, if set, reports whether a peer's requests for a service also reach a port's consumers through the kernel's CM.
+	KernelHears func(PortID, mad.ServiceID, mad.GID) bool
 }
 
 // DefaultConfig has the agent's defaults.
@@ -101,7 +103,7 @@ type Admission struct {
 	PeerIP netip.Addr
 	// PKey is the partition that the request is made in.
 	PKey mad.PKey
-	// Foreign means that an outbound request wants a partition that is not its port's.
+	// Foreign means that the request wants a partition that is not its port's.
 	Foreign bool
 	// Owner is the consumer that makes an outbound request, and else zero.
 	Owner Owner

@@ -67,7 +67,7 @@ func (m *Manager) turnAwayRepeat(in *arguments) bool {
 	reason := mad.RejectTimeout
 	switch {
 	case marked&late != 0:
-	case marked&refusedByKernel != 0 && m.cfg.KernelHears != nil && m.cfg.KernelHears(in.port.ID, a.req.ServiceID):
+	case marked&refusedByKernel != 0 && m.cfg.KernelHears != nil && m.cfg.KernelHears(in.port.ID, a.req.ServiceID, a.path.RemoteGID):
 		reason = mad.RejectConsumer
 	default:
 		return false

@@ -14,12 +14,14 @@ type Query struct {
 	Admission Admission
 	// Route leads to the peer.
 	Route cm.Route
+	// Owner is the consumer that has asked, or that listens.
+	Owner Owner
 }
 
 func (m *Manager) noteAnswered(e *endpoint, p *port) {
 	a := Admission{Port: p.ID, ServiceID: e.ServiceID, PeerGID: e.Primary.RemoteGID, PeerIP: e.info().Remote.Addr(),
 		PKey: e.Primary.PKey, Foreign: e.Primary.PKey.Partition() != p.PKey.Partition()}
-	m.Ready.Queries = append(m.Ready.Queries, Query{a, e.Primary})
+	m.Ready.Queries = append(m.Ready.Queries, Query{a, e.Primary, e.owner})
 }
 
 func sendQuery(m *Manager, e *endpoint, in *arguments) error {

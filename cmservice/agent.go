@@ -22,6 +22,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
@@ -79,7 +80,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 		}
 		defer a.shared.AuditLog.Close()
 	}
-	server := api.NewServer(api.Config{Node: a, Evidence: a.shared.Evidence, Socket: cfg.socket, TCP: cfg.httpAddress,
+	server := api.NewServer(api.Config{Node: a, Evidence: a.shared.Evidence, Flows: a.shared.Flows, Socket: cfg.socket, TCP: cfg.httpAddress,
 		MetricsToken: cfg.metricsToken, Pprof: cfg.pprof, Devices: cfg.Devices,
 		MoreRoutes: a.routes, MaxEndpoints: cfg.maxEndpoints, MaxMemory: cfg.memoryLimit(), Log: log})
 	a.shared.ServeAPI = func(w *worker.Worker, conn net.Conn, short bool) { server.ServePod(w, conn, short) }
@@ -105,6 +106,7 @@ func Run(ctx context.Context, cfg *Config, log *zap.Logger) error {
 	chores.Go(func() { every(ctx, sweepInterval, a.sweep) })
 	chores.Go(func() { every(ctx, time.Minute, a.tidy) })
 	chores.Go(func() { every(ctx, gate.TickInterval, a.watchGate) })
+	chores.Go(func() { every(ctx, flows.SaveInterval, a.shared.Flows.Save) })
 	if cfg.policyFile != "" {
 		chores.Go(func() { every(ctx, time.Second, a.reloadPolicy) })
 	}
@@ -131,6 +133,7 @@ func newAgent(cfg *Config, log *zap.Logger, journals *journal.Dir) (*agent, erro
 			MaxClients: cfg.podClients, MaxUnread: cfg.podEvents, PeerTimeout: cfg.peerTimeout, Slice: slice, Audit: cfg.auditLog != ""},
 		Rate: cfg.podRate, SharedRate: cfg.sharedPodRate,
 		DataPath: datapath.NewNode(cfg.stateDir), Evidence: evidence.NewStore(cfg.stateDir, cfg.evidenceRetention),
+		Flows:   flows.NewStore(cfg.stateDir, cfg.evidenceRetention, log),
 		NewGate: func(host worker.GateHost) worker.Gate { return a.gate.NewPod(host) },
 		Clock:   clock, Journals: journals, Log: log, Ended: a.pods.remove,
 		Budget: budget.New(budget.Limits{Pods: cfg.maxPods, Endpoints: cfg.maxEndpoints, Memory: cfg.memoryLimit(), Descriptors: int(min(files.Cur, 1<<30))}),
@@ -153,6 +156,7 @@ func (a *agent) routes(mux *http.ServeMux) {
 func (a *agent) tidy() {
 	a.tidyQuarantines()
 	a.shared.Evidence.Prune()
+	a.shared.Flows.Prune()
 	a.shared.DataPath.DropListings()
 }
 

@@ -23,6 +23,8 @@ type policyFile struct {
 	judge   *policy.Judge
 	// isFallback means that there has never been a good file, so that inForce denies everything.
 	isFallback atomic.Bool
+	// isAudited follows inForce, for whoever must not wait.
+	isAudited atomic.Bool
 	// saved means that the state directory has inForce, or need not.
 	saved bool
 	// problem is nil while the file can be read.
@@ -103,6 +105,7 @@ func (a *agent) usePolicy(p *policy.Policy) {
 	judge := policy.NewJudge(p)
 	a.creating.Lock()
 	a.policy.inForce, a.policy.judge = p, judge
+	a.policy.isAudited.Store(p.Audit)
 	for _, w := range a.pods.all() {
 		w.Post(pod.NewPolicy{Judge: judge})
 	}

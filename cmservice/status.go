@@ -64,6 +64,7 @@ func (a *agent) Status() nodeapi.Status {
 	if problem := a.policy.problem.Load(); problem != nil {
 		s.PolicyError = *problem
 	}
+	s.PolicyAudited = a.policy.isAudited.Load()
 	if log := a.shared.AuditLog; log != nil {
 		var failure error
 		s.AuditLost, failure = log.Health()
@@ -79,6 +80,9 @@ func (a *agent) Status() nodeapi.Status {
 	}
 	return s
 }
+
+// Unchecked implements api.Node.
+func (a *agent) Unchecked() nodeapi.Flow { return a.gate.Unchecked() }
 
 // Storage implements api.Node.
 func (a *agent) Storage() (s nodeapi.Storage) {

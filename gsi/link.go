@@ -149,3 +149,8 @@ func roceMTU(ethernet int) mad.MTU {
 	}
 	return mtu
 }
+
+// HasIP reports whether an address is among the link's.
+func (l *Link) HasIP(ip netip.Addr) bool {
+	return slices.ContainsFunc(l.Addresses, func(a Address) bool { return a.IP == ip })
+}

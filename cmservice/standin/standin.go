@@ -11,6 +11,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/budget"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/worker"
@@ -71,9 +72,9 @@ func newNode(journals *journal.Dir, scope *pod.StoredScope, log *zap.Logger) (*w
 		Budget:   budget.New(budget.Limits{Pods: 1, Endpoints: unlimited, Memory: 1 << 40, Descriptors: unlimited}),
 		Fabric:   fabric.New(fabric.Config{Pool: pool, WantStandard: scope == nil || scope.IsStandard()}),
 		Journals: journals,
-		Evidence: evidence.NewStore("", 0),
-		Log:      log,
-		Ended:    func(*worker.Worker, *cep.Counters) {},
+		Evidence: evidence.NewStore("", 0), Flows: flows.NewStore("", 0, zap.NewNop()),
+		Log:   log,
+		Ended: func(*worker.Worker, *cep.Counters) {},
 	}, nil
 }
 

@@ -38,7 +38,7 @@ func Main(version string) int {
 		{"On a node:", []*cobra.Command{agentCommand(version), doctorCommand(), policyCommand(), quarantineCommand(), installCommand(), hookCommand(), claimHookCommand(), demoCommand()}},
 		{"Inside a pod:", []*cobra.Command{listenCommand(), pingCommand(), envCommand(), benchCommand(), runCommand()}},
 		{"Inspection, of all pods on a node and of itself inside a pod:", []*cobra.Command{podsCommand(), listenersCommand(), connsCommand(),
-			qpsCommand(), describeCommand(), whyCommand(), statsCommand(), topCommand(), captureCommand(), disconnectCommand()}},
+			qpsCommand(), flowsCommand(), describeCommand(), whyCommand(), statsCommand(), topCommand(), captureCommand(), disconnectCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title})
 		for _, c := range group.commands {

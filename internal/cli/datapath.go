@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -23,7 +24,28 @@ func qpsCommand() *cobra.Command {
 		return list(ctx, in, http.MethodGet, "qps", view.QPHeader, oneRow(view.QPRow))
 	})
 	cmd.Flags().Lookup("state").Usage = view.QPStateHelp
-	cmd.Flags().Lookup("peer").Usage += "; that is known only where a CM has connected the QP"
+	return cmd
+}
+
+func flowsCommand() *cobra.Command {
+	var watch, denied, labels bool
+	cmd := inspect("flows", view.FlowsHelp, cobra.NoArgs, []string{"pkey", "peer", "since"}, func(ctx context.Context, in *inspection, _ []string) error {
+		in.filters["denied"], in.filters["labels"] = new(strconv.FormatBool(denied)), new(strconv.FormatBool(labels))
+		if watch {
+			in.noteDEVX(ctx)
+			return watchRoute(ctx, in, "flows", view.FlowHeader, view.FlowWidths, view.FlowRow)
+		}
+		defer in.noteDEVX(ctx)
+		all, err := nodeapi.Get[[]nodeapi.Flow](ctx, in.agent(), "flows", in.query())
+		if err != nil {
+			return err
+		}
+		slices.SortFunc(all, func(a, b nodeapi.Flow) int { return a.Compare(&b) })
+		return show(ctx, in, in.out, all, view.FlowHeader, oneRow(view.FlowRow))
+	})
+	cmd.Flags().BoolVar(&denied, "denied", false, view.DeniedHelp)
+	cmd.Flags().BoolVarP(&watch, "watch", "w", false, view.WatchFlowsHelp)
+	cmd.Flags().BoolVar(&labels, "show-labels", false, "in JSON, add each pod's labels")
 	return cmd
 }
 
@@ -32,13 +54,16 @@ func topCommand() *cobra.Command {
 	cmd := inspect("top", "Show pods by throughput, errors and new connections, live", cobra.NoArgs, []string{"pkey"}, func(ctx context.Context, in *inspection, _ []string) error {
 		query := in.query()
 		query.Set("interval", top.Interval.String())
-		return top.Run(ctx, in.out, in.output, func(out io.Writer) error {
+		return top.Run(ctx, in.out, in.output, func(ctx context.Context, out io.Writer) error {
 			rates, err := nodeapi.Get[[]nodeapi.Rate](ctx, in.agent(), "top", query)
 			if err != nil {
 				return err
 			}
 			slices.SortFunc(rates, func(a, b nodeapi.Rate) int { return top.Compare(&a, &b) })
-			return show(ctx, in, out, rates, view.RateHeader, oneRow(view.RateRow))
+			if in.output == "json" || len(rates) == 0 {
+				return show(ctx, in, out, rates, view.RateHeader, oneRow(view.RateRow))
+			}
+			return view.PrintRates(out, nil, rates, func(r *nodeapi.Rate) (view.Row, *nodeapi.Rate) { return nil, r })
 		})
 	})
 	top.AddFlags(cmd.Flags())

@@ -98,15 +98,18 @@ func (in *inspection) noteDEVX(ctx context.Context) {
 	}
 }
 
-// noteIfNoPod keeps an empty table from passing for good news.
-func (in *inspection) noteIfNoPod(ctx context.Context) {
+// noteIfNoPod keeps an empty table from passing for good news. It reports whether it has said anything.
+func (in *inspection) noteIfNoPod(ctx context.Context) bool {
 	query := in.podQuery()
 	if len(query) == 0 {
-		return
+		return false
 	}
-	if pods, err := nodeapi.Get[[]nodeapi.Pod](ctx, in.agent(), "pods", query); err == nil && len(pods) == 0 {
-		fmt.Fprintln(in.notes, text.Safe(view.NoPodMatches(query)))
+	pods, err := nodeapi.Get[[]nodeapi.Pod](ctx, in.agent(), "pods", query)
+	if err != nil || len(pods) > 0 {
+		return false
 	}
+	fmt.Fprintln(in.notes, text.Safe(view.NoPodMatches(query)))
+	return true
 }
 
 func oneRow[T any](row func(*T) view.Row) func(*T) []view.Row {

@@ -23,7 +23,7 @@ func podsCommand() *cobra.Command {
 }
 
 func listenersCommand() *cobra.Command {
-	return inspect("listeners", "List listeners and SIDR registrations", cobra.NoArgs, []string{"pkey", "state"}, func(ctx context.Context, in *inspection, _ []string) error {
+	return inspect("listeners", view.ListenersHelp, cobra.NoArgs, []string{"pkey", "state"}, func(ctx context.Context, in *inspection, _ []string) error {
 		return list(ctx, in, http.MethodGet, "listeners", view.ListenerHeader, oneRow(view.ListenerRow))
 	})
 }
@@ -37,7 +37,17 @@ func whyCommand() *cobra.Command {
 				return watchRoute(ctx, in, "why", view.FailureHeader, []int{8, 24, 21, 8, 6, 0}, view.FailureRow)
 			}
 			defer in.noteDEVX(ctx)
-			return list(ctx, in, http.MethodGet, "why", view.FailureHeader, oneRow(view.FailureRow))
+			all, err := nodeapi.Get[[]nodeapi.Failure](ctx, in.agent(), "why", in.query())
+			if err != nil {
+				return err
+			}
+			if len(all) == 0 && in.output == "table" && !in.noteIfNoPod(ctx) {
+				defer fmt.Fprintln(in.notes, view.NoFailures)
+			}
+			if in.output == "json" {
+				return view.PrintJSON(in.out, all)
+			}
+			return view.PrintTable(in.out, view.FailureHeader, all, oneRow(view.FailureRow))
 		})
 	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "go on, with a line for each new failure; in JSON, an object on each line")
 	return cmd
@@ -45,14 +55,14 @@ func whyCommand() *cobra.Command {
 
 func statsCommand() *cobra.Command {
 	var clearing bool
-	cmd := inspect("stats", "Show the counters of messages, traffic and errors", cobra.NoArgs, []string{"pkey"}, func(ctx context.Context, in *inspection, _ []string) error {
+	cmd := inspect("stats", view.StatsHelp, cobra.NoArgs, []string{"pkey"}, func(ctx context.Context, in *inspection, _ []string) error {
 		method := http.MethodGet
 		if clearing {
 			method = http.MethodDelete
 		}
 		return list(ctx, in, method, "stats", view.StatsHeader, view.StatsRows)
 	})
-	cmd.Flags().BoolVar(&clearing, "clear", false, "count from zero after showing them; the metrics do not change")
+	cmd.Flags().BoolVar(&clearing, "clear", false, view.ClearHelp)
 	return cmd
 }
 
@@ -119,14 +129,13 @@ func describeCommand() *cobra.Command {
 }
 
 func disconnectCommand() *cobra.Command {
-	return inspect("disconnect ID", "End a connection: stop its QP, and tell both programs", cobra.ExactArgs(1), nil, func(ctx context.Context, in *inspection, args []string) error {
+	return inspect("disconnect ID", view.DisconnectHelp, cobra.ExactArgs(1), nil, func(ctx context.Context, in *inspection, args []string) error {
 		d, err := nodeapi.Call[nodeapi.Description](ctx, in.agent(), http.MethodDelete, "conns/"+url.PathEscape(args[0]), in.query(), nil)
 		if err != nil {
 			return err
 		} else if in.output == "json" {
 			return view.PrintJSON(in.out, d)
 		}
-		_, err = fmt.Fprintf(in.out, "disconnecting %s from %s\n", d.ID, text.Safe(d.Remote))
-		return err
+		return view.PrintDisconnection(in.out, &d)
 	})
 }

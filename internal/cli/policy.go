@@ -46,6 +46,9 @@ func policyCommand() *cobra.Command {
 		}
 		out := cmd.OutOrStdout()
 		fmt.Fprintf(out, "the policy is valid: rules %d, partitions %d, default %s\n", len(p.Rules), len(p.Partitions), cmp.Or(p.Default, policy.Allow))
+		if p.Audit {
+			fmt.Fprintln(out, "it is in audit mode, so only its partitions refuse anything")
+		}
 		if !s.peer.IsValid() {
 			return nil
 		}
@@ -58,7 +61,7 @@ func policyCommand() *cobra.Command {
 
 func (s *sample) explain(out io.Writer, p *policy.Policy) error {
 	const denied = exitStatus(2)
-	judge := policy.NewJudge(p)
+	judge := policy.NewJudge(p).AsWritten()
 	r := policy.Request{Direction: policy.Direction(s.direction), Namespace: s.namespace, PKey: s.pkey,
 		ServiceID: mad.SpaceTCP.Service(s.port), GID: mad.GIDFromIP(s.peer)}
 	if r.Direction == policy.Out && s.pkey.Partition() != mad.DefaultPKey.Partition() && judge.GrantsDefault(s.pkey, r.GID) {

@@ -22,6 +22,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/blocks"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/events"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/netpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/unused"
@@ -47,7 +48,7 @@ func NewCommand(version string) *cobra.Command {
 	f.StringVar(&o.socket, "socket", nodeapi.DefaultSocket, "the agent's node socket")
 	cmd.PersistentFlags().StringVar(&o.kubeconfig, "kubeconfig", "", "a kubeconfig file; without one, the pod's service account")
 	f.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's root, at the path that it has on the host")
-	f.BoolVar(&o.dra, "dra", false, "be the DRA driver "+dra.DriverName)
+	f.BoolVar(&o.dra, "dra", false, "be the DRA driver "+published.DriverName)
 	f.BoolVar(&o.networkPolicy, "network-policy", false, "send the agent its MultiNetworkPolicies, and make Events of its pods' failures")
 	f.StringVar(&o.blockNamespace, "node-blocks", "",
 		"give the CNI plugin this node's address blocks, kept as Leases in this `namespace`")

@@ -63,6 +63,17 @@ func (c *cluster) eachPod(ctx context.Context, namespace, selector string, visit
 	}
 }
 
+// listOf lists objects of any group, all at once. An empty namespace is all of them.
+func listOf[T any](ctx context.Context, c *cluster, groupPath, namespace, resource string) ([]T, error) {
+	answer, err := c.client.Get().AbsPath(groupPath).NamespaceIfScoped(namespace, namespace != "").Resource(resource).DoRaw(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var list struct{ Items []T }
+	err = json.Unmarshal(answer, &list)
+	return list.Items, err
+}
+
 // mayExec asks whether the user may run commands in a namespace's pods.
 func (c *cluster) mayExec(ctx context.Context, namespace string) (bool, error) {
 	review := authorizationv1.SelfSubjectAccessReview{

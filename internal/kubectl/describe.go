@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,10 +20,20 @@ type description struct {
 	nodeapi.Description
 	PeerPod  string    `json:"peerPod,omitempty"`
 	OtherEnd *otherEnd `json:"otherEnd,omitempty"`
+	// target has answered with it.
+	target *target
 }
 
 func (o *options) describeCommand() *cobra.Command {
-	return &cobra.Command{Use: "describe ID [POD...]", Short: "Show a connection's attributes and messages, also after it or its pod has ended",
+	return o.connectionCommand("describe", "Show a connection's attributes and messages, also after it or its pod has ended", (*session).describe)
+}
+
+func (o *options) disconnectCommand() *cobra.Command {
+	return o.connectionCommand("disconnect", view.DisconnectHelp, (*session).disconnect)
+}
+
+func (o *options) connectionCommand(name, short string, run func(s *session, ctx context.Context, id string) error) *cobra.Command {
+	return &cobra.Command{Use: name + " ID [POD...]", Short: short,
 		Args: cobra.MinimumNArgs(1), RunE: func(cmd *cobra.Command, args []string) error {
 			id, err := nodeapi.ParseConnID(args[0])
 			if err != nil {
@@ -32,11 +43,12 @@ func (o *options) describeCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return s.describe(cmd.Context(), nodeapi.ConnID(id))
+			return run(s, cmd.Context(), nodeapi.ConnID(id))
 		}}
 }
 
-func (s *session) describe(ctx context.Context, id string) error {
+// findConnection fails unless some pod has it. IDs are a pod's own, so several may.
+func (s *session) findConnection(ctx context.Context, id string) (*report[description], error) {
 	all := &report[description]{Items: []description{}, Unanswered: []unanswered{}}
 	for _, r := range ask(ctx, &s.asker, s.plan.targets, question[nodeapi.Description]{what: "the connection", args: []string{"describe", id}}) {
 		if r.err != nil && strings.HasPrefix(r.err.Error(), "no connection has ID") {
@@ -45,11 +57,45 @@ func (s *session) describe(ctx context.Context, id string) error {
 		}
 		all.count(s, r.target, r.err)
 		if r.err == nil && r.target.wants(r.answer.Identity) {
-			all.Items = append(all.Items, description{Node: r.target.node, Description: r.answer})
+			all.Items = append(all.Items, description{Node: r.target.node, Description: r.answer, target: r.target})
 		}
 	}
 	if len(all.Items) == 0 {
-		return errors.Join(ctx.Err(), fmt.Errorf("none of the pods that answered has a connection with ID %s, now or lately", id), all.incomplete())
+		return nil, errors.Join(ctx.Err(), fmt.Errorf("none of the pods that answered has a connection with ID %s, now or lately", id), all.incomplete())
+	}
+	return all, nil
+}
+
+func (s *session) disconnect(ctx context.Context, id string) error {
+	all, err := s.findConnection(ctx, id)
+	if err != nil {
+		return err
+	}
+	live := slices.DeleteFunc(all.Items, func(d description) bool { return d.Outcome != "" })
+	switch {
+	case len(live) == 0:
+		return fmt.Errorf("connection %s has ended already", id)
+	case len(live) > 1:
+		return fmt.Errorf("%v and %v both have a connection with ID %s: name the pod", live[0].Identity, live[1].Identity, id)
+	}
+	target := live[0].target
+	if !target.inPod {
+		target = narrowed(target, "", map[string]bool{live[0].String(): true})
+	}
+	r := askOne[nodeapi.Description](ctx, &s.asker, target, []string{"disconnect", id})
+	if r.err != nil {
+		return errors.Join(ctx.Err(), fmt.Errorf("node %s: %w", target.node, r.err))
+	}
+	if s.format == "json" {
+		return view.PrintJSON(s.out, description{Node: target.node, Description: r.answer})
+	}
+	return view.PrintDisconnection(s.out, &r.answer)
+}
+
+func (s *session) describe(ctx context.Context, id string) error {
+	all, err := s.findConnection(ctx, id)
+	if err != nil {
+		return err
 	}
 	for i := range all.Items {
 		s.addOtherEnd(ctx, &all.Items[i])

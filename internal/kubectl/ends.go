@@ -14,6 +14,8 @@ import (
 type failure struct {
 	Node string `json:"node"`
 	nodeapi.Failure
+	// PeerNode is where the peer's pod is, if that is known.
+	PeerNode string    `json:"peerNode,omitempty"`
 	OtherEnd *otherEnd `json:"otherEnd,omitempty"`
 }
 
@@ -25,7 +27,7 @@ type otherEnd struct {
 }
 
 func peerOfFailure(f *failure) peer {
-	return peer{nodeapi.AddressIn(f.Peer), f.PKey, f.Identity, f.Interface}
+	return peerAt(f.Peer, f.PKey, f.Identity, f.Interface)
 }
 
 // clockSlack is how far apart two nodes' clocks may be, with the time that a message takes.
@@ -92,9 +94,12 @@ func (s *session) addOtherEnds(ctx context.Context, failures []failure) {
 	for i := range failures {
 		f := &failures[i]
 		f.OtherEnd = known.otherEndOf(&f.Failure)
+		if holders, _ := names.find(peerOfFailure(f)); len(holders) == 1 && holders[0].pod.String() == f.PeerPod {
+			f.PeerNode = holders[0].node
+		}
 		// The address may be another pod's by now.
 		if f.OtherEnd != nil {
-			f.PeerPod = f.OtherEnd.String()
+			f.PeerPod, f.PeerNode = f.OtherEnd.String(), f.OtherEnd.Node
 		}
 	}
 }

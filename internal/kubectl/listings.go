@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/view"
 )
 
@@ -39,6 +40,27 @@ func (o *options) podsCommand() *cobra.Command {
 	return o.build(command{use: "pods [POD...]", short: "List pods and their RDMA interfaces", filters: map[string]string{"pkey": view.PKeyHelp}, run: run})
 }
 
+type listener struct {
+	Node string `json:"node"`
+	nodeapi.Listener
+}
+
+func (o *options) listenersCommand() *cobra.Command {
+	run := func(ctx context.Context, s *session, filters []string) error {
+		all, err := gather(ctx, s, append([]string{"listeners"}, filters...), func(t *target, l *nodeapi.Listener) (listener, bool) {
+			return listener{t.node, *l}, t.wants(l.Identity)
+		})
+		if err != nil {
+			return err
+		}
+		return all.print(s, with(view.ListenerHeader, "NODE"), func(l *listener) []view.Row {
+			return []view.Row{with(view.ListenerRow(&l.Listener), l.Node)}
+		})
+	}
+	return o.build(command{use: "listeners [POD...]", short: view.ListenersHelp, run: run,
+		filters: map[string]string{"pkey": view.PKeyHelp, "state": view.ConnStateHelp}})
+}
+
 type conn struct {
 	Node string `json:"node"`
 	nodeapi.Conn
@@ -46,7 +68,7 @@ type conn struct {
 }
 
 func peerOfConn(c *conn) peer {
-	return peer{nodeapi.AddressIn(c.Remote), c.PKey, c.Identity, c.Interface}
+	return peerAt(c.Remote, c.PKey, c.Identity, c.Interface)
 }
 
 func (o *options) connsCommand() *cobra.Command {
@@ -69,10 +91,9 @@ func (o *options) connsCommand() *cobra.Command {
 type qp struct {
 	Node string `json:"node"`
 	nodeapi.QP
-	PeerPod string `json:"peerPod,omitempty"`
 }
 
-func peerOfQP(q *qp) peer { return peer{nodeapi.AddressIn(q.Remote), q.PKey, q.Identity, q.Interface} }
+func peerOfQP(q *qp) peer { return peerAt(q.Remote, q.PKey, q.Identity, q.Interface) }
 
 func (o *options) qpsCommand() *cobra.Command {
 	run := func(ctx context.Context, s *session, filters []string) error {
@@ -82,9 +103,9 @@ func (o *options) qpsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		namePeers(ctx, s, all.Items, peerOfQP, func(q *qp, name string) { q.PeerPod = name })
-		return all.print(s, with(view.QPHeader, "PEER-POD", "NODE"), func(q *qp) []view.Row {
-			return []view.Row{with(view.QPRow(&q.QP), q.PeerPod, q.Node)}
+		namePeers(ctx, s, all.Items, peerOfQP, func(q *qp, name string) { q.PeerPod = cmp.Or(q.PeerPod, name) })
+		return all.print(s, with(view.QPHeader, "NODE"), func(q *qp) []view.Row {
+			return []view.Row{with(view.QPRow(&q.QP), q.Node)}
 		})
 	}
 	return o.build(command{use: "qps [POD...]", short: "List queue pairs, with or without a CM", run: run,
@@ -107,18 +128,26 @@ func (e *otherEnd) says() string {
 	return "its other end: " + view.Reason(&e.Failure)
 }
 
+func (s *session) gatherFailures(ctx context.Context, filters []string) (*report[failure], error) {
+	return gather(ctx, s, append([]string{"why"}, filters...), func(t *target, f *nodeapi.Failure) (failure, bool) {
+		return failure{Node: t.node, Failure: *f}, t.wants(f.Identity)
+	})
+}
+
 func (o *options) whyCommand() *cobra.Command {
 	run := func(ctx context.Context, s *session, filters []string) error {
-		all, err := gather(ctx, s, append([]string{"why"}, filters...), func(t *target, f *nodeapi.Failure) (failure, bool) {
-			return failure{Node: t.node, Failure: *f}, t.wants(f.Identity)
-		})
+		all, err := s.gatherFailures(ctx, filters)
 		if err != nil {
 			return err
 		}
 		slices.SortStableFunc(all.Items, func(a, b failure) int { return a.Time.Compare(b.Time) })
 		s.addOtherEnds(ctx, all.Items)
+		all.InCommon, all.whenEmpty = findInCommon(all.Items), view.NoFailures
 		if s.format == "table" {
 			all.Items = withoutRepeats(all.Items)
+		}
+		if all.InCommon != nil && s.format == "table" {
+			defer fmt.Fprintf(s.out, "\n%s\n", text.Safe(all.InCommon.String()))
 		}
 		return all.print(s, view.Row{"TIME", "NODE", "POD", "PEER", "PEER-POD", "ID", "WHY"}, failureRows)
 	}
@@ -188,7 +217,7 @@ func (o *options) topCommand() *cobra.Command {
 		s.timeout += top.Interval
 		args := append([]string{"top", "--interval=" + top.Interval.String()}, filters...)
 		var incomplete error
-		err := top.Run(ctx, s.out, s.format, func(out io.Writer) error {
+		err := top.Run(ctx, s.out, s.format, func(ctx context.Context, out io.Writer) error {
 			all, err := gather(ctx, s, args, func(t *target, r *nodeapi.Rate) (rate, bool) { return rate{t.node, *r}, t.wants(r.Identity) })
 			if err != nil {
 				return err
@@ -201,11 +230,12 @@ func (o *options) topCommand() *cobra.Command {
 				fmt.Fprintln(out, summary)
 			}
 			if len(all.Items) == 0 && incomplete == nil {
-				s.noteEmpty(all.asked)
+				s.noteEmpty(all.asked, "")
 			}
-			return all.write(out, s.format, with(view.Row{"NODE"}, view.RateHeader...), func(r *rate) []view.Row {
-				return []view.Row{with(view.Row{r.Node}, view.RateRow(&r.Rate)...)}
-			})
+			if s.format == "json" {
+				return view.PrintJSON(out, all)
+			}
+			return view.PrintRates(out, view.Row{"NODE"}, all.Items, func(r *rate) (view.Row, *nodeapi.Rate) { return view.Row{r.Node}, &r.Rate })
 		})
 		return cmp.Or(err, incomplete)
 	}

@@ -18,26 +18,35 @@ type holder struct {
 	node    string
 	pkey    mad.PKey
 	network string
+	// ip is the one that was asked for. If that was a GID or a LID, it is the interface's first.
+	ip netip.Addr
 }
 
 // peer is an address as one of a pod's interfaces sees it.
 type peer struct {
+	// Either address or lid is zero.
 	address netip.Addr
+	lid     mad.LID
 	pkey    mad.PKey
 	from    nodeapi.Identity
 	// fromInterface is empty if it is not known.
 	fromInterface string
 }
 
+func peerAt(name string, pkey mad.PKey, from nodeapi.Identity, fromInterface string) peer {
+	return peer{nodeapi.AddressIn(name), nodeapi.LIDIn(name), pkey, from, fromInterface}
+}
+
 // directory says which pods have an address. Tenants may use the same ones, so it can be several.
 type directory struct {
 	holders map[netip.Addr][]holder
+	byLID   map[mad.LID][]holder
 	// networks is by namespace/pod/interface.
 	networks map[string]string
 }
 
 func newDirectory() *directory {
-	return &directory{holders: map[netip.Addr][]holder{}, networks: map[string]string{}}
+	return &directory{holders: map[netip.Addr][]holder{}, byLID: map[mad.LID][]holder{}, networks: map[string]string{}}
 }
 
 func (d *directory) add(r *reply[[]nodeapi.Pod]) {
@@ -47,16 +56,29 @@ func (d *directory) add(r *reply[[]nodeapi.Pod]) {
 		}
 		for _, s := range pod.Scopes {
 			d.networks[pod.String()+"/"+s.Interface] = s.Network
-			h := holder{pod.Identity, r.target.node, s.PKey, s.Network}
 			for _, a := range s.Addresses {
-				for _, address := range []netip.Addr{a.IP, a.GID.IP()} {
-					if address.IsValid() && !slices.Contains(d.holders[address], h) {
-						d.holders[address] = append(d.holders[address], h)
-					}
+				h := holder{pod.Identity, r.target.node, s.PKey, s.Network, a.IP}
+				if a.IP.IsValid() {
+					d.holders[a.IP] = withHolder(d.holders[a.IP], h)
+				}
+				d.holders[a.GID.IP()] = withHolder(d.holders[a.GID.IP()], h)
+				if s.LID != 0 {
+					d.byLID[s.LID] = withHolder(d.byLID[s.LID], h)
 				}
 			}
 		}
 	}
+}
+
+// withHolder keeps one entry for an interface that has several addresses.
+func withHolder(known []holder, h holder) []holder {
+	isSame := func(other holder) bool {
+		return other.pod == h.pod && other.pkey == h.pkey && other.network == h.network
+	}
+	if slices.ContainsFunc(known, isSame) {
+		return known
+	}
+	return append(known, h)
 }
 
 // find narrows an address's holders by partition, network and namespace, as far as any is left.
@@ -64,6 +86,9 @@ func (d *directory) add(r *reply[[]nodeapi.Pod]) {
 func (d *directory) find(p peer) (found []holder, sure bool) {
 	network := d.networks[p.from.String()+"/"+p.fromInterface]
 	found, sure = d.holders[p.address], true
+	if p.lid != 0 {
+		found = d.byLID[p.lid]
+	}
 	for _, differs := range []func(holder) bool{
 		func(h holder) bool { return p.pkey != 0 && h.pkey.Partition() != p.pkey.Partition() },
 		func(h holder) bool { return network != "" && h.network != network },
@@ -130,7 +155,8 @@ func (s *session) findPeers(ctx context.Context, peers []peer) *directory {
 	d := newDirectory()
 	open := map[peer]bool{}
 	for _, p := range peers {
-		if p.address.IsValid() && !p.address.IsMulticast() && s.namePeers {
+		isHost := p.lid != 0 || (p.address.IsValid() && !p.address.IsMulticast())
+		if isHost && s.namePeers {
 			open[p] = true
 		}
 	}

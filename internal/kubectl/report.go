@@ -24,6 +24,10 @@ type unanswered struct {
 type report[T any] struct {
 	Items      []T          `json:"items"`
 	Unanswered []unanswered `json:"unanswered"`
+	// InCommon is set only by why.
+	InCommon *inCommon `json:"inCommon,omitempty"`
+	// whenEmpty, if set, says what it means that there is no item.
+	whenEmpty string
 	// asked counts the targets, with those that did not answer.
 	asked int
 	// hasDEVX means that some target has said view.DEVXNote.
@@ -109,20 +113,23 @@ func (r *report[T]) print(s *session, header view.Row, rows func(*T) []view.Row)
 	if r.hasDEVX {
 		s.note("%s", view.DEVXNote)
 	} else if len(r.Items) == 0 && len(r.Unanswered) == 0 {
-		s.noteEmpty(r.asked)
+		s.noteEmpty(r.asked, r.whenEmpty)
 	}
 	return r.incomplete()
 }
 
 // noteEmpty keeps an empty table from passing for good news.
-func (s *session) noteEmpty(asked int) {
+func (s *session) noteEmpty(asked int, meaning string) {
 	where := "in any namespace"
 	if s.selection.namespace != "" {
 		where = "in the namespace " + s.selection.namespace
 	}
-	if asked == 0 {
+	switch {
+	case asked == 0:
 		s.note("no pod with RDMA matches %s", where)
-	} else {
+	case meaning != "":
+		s.note("%s %s", meaning, where)
+	default:
 		s.note("nothing was found %s; kubectl rdma pods lists the pods that have RDMA", where)
 	}
 }

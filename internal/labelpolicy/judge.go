@@ -16,6 +16,8 @@ type Judge struct {
 	interfaces map[interfaceKey]*Interface
 	// holders has the peers that have an address. Tenants may use the same ones, so it can be several.
 	holders map[netip.Addr][]holder
+	// asWritten is set if any policy is in audit mode. interfaces then lack those policies.
+	asWritten *Judge
 }
 
 type interfaceKey struct {
@@ -30,7 +32,7 @@ type holder struct {
 
 // NewJudge takes a table that Parse would pass, and that does not change afterwards.
 func NewJudge(t *Table) *Judge {
-	j := &Judge{t, map[interfaceKey]*Interface{}, make(map[netip.Addr][]holder, len(t.Peers))}
+	j := &Judge{table: t, interfaces: map[interfaceKey]*Interface{}, holders: make(map[netip.Addr][]holder, len(t.Peers))}
 	for i := range t.Interfaces {
 		local := &t.Interfaces[i]
 		j.interfaces[interfaceKey{local.Pod, local.Name}] = local
@@ -40,12 +42,28 @@ func NewJudge(t *Table) *Judge {
 			j.holders[a.IP] = append(j.holders[a.IP], holder{PeerIndex(i), a.Network})
 		}
 	}
+	if slices.ContainsFunc(t.Policies, func(p Policy) bool { return p.Audit }) {
+		return j.withoutAudited()
+	}
 	return j
 }
 
 // Knows reports whether the table has an interface.
 func (j *Judge) Knows(pod nodeapi.Identity, ifName string) bool {
 	return j.interfaces[interfaceKey{pod, ifName}] != nil
+}
+
+// RoCEService is RoCE's UDP port. A QP that no CM has connected has no port and no direction: either end
+// can write to the other. Every kind of policy takes it for a connection in both directions to this service.
+var RoCEService = mad.SpaceUDP.Service(4791)
+
+// ProtocolOf gives a service as a policy writes it.
+func ProtocolOf(id mad.ServiceID) (protocol Protocol, port uint16, hasPort bool) {
+	space, port, hasPort := id.Port()
+	if space == mad.SpaceUDP || space == mad.SpaceIPoIB {
+		return UDP, port, hasPort
+	}
+	return TCP, port, hasPort
 }
 
 // Request is a connection that a local pod makes, or is asked for.
@@ -136,13 +154,9 @@ func (b Block) contains(address netip.Addr) bool {
 }
 
 func (rule *Rule) hasService(id mad.ServiceID, names []NamedPort) bool {
-	space, port, hasPort := id.Port()
+	protocol, port, hasPort := ProtocolOf(id)
 	if len(rule.Ports) == 0 || !hasPort {
 		return len(rule.Ports) == 0
-	}
-	protocol := TCP
-	if space == mad.SpaceUDP || space == mad.SpaceIPoIB {
-		protocol = UDP
 	}
 	return slices.ContainsFunc(rule.Ports, func(p PortRange) bool {
 		if p.Name != "" {
@@ -188,7 +202,7 @@ func (j *Judge) Explain(r *Request) string {
 
 // NamePeer gives namespace/name for an address, as a local interface sees it. It is empty unless exactly one pod is known to have it.
 func (j *Judge) NamePeer(pod nodeapi.Identity, ifName string, address netip.Addr) string {
-	local := j.interfaces[interfaceKey{pod, ifName}]
+	local := j.AsWritten().interfaces[interfaceKey{pod, ifName}]
 	if local == nil {
 		return ""
 	}
@@ -197,4 +211,13 @@ func (j *Judge) NamePeer(pod nodeapi.Identity, ifName string, address netip.Addr
 		return ""
 	}
 	return j.table.Peers[peers[0]].Name
+}
+
+// Describe gives an interface's network and its pod's labels, as far as they are known. The map must not be changed.
+func (j *Judge) Describe(pod nodeapi.Identity, ifName string) (nodeapi.NetworkName, map[string]string) {
+	local := j.interfaces[interfaceKey{pod, ifName}]
+	if local == nil {
+		return "", nil
+	}
+	return local.Network, local.Labels
 }

@@ -40,6 +40,8 @@ type Interface struct {
 	// Policies are those that select it, by their place in the table.
 	Policies []int       `json:"policies,omitempty"`
 	Ports    []NamedPort `json:"ports,omitempty"`
+	// Labels are the pod's. Its flows keep them, so that a policy can be made from those when the pod has gone.
+	Labels map[string]string `json:"labels,omitempty"`
 	// Closed, unless empty, says why it may make and take no connection, whatever its policies allow.
 	Closed string `json:"closed,omitempty"`
 }
@@ -52,6 +54,8 @@ type Policy struct {
 	// Ingress and Egress are nil for a direction that it leaves alone.
 	Ingress *Restriction `json:"ingress,omitempty"`
 	Egress  *Restriction `json:"egress,omitempty"`
+	// Audit means that it neither restricts nor allows anything. Flows show what it would do.
+	Audit bool `json:"audit,omitempty"`
 	// Problem says why it allows nothing, whatever its author wrote.
 	Problem string `json:"problem,omitempty"`
 }

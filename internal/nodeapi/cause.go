@@ -50,5 +50,7 @@ const CauseAgent Cause = "agent"
 // The causes that are found on the device.
 const (
 	CauseTransportErrors Cause = "transport_errors"
-	CauseQPError         Cause = "qp_error"
+	// CauseSlowReceiver is no fault: packets were sent again only because their receiver had no buffer yet.
+	CauseSlowReceiver Cause = "slow_receiver"
+	CauseQPError      Cause = "qp_error"
 )

@@ -18,6 +18,9 @@ const QPError QPState = "ERR"
 // QPStates are in the order of the kernel's enum ib_qp_state.
 var QPStates = []QPState{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", QPError}
 
+// HasPeer is false until a QP is ready to receive.
+func (s QPState) HasPeer() bool { return s != "RESET" && s != "INIT" }
+
 // QPStateFilter is a state that somebody has asked for.
 type QPStateFilter QPState
 
@@ -44,9 +47,11 @@ type QP struct {
 	State     QPState `json:"state"`
 	// Process is absent if the kernel no longer knows it.
 	Process Process `json:"process,omitzero"`
-	// Conn and Remote are set if a CM connected the QP. The kernel does not tell the peer of any other.
-	Conn   string `json:"conn,omitempty"`
-	Remote string `json:"remote,omitempty"`
+	// Conn is set if the agent's CM has connected the QP.
+	Conn string `json:"conn,omitempty"`
+	// Remote is as a Flow's Peer, with a port if a CM has connected the QP. A datagram QP has none.
+	Remote  string `json:"remote,omitempty"`
+	PeerPod string `json:"peerPod,omitempty"`
 }
 
 // Counter is a name that means the same with every driver. docs/monitoring.md has their sources.
@@ -172,4 +177,15 @@ type Env struct {
 	Variables []Variable `json:"variables"`
 	// Notes say what was left out, and why.
 	Notes []string `json:"notes,omitempty"`
+}
+
+// Add adds another's figures. A pod's traffic on a shared device is in that device's rate alone, and so counts once.
+func (r *Rate) Add(other *Rate) {
+	r.SentBytes += other.SentBytes
+	r.ReceivedBytes += other.ReceivedBytes
+	r.Errors += other.Errors
+	r.Connections += other.Connections
+	r.Failures += other.Failures
+	r.Counted = r.Counted || other.Counted
+	r.ErrorsUnknown = r.ErrorsUnknown || other.ErrorsUnknown || other.DEVX
 }

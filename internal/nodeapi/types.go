@@ -99,6 +99,8 @@ type Scope struct {
 	ServiceLevel *uint8 `json:"serviceLevel,omitempty"`
 	// DEVX means that programs can make QPs that the kernel does not list, and whose errors it may not count.
 	DEVX bool `json:"devx,omitempty"`
+	// Audited names the policies in audit mode that apply to it.
+	Audited []string `json:"audited,omitempty"`
 	// Gate is present only in a list of pods, for a scope with an RDMA device.
 	Gate Gate `json:"gate,omitzero"`
 	// Isolation is present only if it was asked for, and the scope has an RDMA device.
@@ -168,6 +170,14 @@ func AddressIn(text string) netip.Addr {
 	return withPort.Addr()
 }
 
+// HostIn drops the port from a peer, which may also be a LID.
+func HostIn(peer string) string {
+	if address := AddressIn(peer); address.IsValid() {
+		return address.String()
+	}
+	return peer
+}
+
 // ClosedInOrder is the Outcome of a connection that did not fail.
 const ClosedInOrder = "closed in order"
 
@@ -188,9 +198,19 @@ type Process struct {
 	PID     int32  `json:"pid"`
 	UID     uint32 `json:"uid"`
 	Command string `json:"command"`
+	// Kernel marks a client in the kernel, such as NFS. Command is then its module.
+	Kernel bool `json:"kernel,omitempty"`
 }
 
-func (p Process) String() string { return fmt.Sprintf("%s (pid %d)", p.Command, p.PID) }
+func (p Process) String() string {
+	if p.Kernel {
+		return p.Command + " (kernel)"
+	}
+	return fmt.Sprintf("%s (pid %d)", p.Command, p.PID)
+}
+
+// IsKnown is false for the zero value, and for a process that the agent cannot see.
+func (p Process) IsKnown() bool { return p.PID != 0 || p.Kernel }
 
 // Rung is Count like messages, the first of them Seconds after the start.
 type Rung struct {
@@ -238,11 +258,9 @@ type Failure struct {
 	Process Process `json:"process,omitzero"`
 }
 
-// ForTenant is the failure as its pod's owner may see it, who has no business with the names in other namespaces.
+// ForTenant is the failure as its pod's owner may see it.
 func (f Failure) ForTenant() Failure {
-	if !strings.HasPrefix(f.PeerPod, f.Namespace+"/") {
-		f.PeerPod = ""
-	}
+	f.PeerPod = PeerPodFor(f.Identity, f.PeerPod)
 	return f
 }
 
@@ -274,6 +292,8 @@ type Status struct {
 	JournalBytes int64  `json:"journalBytes"`
 	JournalError string `json:"journalError,omitempty"`
 	PolicyError  string `json:"policyError,omitempty"`
+	// PolicyAudited means that the agent's policy is in audit mode.
+	PolicyAudited bool `json:"policyAudited,omitempty"`
 	// GateError says why a pod that policy restricts has no gate, though its network demands one.
 	GateError string `json:"gateError,omitempty"`
 	// AgentsOnly says why a new pod on an RDMA device would reach only peers that have an agent.

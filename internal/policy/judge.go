@@ -48,6 +48,8 @@ func (v Verdict) By() string {
 // no list of addresses or ports. It never changes, so goroutines may share it. Nil allows everything.
 type Judge struct {
 	policy *Policy
+	// asWritten is set for a policy in audit mode. All else here is then only that policy's partitions.
+	asWritten *Judge
 	// For each condition: the rules that do not state it, and those that a value meets.
 	anyPeer, anyPort, anyNamespace set
 	directions                     map[Direction]set
@@ -65,6 +67,26 @@ func NewJudge(p *Policy) *Judge {
 	if p == nil {
 		return nil
 	}
+	if !p.Audit {
+		return index(p)
+	}
+	j := index(&Policy{Partitions: p.Partitions})
+	j.asWritten = index(p)
+	return j
+}
+
+// IsAudited reports whether the policy is in audit mode.
+func (j *Judge) IsAudited() bool { return j != nil && j.asWritten != nil }
+
+// AsWritten gives the verdicts that the policy would give without audit mode.
+func (j *Judge) AsWritten() *Judge {
+	if j.IsAudited() {
+		return j.asWritten
+	}
+	return j
+}
+
+func index(p *Policy) *Judge {
 	byAddress := ranges[netip.Addr]{compare: netip.Addr.Compare}
 	j := &Judge{policy: p, directions: map[Direction]set{}, namespaces: map[string]set{}, partitions: map[mad.PKey]set{},
 		peers: byAddress, addresses: byAddress, defaultPeers: byAddress, ports: ranges[int]{compare: cmp.Compare[int]}}

@@ -18,6 +18,8 @@ const MaxEntries = 4096
 // Policy is a list of rules, of which the first match decides. Nil allows everything.
 type Policy struct {
 	Default Action `json:"default,omitempty"`
+	// Audit has Default, Rules and Disconnect refuse nothing. Partitions hold all the same.
+	Audit bool `json:"audit,omitempty"`
 	// Disconnect applies every kind of policy to the connections and QPs that already exist.
 	Disconnect bool        `json:"disconnect,omitempty"`
 	Rules      []Rule      `json:"rules,omitempty"`

@@ -94,9 +94,23 @@ func QPs(index Index) (all []QP, err error) {
 func IsQP1Failed(index Index, port uint8) (bool, error) {
 	const stateError, portShift = 6, 24
 	// Each port has a QP 1, so the kernel's table has the port in the number.
-	number := nl.NewRtAttr(attrLocalQPN, nl.Uint32Attr(uint32(port)<<portShift|uint32(mad.GSIQPN)))
-	replies, err := newRequest(getQPs, 0, indexAttr(index), portAttr(port), number).Execute(unix.NETLINK_RDMA, 0)
-	return len(replies) > 0 && parseAttributes(replies[0]).number(attrState) == stateError, err
+	qp, err := getQP(index, port, mad.QPN(port)<<portShift|mad.GSIQPN)
+	return qp.State == stateError, err
+}
+
+// FindQP finds one by its number, also of the kernel's own.
+func FindQP(index Index, port uint8, number mad.QPN) (qp QP, isThere bool) {
+	qp, err := getQP(index, port, number)
+	return qp, err == nil
+}
+
+func getQP(index Index, port uint8, number mad.QPN) (QP, error) {
+	numberAttr := nl.NewRtAttr(attrLocalQPN, nl.Uint32Attr(uint32(number)))
+	replies, err := newRequest(getQPs, 0, indexAttr(index), portAttr(port), numberAttr).Execute(unix.NETLINK_RDMA, 0)
+	if len(replies) == 0 {
+		return QP{}, err
+	}
+	return parseQP(parseAttributes(replies[0])), err
 }
 
 // DomainMakers has the thread that made each protection domain, where that is known.

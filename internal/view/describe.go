@@ -51,3 +51,9 @@ func PrintDescription(out io.Writer, d *nodeapi.Description, more ...Row) error 
 	}
 	return nil
 }
+
+// PrintDisconnection says what disconnect has done.
+func PrintDisconnection(out io.Writer, d *nodeapi.Description) error {
+	_, err := fmt.Fprintf(out, "disconnecting %s from %s\n", text.Safe(d.ID), text.Safe(d.Remote))
+	return err
+}

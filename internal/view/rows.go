@@ -18,7 +18,7 @@ var (
 	PodHeader      = Row{"POD", "INTERFACE", "DEVICE", "PKEY", "ADDRESSES", "TRANSPORT", "MODE", "OTHER-PEERS", "ENDPOINTS", "LINK"}
 	ListenerHeader = Row{"POD", "STATE", "SERVICE", "ADDRESS", "PENDING", "CM", "PROCESS"}
 	ConnHeader     = Row{"ID", "POD", "STATE", "PKEY", "LOCAL", "REMOTE", "QPN", "REMOTE-QPN", "REMOTE-ID", "CM"}
-	QPHeader       = Row{"POD", "INTERFACE", "DEVICE", "QPN", "REMOTE-QPN", "TYPE", "STATE", "CONNECTION", "REMOTE", "PROCESS"}
+	QPHeader       = Row{"POD", "INTERFACE", "DEVICE", "QPN", "REMOTE-QPN", "TYPE", "STATE", "CONNECTION", "REMOTE", "PROCESS", "PEER-POD"}
 	FailureHeader  = Row{"TIME", "POD", "PEER", "ID", "CM", "WHY"}
 	StatsHeader    = Row{"POD", "INTERFACE", "COUNTER", "SENT", "RECEIVED"}
 )
@@ -28,7 +28,7 @@ func hex24[T mad.QPN | mad.PSN](n T) string { return fmt.Sprintf("0x%06x", uint3
 func number(n uint64) string { return strconv.FormatUint(n, 10) }
 
 func processName(p nodeapi.Process) string {
-	if p.PID == 0 {
+	if !p.IsKnown() {
 		return ""
 	}
 	return p.String()
@@ -88,8 +88,11 @@ func QPRow(qp *nodeapi.QP) Row {
 	if qp.RemoteQPN != 0 {
 		remoteQPN = hex24(qp.RemoteQPN)
 	}
-	return Row{qp.String(), qp.Interface, qp.RDMADevice, hex24(qp.QPN), remoteQPN, qp.Type, string(qp.State), qp.Conn, qp.Remote, processName(qp.Process)}
+	return Row{qp.String(), qp.Interface, qp.RDMADevice, hex24(qp.QPN), remoteQPN, qp.Type, string(qp.State), qp.Conn, qp.Remote, processName(qp.Process), qp.PeerPod}
 }
+
+// NoFailures follows an empty answer of why.
+const NoFailures = "no failure is known"
 
 // FailureRow goes under FailureHeader.
 func FailureRow(f *nodeapi.Failure) Row {
@@ -97,11 +100,13 @@ func FailureRow(f *nodeapi.Failure) Row {
 }
 
 // Peer has its pod too, if that is known.
-func Peer(f *nodeapi.Failure) string {
-	if f.PeerPod == "" {
-		return f.Peer
+func Peer(f *nodeapi.Failure) string { return peerName(f.Peer, f.PeerPod) }
+
+func peerName(address, pod string) string {
+	if pod == "" {
+		return address
 	}
-	return fmt.Sprintf("%s (%s)", f.PeerPod, f.Peer)
+	return fmt.Sprintf("%s (%s)", pod, address)
 }
 
 // Reason says how often, too.

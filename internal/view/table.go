@@ -100,6 +100,14 @@ func CheckFormat(format string) error {
 	return nil
 }
 
+// The help of commands that both command lines have.
+const (
+	ListenersHelp  = "List listeners and SIDR registrations"
+	StatsHelp      = "Show the counters of messages, traffic and errors"
+	ClearHelp      = "count from zero after showing them; the metrics do not change"
+	DisconnectHelp = "End a connection: stop its QP, and tell both programs"
+)
+
 // The help of the filters that both command lines have.
 const (
 	PKeyHelp      = "only this partition, such as 0x8001"

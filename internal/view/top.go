@@ -9,6 +9,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -63,6 +64,21 @@ func errorRate(r *nodeapi.Rate) string {
 	return ""
 }
 
+// PrintRates ends with the totals, if there are several rates. split gives an element's rate, and its cells under before.
+func PrintRates[T any](out io.Writer, before Row, all []T, split func(*T) (Row, *nodeapi.Rate)) error {
+	t := NewTable(out, slices.Concat(before, RateHeader)...)
+	total := nodeapi.Rate{Identity: nodeapi.Identity{Pod: "(total)"}}
+	for i := range all {
+		cells, r := split(&all[i])
+		t.Add(slices.Concat(cells, RateRow(r))...)
+		total.Add(r)
+	}
+	if len(all) > 1 {
+		t.Add(slices.Concat(make(Row, len(before)), RateRow(&total))...)
+	}
+	return t.Flush()
+}
+
 // Top has the flags of a live view.
 type Top struct {
 	Interval time.Duration
@@ -90,7 +106,7 @@ func (t *Top) Compare(a, b *nodeapi.Rate) int {
 }
 
 // Run calls show for each view. On a terminal a table replaces the last one, and is cut to fit.
-func (t *Top) Run(ctx context.Context, out io.Writer, format string, show func(io.Writer) error) error {
+func (t *Top) Run(ctx context.Context, out io.Writer, format string, show func(context.Context, io.Writer) error) error {
 	switch {
 	case sortKeys[t.sortBy] == nil:
 		return fmt.Errorf("--sort is %q: write traffic, errors or connects", t.sortBy)
@@ -105,31 +121,27 @@ func (t *Top) Run(ctx context.Context, out io.Writer, format string, show func(i
 	if live && t.count == 0 {
 		views = math.MaxInt
 	}
+	var display *screen
+	if live && views > 1 {
+		ctx, display = openScreen(ctx, file, os.Stdin)
+		defer display.close()
+	}
 	for range views {
 		var view bytes.Buffer
-		err := show(&view)
+		err := show(ctx, &view)
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // Ctrl-C is how it ends
+			return nil //nolint:nilerr // Ctrl-C or q is how it ends
 		}
 		if err != nil {
 			return err
 		}
 		content := view.Bytes()
-		if live && views > 1 {
-			content = asScreen(file, content)
+		if display != nil {
+			content = display.frame(content, t.Interval)
 		}
 		if _, err := out.Write(content); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-func asScreen(terminal *os.File, view []byte) []byte {
-	const clearScreen = "\x1b[H\x1b[2J"
-	lines := bytes.SplitAfter(view, []byte("\n"))
-	if _, height, err := term.GetSize(int(terminal.Fd())); err == nil && height > 2 {
-		lines = lines[:min(len(lines), height-1)]
-	}
-	return append([]byte(clearScreen), bytes.Join(lines, nil)...)
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -89,21 +88,15 @@ func TestOneAtATime(t *testing.T) {
 	}
 }
 
-// procField reads a number from the agent's /proc status.
-func procField(t *testing.T, n *testnet.Node, name string) float64 {
-	status := Must(os.ReadFile(fmt.Sprintf("/proc/%d/status", n.PID())))(t)
-	return Must(strconv.ParseFloat(string(regexp.MustCompile(name + `:\s+(\d+)`).FindSubmatch(status)[1]), 64))(t)
-}
-
 func TestMillion(t *testing.T) {
 	sizes := []int{10_000, 100_000, 1_000_000}
 	var sides []Side
 	var p *pair
 	for _, size := range sizes {
 		own := newPair(t, roomy...)
-		idle := procField(t, own.a.Node, "VmRSS")
+		idle := KiBOf(t, own.a.Node, "VmRSS")
 		own.run(t, size, 512, true)
-		fmt.Printf("RESULT %d endpoints: %.0f bytes of resident memory each\n", size, (procField(t, own.a.Node, "VmRSS")-idle)*1024/float64(size))
+		fmt.Printf("RESULT %d endpoints: %.0f bytes of resident memory each\n", size, (KiBOf(t, own.a.Node, "VmRSS")-idle)*1024/float64(size))
 		sides, p = append(sides, Side{Name: fmt.Sprint(size, " held"), Run: func() float64 {
 			defer time.Sleep(1500 * time.Millisecond) // for time-wait
 			return own.run(t, 40_000, 512, false).Rate()
@@ -111,7 +104,7 @@ func TestMillion(t *testing.T) {
 	}
 	Compare(t, "rate with endpoints held", "/s", 5, sides...)
 
-	quiet, before := p.run(t, 2000, 1, false), procField(t, p.a.Node, "VmRSS")
+	quiet, before := p.run(t, 2000, 1, false), KiBOf(t, p.a.Node, "VmRSS")
 	listing := exec.Command("sh", "-c", fmt.Sprintf("%s conns -o json --socket %s | wc -l", Binary(), p.a.Node.Agent))
 	began, process, busy := time.Now(), Start(t, p.a.Node.NS, listing), load.Result{}
 	for !process.Exited() {
@@ -119,7 +112,7 @@ func TestMillion(t *testing.T) {
 	}
 	slices.Sort(busy.Connects)
 	fmt.Printf("RESULT conns: %s lines in %.1f s, agent memory %+.0f MiB; connects meanwhile p99 %.0f µs and at most %.0f µs, against p99 %.0f µs\n",
-		strings.TrimSpace(process.Wait(t)), time.Since(began).Seconds(), (procField(t, p.a.Node, "VmRSS")-before)/1024,
+		strings.TrimSpace(process.Wait(t)), time.Since(began).Seconds(), (KiBOf(t, p.a.Node, "VmRSS")-before)/1024,
 		micros(busy.Percentile(99)), micros(busy.Percentile(100)), micros(quiet.Percentile(99)))
 }
 
@@ -197,7 +190,7 @@ func TestIdlePods(t *testing.T) {
 	}
 	before := ticks()
 	time.Sleep(period)
-	fmt.Printf("RESULT 250 idle pods: %.2f%% of a core, %.0f threads, %.1f MiB resident\n", (ticks()-before)/period.Seconds(), procField(t, n, "Threads"), procField(t, n, "VmRSS")/1024)
+	fmt.Printf("RESULT 250 idle pods: %.2f%% of a core, %.0f threads, %.1f MiB resident\n", (ticks()-before)/period.Seconds(), KiBOf(t, n, "Threads"), KiBOf(t, n, "VmRSS")/1024)
 }
 
 // The neighbour connects to itself through the same agent, as fast as it can.

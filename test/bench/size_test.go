@@ -68,10 +68,10 @@ func TestLibrdmacmMemory(t *testing.T) {
 	a := Must(Node(t, c, "dialler").AddPod("a", "", ipA+"/16"))(t)
 	b := Must(Node(t, c, "server").AddPod("b", "", ipB+"/16"))(t)
 	share(t, a.Node, b.Node)
-	idle := map[*testnet.Node]float64{a.Node: procField(t, a.Node, "VmRSS"), b.Node: procField(t, b.Node, "VmRSS")}
+	idle := map[*testnet.Node]float64{a.Node: KiBOf(t, a.Node, "VmRSS"), b.Node: KiBOf(t, b.Node, "VmRSS")}
 	StartChurn(t, Preload(), a, b, ipB, count)
 	for _, n := range []*testnet.Node{a.Node, b.Node} {
-		resident, live := (procField(t, n, "VmRSS")-idle[n])*1024, Must(n.Status())(t).HeapBytes
+		resident, live := (KiBOf(t, n, "VmRSS")-idle[n])*1024, Must(n.Status())(t).HeapBytes
 		fmt.Printf("RESULT %d librdmacm connections, the %s's agent: %.0f bytes of resident memory each, %d live at the last collection\n", count, n.Name, resident/count, live/count)
 	}
 }
@@ -104,12 +104,12 @@ func TestEveryQuotaFull(t *testing.T) {
 		}
 	}
 	status := Must(n.Status())(t)
-	fmt.Printf("RESULT every quota full: %d endpoints, %d MiB counted, at most %.0f MiB resident\n", status.Endpoints, status.MemoryBytes>>20, procField(t, n, "VmHWM")/1024)
+	fmt.Printf("RESULT every quota full: %d endpoints, %d MiB counted, at most %.0f MiB resident\n", status.Endpoints, status.MemoryBytes>>20, KiBOf(t, n, "VmHWM")/1024)
 	program := Compile(t, "churn", "cc", "-O2")
 	for range 3 {
 		small, all := timeRestart(t, small, exec.Command(program, "dial", "1", serverIP, "1"))
 		fmt.Printf("RESULT a restart with those: a small pod has a new connection after %.2f s; all are back after %.1f s, at most %.0f MiB resident\n",
-			small.Seconds(), all.Seconds(), procField(t, n, "VmHWM")/1024)
+			small.Seconds(), all.Seconds(), KiBOf(t, n, "VmHWM")/1024)
 	}
 }
 

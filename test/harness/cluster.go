@@ -8,7 +8,9 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -257,4 +259,10 @@ func Lose(t testing.TB, ns *netns.NS, percent int) {
 	}
 	Need(t, "nft")
 	Sh(t, ns, "nft 'flush ruleset; add table inet loss; add chain inet loss in { type filter hook input priority 0; }; add rule inet loss in udp dport 4791 numgen random mod 100 <= %d drop'", percent-1)
+}
+
+// KiBOf reads a size in the status of a node's agent, such as VmRSS.
+func KiBOf(t testing.TB, n *testnet.Node, name string) float64 {
+	status := Must(os.ReadFile(fmt.Sprintf("/proc/%d/status", n.PID())))(t)
+	return Must(strconv.ParseFloat(string(regexp.MustCompile(name + `:\s+(\d+)`).FindSubmatch(status)[1]), 64))(t)
 }

@@ -61,6 +61,7 @@ func TestChart(t *testing.T) {
 	const everything = "--set nri.enabled=true,injectEnv=true,settings.audit-log=-,settings.evidence-retention=48h,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,settings.peer-timeout=1m,settings.pod-rate=2000000"
 	for _, example := range []struct{ name, options, notes string }{
 		{"roce", "", "networks: default/rdma"},
+		{"kernel-storage", "--set policy.audit=true", "networks: default/rdma"},
 		{"infiniband", everything, "networks: default/training"},
 		{"no-hardware", "--set privileged=false,devicePlugin.enabled=false,paths.kubelet=/srv/kubelet", "networks: default/software"},
 		// helm upgrade --reuse-values leaves out the values that an earlier chart did not have.

@@ -109,10 +109,10 @@ func checkLiveTransfer(t *testing.T, a, b, bystander *host) {
 	var qps []nodeapi.QP
 	Eventually(t, "the QP is ready", func() bool {
 		qps = inspectPod[nodeapi.QP](t, a, "qps")
-		return len(qps) == 1 && qps[0].State == "RTS"
+		return len(qps) == 1 && qps[0].State == "RTS" && qps[0].Remote != ""
 	})
 	Equal(t, "the QP", qps[0], nodeapi.QP{Identity: nodeapi.Identity{Pod: a.pod.Name, Namespace: "default"}, Interface: "net1", PKey: 0xffff,
-		RDMADevice: a.device(t), QPN: qps[0].QPN, RemoteQPN: inspectPod[nodeapi.QP](t, b, "qps")[0].QPN, Type: "RC", State: "RTS",
+		RDMADevice: a.device(t), QPN: qps[0].QPN, RemoteQPN: inspectPod[nodeapi.QP](t, b, "qps")[0].QPN, Type: "RC", State: "RTS", Remote: b.ip,
 		Process: nodeapi.Process{PID: int32(writer.Cmd.Process.Pid), Command: "ib_write_bw"}})
 	Contains(t, Sh(t, a.ns, "rdma resource show qp link %s type RC", a.device(t)), fmt.Sprintf("lqpn %d rqpn %d type RC state RTS", qps[0].QPN, qps[0].RemoteQPN))
 	Contains(t, a.run(t, "qps", "--state", "rts"), "ib_write_bw")
@@ -135,6 +135,7 @@ func checkFailedQP(t *testing.T, a, b *host) {
 	lonely.Await(t, "retry counter exceeded")
 	qp, _, _ := strings.Cut(lonely.Output(), "\n")
 	Contains(t, a.failure(t, nodeapi.CauseQPError).Reason, qp, fmt.Sprintf("lonelyqp (pid %d)", lonely.Cmd.Process.Pid), "likely causes")
+	Equal(t, "its peer", a.failure(t, nodeapi.CauseQPError).Peer, b.ip)
 	Equal(t, "it is told once", a.failure(t, nodeapi.CauseQPError).Count, 1)
 	Eventually(t, "the device has counted it", func() bool { return a.counts(t)[nodeapi.RetriesExceeded] == 1 })
 }

@@ -131,6 +131,8 @@ func TestGate(t *testing.T) {
 			g.use(t, onlyFriend, true, false)
 			t.Run("programs", g.testPrograms)
 			t.Run("reports", g.testReports)
+			t.Run("flows", g.testFlows)
+			t.Run("audit mode", g.testAuditMode)
 			t.Run("hostile", g.testHostile)
 			t.Run("connections", g.testConnections)
 			t.Run("revocation", g.testRevocation)
@@ -221,6 +223,7 @@ func (g *gated) testConnections(t *testing.T) {
 	runPrograms(t, "dialling", g.friend, g.pod, "rping", "udaddy")
 	runPrograms(t, "listening", g.pod, g.friend, "rping", "udaddy")
 	t.Run("multicast", func(t *testing.T) { runMckey(t, g.friend, g.pod) })
+	g.checkCMFlows(t)
 
 	server := g.friend.start(t, "rping -s -V")
 	g.friend.listening(t, server)

@@ -31,7 +31,7 @@ done
 
 has_igb() { qemu-system-x86_64 -device help 2>/dev/null | grep '"igb"' >/dev/null; }
 
-if [ ${#missing[@]} = 0 ] && has_igb && [ -f "$cache/initrd" ] && [ -d "$cache/prometheus" ]; then
+if [ ${#missing[@]} = 0 ] && has_igb && [ -f "$cache/initrd" ] && [ -d "$cache/prometheus" ] && [ -d "$cache/nfs" ]; then
 	exec "$(dirname "$0")/modules.sh"
 fi
 
@@ -39,19 +39,24 @@ fi
 "${sudo[@]}" apt-get update -qq 2>/dev/null || true
 [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 
-# Prometheus is only unpacked, since installing it would start it as a service.
-if [ ! -d "$cache/prometheus" ]; then
-	rm -rf "$cache/prometheus.new"
-	mkdir -p "$cache/prometheus.new"
-	# From Debian 13 on, promtool has a package of its own.
-	mapfile -t names < <(apt-cache pkgnames prom | grep -x -e prometheus -e promtool)
-	(cd "$cache/prometheus.new" && apt-get download -qq -o APT::Sandbox::User=root "${names[@]}")
-	for deb in "$cache"/prometheus.new/*.deb; do
-		dpkg -x "$deb" "$cache/prometheus.new"
+# unpack FOLDER PACKAGE... is for those that would start as a service if they were installed.
+unpack() {
+	local folder=$cache/$1
+	[ ! -d "$folder" ] || return 0
+	rm -rf "$folder.new"
+	mkdir -p "$folder.new"
+	(cd "$folder.new" && apt-get download -qq -o APT::Sandbox::User=root "${@:2}")
+	for deb in "$folder".new/*.deb; do
+		dpkg -x "$deb" "$folder.new"
 		rm "$deb"
 	done
-	mv "$cache/prometheus.new" "$cache/prometheus"
-fi
+	mv "$folder.new" "$folder"
+}
+
+# From Debian 13 on, promtool has a package of its own.
+mapfile -t names < <(apt-cache pkgnames prom | grep -x -e prometheus -e promtool)
+unpack prometheus "${names[@]}"
+unpack nfs nfs-kernel-server libwrap0 libtirpc3
 
 # shellcheck source=test/lab/suite.sh
 . "$(dirname "$0")/suite.sh"

@@ -234,20 +234,16 @@ func TestKernelPeerAndPartitions(t *testing.T) {
 	testDial(t, c, storage, storage.ip, 800)
 
 	unlisted := stranger.accepting(t, 800)
-	ctx, cancel := context.WithCancel(Context(t))
-	dialled := make(chan error)
-	go func() { dialled <- Err((&client.Dialer{Client: c}).Dial(ctx, stranger.ip+":800")) }()
-	Eventually(t, "the request is under way", func() bool { return len(tenant.conns(t, "state=REQ_SENT")) == 1 })
-	time.Sleep(agentSearch)
-	cancel()
-	Is(t, <-dialled, context.Canceled)
-	tenant.awaitWhy(t, "list it under defaultPartitionPeers")
+	Fails(t, Err((&client.Dialer{Client: c}).Dial(Context(t), stranger.ip+":800")), "list it under defaultPartitionPeers")
+	failure := tenant.why(t, "list it under defaultPartitionPeers")
+	t.Log(failure.Reason)
+	requests := Get[nodeapi.Description](t, tenant.pod.Node, "conns/"+failure.ID, "").Ladder[0]
+	Equal(t, "whether it was given up before its retries ran out", requests.Count < 8, true)
 	Equal(t, "what the unlisted peer has seen", strings.Contains(unlisted.Output(), "CONNECT_REQUEST"), false)
 
 	Serve(t, c, ":800")
-	for _, k := range []*host{storage, stranger} {
-		k.trace(t, dialScript+"; next", "tcp", tenant.ip, 800).Await(t, "REJECTED")
-	}
+	stranger.trace(t, dialScript+"; next", "tcp", tenant.ip, 800).Await(t, "REJECTED")
+	runPrograms(t, "a listed initiator", tenant, storage, "rping", "udaddy")
 	tenant.awaitWhy(t, "came with P_Key 0xffff, and the pod's is 0x8001")
 	Contains(t, tenant.traced(t, "create 0 udp; bind 0 own4 0; join 0 239.0.0.1").Wait(t), "239.0.0.1 = EACCES")
 
@@ -256,6 +252,7 @@ func TestKernelPeerAndPartitions(t *testing.T) {
 	Serve(t, Client(t, limited[1].pod), ":800")
 	limited[1].pod.Node.Stop(syscall.SIGKILL)
 	dialer := &client.Dialer{Client: Client(t, limited[0].pod)}
+	dialled := make(chan error)
 	go func() { dialled <- Err(dialer.Dial(Context(t), limited[1].ip+":800")) }()
 	Eventually(t, "the request waits in the kernel", func() bool {
 		return strings.Contains(Sh(t, l.root, "rdma resource show cm_id src-addr %s", limited[1].ip), "CONNECT")

@@ -4,6 +4,8 @@
 package access
 
 import (
+	"net/netip"
+
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
@@ -48,6 +50,35 @@ func (r *Rules) Certain() *Rules {
 	certain := *r
 	certain.Labels = nil
 	return &certain
+}
+
+// AsWritten gives the rules that would apply if no policy were in audit mode.
+func (r *Rules) AsWritten() *Rules {
+	written := *r
+	written.Agent, written.Network, written.Labels = r.Agent.AsWritten(), r.Network.AsWritten(), r.Labels.AsWritten()
+	return &written
+}
+
+// Audited names the policies in audit mode.
+func (r *Rules) Audited() (names []string) {
+	if r.Agent.IsAudited() {
+		names = append(names, "the agent's policy")
+	}
+	if r.Network.IsAudited() {
+		names = append(names, "the network's policy")
+	}
+	for _, name := range r.Labels.Audited(r.Pod, r.IfName) {
+		names = append(names, "MultiNetworkPolicy "+name)
+	}
+	return names
+}
+
+// NamePeer is empty unless policy by label knows the pod that has an address.
+func (r *Rules) NamePeer(address netip.Addr) string {
+	if r.Labels == nil {
+		return ""
+	}
+	return r.Labels.NamePeer(r.Pod, r.IfName, address)
 }
 
 // GrantsDefault reports whether a RoCE peer is reached in the default partition, and not in the pod's.

@@ -1,8 +1,6 @@
 package access
 
 import (
-	"fmt"
-
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
@@ -24,7 +22,7 @@ type Destination struct {
 // String is the GID, if there is one.
 func (d Destination) String() string {
 	if d.GID.IsZero() {
-		return fmt.Sprintf("LID %d", uint16(d.LID))
+		return nodeapi.LIDName(d.LID)
 	}
 	return d.GID.String()
 }

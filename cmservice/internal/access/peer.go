@@ -11,12 +11,6 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/policy"
 )
 
-// A QP that no CM has connected has no port and no direction: either end can write to the other.
-// Policy takes it for a connection in both directions to RoCE's UDP port.
-const rocePort = 4791
-
-var roceService = mad.SpaceUDP.Service(rocePort)
-
 // Peer is the far end of a QP, as policy knows it.
 type Peer struct {
 	GID mad.GID
@@ -58,9 +52,9 @@ func (r *Rules) explain(d denial) string {
 	case byQuarantine:
 		return QuarantineRule
 	case byAgent:
-		return "denied by " + d.verdict.By() + " of the agent's policy"
+		return explainVerdict(d.verdict, "agent")
 	case byNetwork:
-		return "denied by " + d.verdict.By() + " of the network's policy"
+		return explainVerdict(d.verdict, "network")
 	case byLabels:
 		return r.Labels.Explain(&d.request)
 	case byOwnPartition:
@@ -74,6 +68,14 @@ func (r *Rules) explain(d denial) string {
 	}
 }
 
+func explainVerdict(v policy.Verdict, whose string) string {
+	rule := "denied by " + v.By() + " of the " + whose + "'s policy"
+	if v.Partition != 0 {
+		rule += "; on RoCE a peer without an agent, such as storage, goes under defaultPartitionPeers"
+	}
+	return rule
+}
+
 func (r *Rules) judgePeer(peer Peer) denial {
 	if r.IsQuarantined {
 		return denial{by: byQuarantine}
@@ -85,7 +87,7 @@ func (r *Rules) judgePeer(peer Peer) denial {
 	// An InfiniBand adapter enforces partitions itself.
 	isInPartition := r.Link.Ethernet && !r.GrantsDefault(peer.GID)
 	for _, inbound := range [...]bool{false, true} {
-		a := cep.Admission{Inbound: inbound, ServiceID: roceService, PeerGID: peer.GID, PeerIP: peer.IP, Foreign: !isInPartition}
+		a := cep.Admission{Inbound: inbound, ServiceID: labelpolicy.RoCEService, PeerGID: peer.GID, PeerIP: peer.IP, Foreign: !isInPartition}
 		if d := r.judgeDirection(a); d.by != nobody {
 			return d
 		}
@@ -160,7 +162,7 @@ func (r *Rules) ExplainShut() string {
 	case r.Network.AllowsNothing(r.Pod.Namespace):
 		return "denied by the network's policy, which allows the pod no peer"
 	case r.Labels != nil && r.Labels.AllowsNothing(r.Pod, r.IfName):
-		return r.Labels.Explain(&labelpolicy.Request{Pod: r.Pod, Interface: r.IfName, ServiceID: roceService})
+		return r.Labels.Explain(&labelpolicy.Request{Pod: r.Pod, Interface: r.IfName, ServiceID: labelpolicy.RoCEService})
 	}
 	return ""
 }

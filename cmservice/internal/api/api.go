@@ -14,6 +14,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
@@ -38,6 +39,8 @@ type Node interface {
 
 	Status() nodeapi.Status
 	Storage() nodeapi.Storage
+	// Unchecked counts the QPs that may be missing from any pod's flows.
+	Unchecked() nodeapi.Flow
 	// CheckAlive says why the agent should be restarted, and CheckReady why a rollout should stop.
 	CheckAlive() error
 	CheckReady() error
@@ -56,6 +59,7 @@ type Pod interface {
 	Watch(context.Context, func(*history.Sighting)) error
 	Capture(context.Context, func(*nodeapi.Packet)) error
 	DataPath() datapath.Reader
+	Flows() *flows.Pod
 	EvidenceOwner() evidence.Owner
 	RailProblems() map[string][]string
 	// ServiceLevel is that of an interface's network, or nil if it cannot be learnt. It blocks.
@@ -72,6 +76,7 @@ type Pod interface {
 type Config struct {
 	Node     Node
 	Evidence *evidence.Store
+	Flows    *flows.Store
 	// Socket is the node socket's path. TCP, if set, is an address for the metrics and probes.
 	Socket, TCP string
 	// MetricsToken, if set, is a file with the bearer token that opens the pods' series on TCP.

@@ -21,6 +21,7 @@ func (s *Server) inspectionRoutes(mux *http.ServeMux) {
 	mux.Handle(qpsRoute, listing(s, s.listQPs))
 	mux.Handle("GET /v1/env", listing(s, s.listEnv))
 	mux.HandleFunc("GET /v1/why", s.serveWhy)
+	mux.HandleFunc("GET /v1/flows", s.serveFlows)
 	mux.HandleFunc("GET /v1/top", s.serveTop)
 	mux.Handle("GET /v1/stats", listing(s, s.listStats))
 	mux.Handle("DELETE /v1/stats", listing(s, s.listStats))
@@ -89,6 +90,9 @@ func (s *Server) listQPs(r *http.Request, f *filter) ([]nodeapi.QP, error) {
 			return nil, fmt.Errorf("pod %v: %w", p.Identity(), err)
 		}
 		for _, qp := range qps {
+			if f.only != nil {
+				qp.PeerPod = nodeapi.PeerPodFor(qp.Identity, qp.PeerPod)
+			}
 			if f.hasPKey(qp.PKey) && f.hasPeer(nodeapi.AddressIn(qp.Remote)) && (f.qpState == "" || qp.State == nodeapi.QPState(f.qpState)) {
 				all = append(all, qp)
 			}

@@ -89,6 +89,7 @@ func (c collector) ask(ctx context.Context, p Pod) (report podReport) {
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	var all pod.Metrics
 	byName := map[podName]*pod.Metrics{}
+	flowTotals := map[podName]map[nodeapi.Verdict]uint64{}
 	traffic := newTrafficSeries()
 	answers, late := gather(context.Background(), c.cfg.Node.Pods(), c.ask)
 	for _, answer := range answers {
@@ -99,6 +100,11 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		name := podName{text.Safe(p.Identity().Namespace), text.Safe(p.Identity().Pod)}
 		if byName[name] == nil {
 			byName[name] = &pod.Metrics{}
+			// An alert sees no rise in a series that begins at 1.
+			flowTotals[name] = map[nodeapi.Verdict]uint64{nodeapi.WouldDeny: 0, nodeapi.Lost: 0}
+		}
+		for verdict, n := range p.Flows().Totals() {
+			flowTotals[name][verdict] += n
 		}
 		byName[name].Add(&m)
 		all.Add(&m)
@@ -112,6 +118,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	series := newPodSeries()
 	for name, m := range byName {
 		series.collect(out, name, m)
+		for verdict, n := range flowTotals[name] {
+			out <- prometheus.MustNewConstMetric(series.flows, prometheus.CounterValue, float64(n), append(name[:], string(verdict))...)
+		}
 	}
 }
 
@@ -126,6 +135,7 @@ func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics, l
 	gauge("scopes_down", "Attachments whose link is down or gone.", all.Down)
 	gauge("scopes_agents_only", "Attachments that can use neither the standard CM class nor the kernel's CM.", all.AgentsOnly)
 	gauge("scopes_without_rdma", "Attachments of a PCI function that has no RDMA device.", all.WithoutRDMA)
+	gauge("scopes_audited", "Attachments to which a policy in audit mode applies.", all.Audited)
 	gauge("node_agents_only", "1 while new attachments would reach only peers that have an agent.", min(len(status.AgentsOnly), 1))
 	gauge("node_endpoints", "Endpoints on the node.", status.Endpoints)
 	gauge("node_endpoints_limit", "The setting max-endpoints.", c.cfg.MaxEndpoints)
@@ -145,7 +155,7 @@ func (c collector) collectNode(out chan<- prometheus.Metric, all *pod.Metrics, l
 
 // podSeries are the metrics that each pod has.
 type podSeries struct {
-	messages, drops, retries, duplicates, endpoints, kernel, established, groups, setups, failures *prometheus.Desc
+	messages, drops, retries, duplicates, endpoints, kernel, established, groups, setups, failures, flows *prometheus.Desc
 }
 
 func newPodSeries() *podSeries {
@@ -159,6 +169,7 @@ func newPodSeries() *podSeries {
 		established: describe("connections_total", "Connections established, by the CM that carries them.", "namespace", "pod", "cm"),
 		groups:      describe("multicast_joins", "Multicast groups joined.", "namespace", "pod"),
 		failures:    describe("failures_total", "Entries of why, by cause.", "namespace", "pod", "reason"),
+		flows:       describe("flow_qps_total", "QPs of flows, by verdict.", "namespace", "pod", "verdict"),
 		setups:      describe("setup_seconds", "Time from the first message to established.", "namespace", "pod"),
 	}
 }

@@ -55,7 +55,7 @@ func (s *Server) takeSample(r *http.Request, f *filter) sample {
 		}
 		for cause, n := range m.Failures {
 			// These rise with each look, and the errors themselves have a column.
-			if cause != nodeapi.CauseTransportErrors {
+			if cause != nodeapi.CauseTransportErrors && cause != nodeapi.CauseSlowReceiver {
 				now.failures += n
 			}
 		}

@@ -13,8 +13,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 )
 
-// whyInterval is how often a watch looks.
-const whyInterval = time.Second
+// watchInterval is how often a watch of failures or of flows looks.
+const watchInterval = time.Second
 
 // parseSince takes an age or a time. Without either, it gives the zero time.
 func parseSince(since string, now time.Time) (time.Time, error) {
@@ -129,7 +129,7 @@ func (s *Server) watchFailures(w http.ResponseWriter, r *http.Request, since tim
 		})
 		storedSince = began.Add(-overlap)
 		maps.DeleteFunc(lastSeen, func(_ failureKey, seen time.Time) bool { return seen.Before(storedSince) })
-		if out.send() != nil || !retry.Sleep(r.Context(), whyInterval) {
+		if out.send() != nil || !retry.Sleep(r.Context(), watchInterval) {
 			return
 		}
 	}

@@ -28,6 +28,8 @@ type Config struct {
 	Rand      cep.Rand
 	// ExpectsListener reports a service that has no listener, and may be about to get one.
 	ExpectsListener func(mad.ServiceID) bool
+	// IsPod, if set, reports a peer that is known to be a pod. If that has no agent, it will soon have one again.
+	IsPod func(cep.PortID, mad.GID) bool
 	// Store puts a record in the journal, or with nil deletes it.
 	Store func(kind journal.Kind, n uint64, record []byte)
 	// Debug is nil unless each decision is to be logged.

@@ -217,5 +217,5 @@ func TestAListenerIsReadyOnceTheKernelListens(t *testing.T) {
 	harness.Equal(t, "whether its program waits", d.IsStarting(1), true)
 	d.TakeReport(&kernelcm.Report{Kind: kernelcm.Created, Key: d.TakeOps()[0].Key})
 	harness.Equal(t, "who is told", d.Ready.Listening, []cep.Owner{1})
-	harness.Equal(t, "whether the kernel hears", d.KernelHears(1, service), true)
+	harness.Equal(t, "whether the kernel hears", d.KernelHears(1, service, false), true)
 }

@@ -77,12 +77,13 @@ func (c *Carrier) KernelFiles() int {
 func (c *Carrier) KernelListens(service mad.ServiceID) bool { return c.bridge.Listeners.Hears(service) }
 
 // KernelHears is for cep.Config. On RoCE, a request through the kernel's CM is in the default partition.
-func (c *Carrier) KernelHears(id cep.PortID, service mad.ServiceID) bool {
+// isGranted means that the port takes the peer's requests there, whatever its own partition.
+func (c *Carrier) KernelHears(id cep.PortID, service mad.ServiceID, isGranted bool) bool {
 	p := c.ports.find(id)
 	if p == nil || !p.usesKernel() {
 		return false
 	}
-	isAdmitted := !p.Link.Ethernet || p.Link.Granted.Admits(mad.DefaultPKey)
+	isAdmitted := !p.Link.Ethernet || p.Link.Granted.Admits(mad.DefaultPKey) || isGranted
 	return isAdmitted && c.KernelListens(service)
 }
 

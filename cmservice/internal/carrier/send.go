@@ -77,8 +77,13 @@ func (c *Carrier) chooseWay(p *port, request *cep.Datagram) {
 	}
 	peer := p.peerAt(&request.Path)
 	id, _ := request.MAD.IDs()
-	if p.peers.IsCertain(c.now, peer) || !c.hasOtherWay(p, id) {
+	if p.peers.IsCertain(c.now, peer) {
 		c.sendToAgent(request)
+		return
+	}
+	if !c.hasOtherWay(p, id) {
+		c.sendToAgent(request)
+		c.askForAgent(p, request)
 		return
 	}
 	switch p.peers.Route(c.now, peer, request) {
@@ -89,6 +94,15 @@ func (c *Carrier) chooseWay(p *port, request *cep.Datagram) {
 	case discovery.Held:
 		c.cm.Withhold(request, true)
 		c.logWay(request, "held while an agent is looked for")
+	}
+}
+
+// askForAgent follows a request that has left in a RoCE partition. A kernel has no such partition, and would let it time out.
+func (c *Carrier) askForAgent(p *port, request *cep.Datagram) {
+	isInPartition := p.Link.Ethernet && request.Path.PKey.Partition() != mad.DefaultPKey.Partition()
+	isPod := c.cfg.IsPod != nil && c.cfg.IsPod(p.ID, request.Path.RemoteGID)
+	if isInPartition && !isPod {
+		p.peers.Doubt(c.now, p.peerAt(&request.Path), request)
 	}
 }
 
@@ -148,6 +162,11 @@ func (c *Carrier) concludeSearch(p *port, o *discovery.Outcome) {
 	case o.Kind == discovery.Refusal:
 		c.logWay(d, "no agent answers there, so the refusal stands")
 		c.cm.Receive(d)
+	case o.Kind == discovery.Sent:
+		if _, isUnanswered := c.cm.Unanswered(id); isUnanswered && o.IsDenied && !o.HasAgent {
+			c.logWay(d, "only a kernel answers there, and that has no such partition")
+			c.cm.GiveUp(id)
+		}
 	case !c.cm.IsWithheld(id):
 		// Its program has given it up meanwhile.
 	case o.HasAgent || !c.hasOtherWay(p, id):

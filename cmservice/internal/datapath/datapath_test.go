@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -102,6 +103,31 @@ func FuzzTally(f *testing.F) {
 }
 
 func TestOnlyLossesAreFaults(t *testing.T) {
-	harness.Equal(t, "a slow receiver and congestion", explainLoss("net1", nodeapi.Counts{"sent_bytes": 9, "rnr_received": 2, "congestion_marks": 3}, time.Second), "")
-	harness.Contains(t, explainLoss("net1", nodeapi.Counts{"retransmissions": 2, "sequence_errors": 1}, time.Minute), "in the last 1m0s (retransmissions +2, sequence_errors +1)")
+	harness.Equal(t, "a slow receiver and congestion", explainLoss("net1", nodeapi.Counts{"sent_bytes": 9, "rnr_received": 2, "congestion_marks": 3}, time.Second).Reason, "")
+	harness.Contains(t, explainLoss("net1", nodeapi.Counts{"retransmissions": 2, "sequence_errors": 1}, time.Minute).Reason, "in the last 1m0s (retransmissions +2, sequence_errors +1)")
+	for name, c := range map[string]struct {
+		counts nodeapi.Counts
+		want   nodeapi.Cause
+	}{
+		"what RNR NAKs explain":      {nodeapi.Counts{"rnr_received": 2, "retransmissions": 2, "sequence_errors": 1}, nodeapi.CauseSlowReceiver},
+		"the same at the receiver":   {nodeapi.Counts{"rnr_sent": 2, "out_of_sequence": 2}, nodeapi.CauseSlowReceiver},
+		"more than they explain":     {nodeapi.Counts{"rnr_received": 2, "retransmissions": 50}, nodeapi.CauseTransportErrors},
+		"a packet that was given up": {nodeapi.Counts{"rnr_received": 2, "retries_exceeded": 1}, nodeapi.CauseTransportErrors},
+	} {
+		entry := explainLoss("net1", c.counts, time.Second)
+		harness.Equal(t, name, entry.Cause, c.want)
+		harness.Contains(t, entry.Reason, "rnr_", " +2")
+	}
+}
+
+func TestFailedQPsAreGroupedByPeer(t *testing.T) {
+	qps := []nodeapi.QP{{Remote: "192.0.2.1:1"}, {Remote: "LID 7"}, {Remote: "192.0.2.1:2"}}
+	for i := range 20 {
+		qps = append(qps, nodeapi.QP{Remote: fmt.Sprint("198.51.100.", i)})
+	}
+	var sizes []int
+	for _, group := range groupByPeer(qps) {
+		sizes = append(sizes, len(group))
+	}
+	harness.Equal(t, "the groups' sizes", sizes, []int{2, 1, 1, 1, 1, 1, 1, 15})
 }

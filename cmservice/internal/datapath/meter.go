@@ -81,21 +81,21 @@ func (m *Meter) learnSharing(link *gsi.Link) error {
 }
 
 // update brings the tally of a device that is the pod's own up to date. It says what has been lost since the last time, if anything.
-func (m *Meter) update(link *gsi.Link, maxAge time.Duration) (loss string, err error) {
+func (m *Meter) update(link *gsi.Link, maxAge time.Duration) (loss nodeapi.Failure, err error) {
 	m.load()
 	err = m.learnSharing(link)
 	if err != nil || m.shared || time.Since(m.tally.Read).Abs() < maxAge {
-		return "", err
+		return loss, err
 	}
 	counts, err := readDevice(m.ns, link)
 	if err != nil {
-		return "", err
+		return loss, err
 	}
 	before, now := m.tally.Read, time.Now()
 	risen := m.tally.add(rdmadev.Index(link.DeviceIndex), counts, now)
 	loss = explainLoss(link.IfName, risen, now.Sub(before))
 	// Any stored tally leads to the same totals. It is stored again so that no loss is told twice.
-	if before.IsZero() || loss != "" {
+	if before.IsZero() || loss.Reason != "" {
 		m.save()
 	}
 	return loss, nil
@@ -111,8 +111,8 @@ func (m *Meter) Start(link *gsi.Link) {
 	}
 }
 
-// Read has what the attachment has moved since it was made. loss is for why, and is empty unless there is news.
-func (m *Meter) Read(link *gsi.Link) (traffic nodeapi.Traffic, loss string) {
+// Read has what the attachment has moved since it was made. loss is for why, and is zero unless there is news.
+func (m *Meter) Read(link *gsi.Link) (traffic nodeapi.Traffic, loss nodeapi.Failure) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	loss, err := m.update(link, leastAge)
@@ -145,11 +145,11 @@ func (m *Meter) ReadShared(link *gsi.Link) nodeapi.Traffic {
 }
 
 // Finish takes a last look, so that a pod's losses outlive it, and forgets the attachment.
-func (m *Meter) Finish(link *gsi.Link) (loss string) {
+func (m *Meter) Finish(link *gsi.Link) (loss nodeapi.Failure) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.finished {
-		return ""
+		return loss
 	}
 	loss, _ = m.update(link, 0) // a device that has gone has nothing more to tell
 	m.finished = true

@@ -20,9 +20,28 @@ import (
 type listing struct {
 	mu  sync.Mutex
 	qps []qpowner.QP
-	err error
+	// kernel has those of the kernel's clients.
+	kernel []kernelQP
+	err    error
 	// stale is when the device may be asked again.
 	stale time.Time
+}
+
+// kernelQP is the QP of a kernel's client, and its connection.
+type kernelQP struct {
+	rdmadev.QP
+	client rdmadev.KernelClient
+}
+
+// listKernelQPs runs in a namespace that has the device.
+func listKernelQPs(device rdmadev.Index) (all []kernelQP, err error) {
+	clients, err := rdmadev.KernelClients(device)
+	for _, c := range clients {
+		if qp, isThere := rdmadev.FindQP(device, c.Port, c.QPN); isThere {
+			all = append(all, kernelQP{qp, c})
+		}
+	}
+	return all, err
 }
 
 // pauseFactor keeps a device's firmware answering us for a tenth of its time at most.
@@ -50,21 +69,24 @@ func (n *Node) DropListings() {
 	})
 }
 
-func (n *Node) qpsOf(ns *netns.NS, device rdmadev.Index) ([]qpowner.QP, error) {
+func (n *Node) qpsOf(ns *netns.NS, device rdmadev.Index) ([]qpowner.QP, []kernelQP, error) {
 	l := n.listingOf(device)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	began := time.Now()
 	if began.Before(l.stale) {
-		return l.qps, l.err
+		return l.qps, l.kernel, l.err
 	}
 	// Failing to enter one pod's namespace says nothing of the device.
 	err := ns.Do(func() error {
 		l.qps, l.err = qpowner.List(device)
+		if l.err == nil {
+			l.kernel, l.err = listKernelQPs(device)
+		}
 		l.stale = time.Now().Add(max(leastAge, pauseFactor*time.Since(began)))
 		return nil
 	})
-	return l.qps, cmp.Or(err, l.err)
+	return l.qps, l.kernel, cmp.Or(err, l.err)
 }
 
 // qpTypes follows the kernel's enum ib_qp_type.
@@ -86,7 +108,7 @@ func (m *Meter) QPs(link *gsi.Link) ([]nodeapi.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	qps, err := m.node.qpsOf(m.ns, rdmadev.Index(link.DeviceIndex))
+	qps, kernel, err := m.node.qpsOf(m.ns, rdmadev.Index(link.DeviceIndex))
 	if err != nil {
 		return nil, fmt.Errorf("listing the QPs of %s: %w", link.Device, err)
 	}
@@ -94,11 +116,22 @@ func (m *Meter) QPs(link *gsi.Link) ([]nodeapi.QP, error) {
 	for i := range qps {
 		qp := &qps[i]
 		if qp.BelongsTo([]netns.ID{m.ns.ID()}, shared) && (qp.Port == 0 || qp.Port == link.PortNum) {
-			all = append(all, nodeapi.QP{Interface: m.attachment.IfName, PKey: link.Granted, RDMADevice: link.Device, QPN: qp.Number, RemoteQPN: qp.Remote,
-				Type: cmp.Or(qpTypes[qp.Type], strconv.Itoa(int(qp.Type))), State: stateName(qp.State), Process: qp.Process})
+			all = append(all, m.viewOf(link, &qp.QP, qp.Process))
+		}
+	}
+	for i := range kernel {
+		if c := &kernel[i].client; link.HasIP(c.Local.Addr()) {
+			qp := m.viewOf(link, &kernel[i].QP, nodeapi.Process{Command: c.Module, Kernel: true})
+			qp.Remote = c.Remote.String()
+			all = append(all, qp)
 		}
 	}
 	return all, nil
+}
+
+func (m *Meter) viewOf(link *gsi.Link, qp *rdmadev.QP, process nodeapi.Process) nodeapi.QP {
+	return nodeapi.QP{Interface: m.attachment.IfName, PKey: link.Granted, RDMADevice: link.Device, QPN: qp.Number, RemoteQPN: qp.Remote,
+		Type: cmp.Or(qpTypes[qp.Type], strconv.Itoa(int(qp.Type))), State: stateName(qp.State), Process: process}
 }
 
 // NewlyFailed takes the result of QPs, and returns those in the error state that were not at the last call.
@@ -123,7 +156,7 @@ func (m *Meter) NewlyFailed(qps []nodeapi.QP) (news []nodeapi.QP) {
 func ExplainFailed(qps []nodeapi.QP) string {
 	first := &qps[0]
 	which := fmt.Sprintf("QP 0x%06x on %s", uint32(first.QPN), first.Interface)
-	if first.Process.PID != 0 {
+	if first.Process.IsKnown() {
 		which += fmt.Sprintf(", of %v,", first.Process)
 	}
 	others := ""

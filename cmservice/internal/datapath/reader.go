@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 )
 
 // Device is an attachment that has an RDMA device, at one moment.
@@ -30,6 +31,8 @@ type Pod interface {
 	Conns(ctx context.Context, into []history.Sighting, first cep.Slot, slots int) (_ []history.Sighting, next cep.Slot)
 	// ClosedQPs has those of the connections that have ended lately.
 	ClosedQPs() map[history.ClosedQP]bool
+	// AddPeers gives each of a device's QPs the address that the gate has seen, unless it has one, and its peer's pod.
+	AddPeers(context.Context, rdmadev.Index, []nodeapi.QP)
 	// NoteFault takes no context, since a meter tells of a fault only once.
 	NoteFault(nodeapi.Failure)
 	IsGone() bool
@@ -67,7 +70,7 @@ func (r Reader) Traffic(ctx context.Context) (all []Reading) {
 		if slices.ContainsFunc(devices[:i], d.isOnPortOf) && !traffic.Shared {
 			continue
 		}
-		r.noteFault(d, nodeapi.Failure{Cause: nodeapi.CauseTransportErrors, Reason: loss})
+		r.noteFault(d, loss)
 		reading := Reading{Interface: d.IfName, Traffic: traffic, Meter: d.Meter}
 		if traffic.Shared && d.Link != nil {
 			reading.ReadShared = func() nodeapi.Traffic { return d.Meter.ReadShared(d.Link) }
@@ -98,6 +101,7 @@ func (r Reader) QPs(ctx context.Context) (all []nodeapi.QP, err error) {
 		}
 		r.noteFailedQPs(d, devices, qps)
 		r.findConnections(ctx, d, devices, qps)
+		r.Pod.AddPeers(ctx, rdmadev.Index(d.Link.DeviceIndex), qps)
 		all = append(all, qps...)
 	}
 	return all, nil
@@ -128,10 +132,28 @@ func (r Reader) noteFailedQPs(d Device, devices []Device, qps []nodeapi.QP) {
 		}
 		return closed[history.ClosedQP{Device: qp.RDMADevice, QPN: qp.QPN}]
 	})
-	if len(failed) > 0 {
-		r.noteFault(d, nodeapi.Failure{Cause: nodeapi.CauseQPError, Reason: ExplainFailed(failed),
-			ID: failed[0].Conn, Peer: failed[0].Remote})
+	r.Pod.AddPeers(context.Background(), rdmadev.Index(d.Link.DeviceIndex), failed)
+	for _, qps := range groupByPeer(failed) {
+		f := nodeapi.Failure{Cause: nodeapi.CauseQPError, Reason: ExplainFailed(qps), ID: qps[0].Conn, Peer: qps[0].Remote}
+		r.noteFault(d, f)
 	}
+}
+
+// groupByPeer gives a few groups, so that a job that breaks does not push out all other failures. The last may have several peers.
+func groupByPeer(qps []nodeapi.QP) (groups [][]nodeapi.QP) {
+	const maxGroups = 8
+	places := map[string]int{}
+	for _, qp := range qps {
+		peer := nodeapi.HostIn(qp.Remote)
+		if _, isKnown := places[peer]; !isKnown {
+			places[peer] = min(len(groups), maxGroups-1)
+		}
+		if places[peer] == len(groups) {
+			groups = append(groups, nil)
+		}
+		groups[places[peer]] = append(groups[places[peer]], qp)
+	}
+	return groups
 }
 
 // findConnections completes the QPs of one port, and returns the state of each one's connection.
@@ -169,6 +191,6 @@ func isOfEarlierQP(seen *history.Sighting, qp *nodeapi.QP) bool {
 // Finish must come before the device can go to another pod.
 func (r Reader) Finish(d Device) {
 	if d.Meter != nil {
-		r.noteFault(d, nodeapi.Failure{Cause: nodeapi.CauseTransportErrors, Reason: d.Meter.Finish(d.Link)})
+		r.noteFault(d, d.Meter.Finish(d.Link))
 	}
 }

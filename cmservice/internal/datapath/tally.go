@@ -58,20 +58,33 @@ func (t *tally) add(device rdmadev.Index, reading nodeapi.Counts, now time.Time)
 	return risen
 }
 
-// explainLoss is empty unless packets have been lost.
-func explainLoss(ifName string, risen nodeapi.Counts, within time.Duration) string {
+// explainLoss is zero unless packets have been sent again or missed.
+func explainLoss(ifName string, risen nodeapi.Counts, within time.Duration) nodeapi.Failure {
+	if risen.Sum(nodeapi.LossCounters) == 0 {
+		return nodeapi.Failure{}
+	}
 	var seen []string
-	for _, counter := range nodeapi.LossCounters {
+	for _, counter := range nodeapi.ErrorCounters {
 		if n := risen[counter]; n > 0 {
 			seen = append(seen, fmt.Sprintf("%s +%d", counter, n))
 		}
 	}
-	if len(seen) == 0 {
-		return ""
+	what := fmt.Sprintf("on %s in the last %v (%s)", ifName, within.Round(100*time.Millisecond), strings.Join(seen, ", "))
+	if isOnlyRNR(risen) {
+		return nodeapi.Failure{Cause: nodeapi.CauseSlowReceiver, Reason: "probably no fault: packets were sent again " + what +
+			", as they are whenever a receiver has not yet posted a buffer; none was given up"}
 	}
-	return fmt.Sprintf("transport errors rose on %s in the last %v (%s); likely causes: a bad link or a filter drops packets, "+
-		"the fabric is congested without PFC or ECN, the path's MTU is too small, or a peer has gone",
-		ifName, within.Round(100*time.Millisecond), strings.Join(seen, ", "))
+	return nodeapi.Failure{Cause: nodeapi.CauseTransportErrors, Reason: "transport errors rose " + what +
+		"; likely causes: a bad link or a filter drops packets, the fabric is congested without PFC or ECN, " +
+		"the path's MTU is too small, or a peer has gone"}
+}
+
+// isOnlyRNR reports that RNR NAKs explain the other counts. The packets behind a refused one are out of sequence,
+// and all are sent again. So each NAK can add to each counter, once for either of those.
+func isOnlyRNR(risen nodeapi.Counts) bool {
+	explained := 2 * (risen[nodeapi.RNRReceived] + risen[nodeapi.RNRSent])
+	isUnexplained := func(counter nodeapi.Counter) bool { return risen[counter] > explained }
+	return risen[nodeapi.RetriesExceeded] == 0 && !slices.ContainsFunc(nodeapi.LossCounters, isUnexplained)
 }
 
 // tallyName is new with each ADD.

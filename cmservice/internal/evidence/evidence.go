@@ -146,10 +146,8 @@ type Search struct {
 
 // each lets read go on with each file that matches, newest first. It passes over those that are damaged.
 func (s *Store) each(search Search, read func(*reader)) {
-	// File systems round times down.
-	const rounding = 2 * time.Second
 	for _, file := range s.files(search.Owner) {
-		if isUnfinished(file) || s.isOpen(file.Name()) || time.Since(file.ModTime()) > s.retention || file.ModTime().Add(rounding).Before(search.Since) {
+		if s.isOpen(file.Name()) || time.Since(file.ModTime()) > s.retention || !MayHaveNews(file, search.Since) {
 			continue
 		}
 		_ = readFile(filepath.Join(s.dir, file.Name()), func(r *reader) error { // Damaged tells of a failure
@@ -195,6 +193,13 @@ func (s *Store) Damaged() (problems []string) {
 		}
 	}
 	return problems
+}
+
+// MayHaveNews reports a file that is whole, and was written after a time.
+func MayHaveNews(file fs.FileInfo, since time.Time) bool {
+	// File systems round times down.
+	const rounding = 2 * time.Second
+	return !isUnfinished(file) && !file.ModTime().Add(rounding).Before(since)
 }
 
 // isUnfinished reports a file that atomicfile is writing, or was when its agent was killed.

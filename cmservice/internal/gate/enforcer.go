@@ -34,6 +34,8 @@ type enforcer struct {
 	isRestricted bool
 	// hasAllApprovals means that the pod's core tells of every connection.
 	hasAllApprovals bool
+	// hasStarted means that what the pod had before this agent has been looked for. isCounting means that the kernel counts the rest.
+	hasStarted, isCounting bool
 	// problem says why the kernel does not hold the pod to the plan, or is nil.
 	problem error
 	tidied  time.Time
@@ -46,9 +48,9 @@ func newEnforcer(p *Pod) *enforcer {
 	return e
 }
 
-// resume takes up a pod that an earlier agent has left restricted.
+// resume takes up a pod that an earlier agent has left in the kernel's maps.
 func (e *enforcer) resume(pinned *bpf.Maps) {
-	e.isRestricted, e.sweeper.mayHaveLeftovers = true, true
+	e.isRestricted, e.sweeper.mayHaveLeftovers = e.wasRestricted, e.wasRestricted
 	e.problem = e.openTables(pinned)
 }
 
@@ -68,6 +70,10 @@ func (e *enforcer) run(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
+			// Else the counts stay in the kernel, for the next agent.
+			if e.isGone.Load() {
+				e.takeCounts(ctx)
+			}
 			return
 		case <-e.wake:
 		case <-timer.C:
@@ -101,6 +107,11 @@ func (e *enforcer) untilNextTurn() time.Duration {
 
 func (e *enforcer) work(ctx context.Context, w *work) {
 	before := e.interfaces.layout
+	// What was counted under the last plan is judged by that one.
+	if w.plan != nil || w.hasCounts {
+		e.takeCounts(ctx)
+	}
+	e.tellUncounted(w.uncounted)
 	if w.plan != nil {
 		e.isQuarantined = w.plan.IsQuarantined
 		e.interfaces.follow(ctx, w.plan.Interfaces, &e.tables)
@@ -123,6 +134,8 @@ func (e *enforcer) work(ctx context.Context, w *work) {
 		return
 	}
 	e.isRestricted = restricts
+	e.layout.Store(new(e.interfaces.layout))
+	e.startCounting()
 	e.tell(ctx, w)
 	stopErr := e.sweeper.work(ctx, e.situation(w, before, isNewlyRestricted))
 	e.publishStates()

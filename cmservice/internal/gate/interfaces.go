@@ -29,7 +29,7 @@ type interfaces struct {
 	layout layout
 	// vlans has what was found for each link.
 	vlans map[*gsi.Link]bool
-	// directories has one for each restricted InfiniBand interface, and searches the end of each one's latest.
+	// directories has one for each InfiniBand interface whose peers are searched for, and searches the end of each one's latest.
 	directories map[cep.PortID]*subnet.Directory
 	searches    []<-chan struct{}
 	// toldCut has the interfaces whose pod knows that their directory is full.
@@ -45,9 +45,9 @@ func (in *interfaces) follow(ctx context.Context, plan []access.Rules, stored *t
 		}
 		n := newNIC(&rules)
 		in.layout = append(in.layout, n)
-		if n.isInfiniBand() && n.isRestricted() {
+		if searched := n.searched(); searched != nil {
 			directories[n.Port] = in.directoryOf(n, stored)
-			in.searches = append(in.searches, directories[n.Port].Follow(&rules, n.open))
+			in.searches = append(in.searches, directories[n.Port].Follow(&searched.Rules, searched.open))
 		}
 	}
 	for port, directory := range in.directories {
@@ -133,7 +133,7 @@ func (in *interfaces) investigate(ctx context.Context, target bpf.Target) access
 			continue
 		}
 		peer, found := directory.Stranger(ctx, n.Link, target.Destination)
-		if found && !n.AllowsPeer(peer) {
+		if found && !n.searched().AllowsPeer(peer) {
 			return peer
 		}
 		directory.Doubt()

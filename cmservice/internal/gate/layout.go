@@ -17,12 +17,30 @@ type nic struct {
 	access.Rules
 	// open is the rules' OpenRanges.
 	open []netip.Prefix
+	// audited is set for an InfiniBand interface that only policies in audit mode restrict. It has them as if they were in force.
+	audited *nic
 	// peers has the InfiniBand ports that have been found and are allowed. isSearched means that those are all there are.
 	peers      []subnet.Entry
 	isSearched bool
 }
 
-func newNIC(rules *access.Rules) *nic { return &nic{Rules: *rules, open: rules.OpenRanges()} }
+func newNIC(rules *access.Rules) *nic {
+	n := &nic{Rules: *rules, open: rules.OpenRanges()}
+	if n.isInfiniBand() && !n.isRestricted() && len(rules.Audited()) > 0 {
+		if written := newNIC(rules.AsWritten()); written.isRestricted() {
+			n.audited = written
+		}
+	}
+	return n
+}
+
+// searched has the rules by which InfiniBand peers are looked for, or is nil. Audit mode must know the peers that the gate would.
+func (n *nic) searched() *nic {
+	if n.isInfiniBand() && n.isRestricted() {
+		return n
+	}
+	return n.audited
+}
 
 func (n *nic) isRestricted() bool { return !slices.Equal(n.open, []netip.Prefix{access.Everything}) }
 
@@ -212,7 +230,7 @@ func (l layout) peerAt(to access.Destination) access.Peer {
 func (l layout) nameOf(address netip.Addr) string {
 	for _, n := range l {
 		if n.Labels != nil {
-			return n.Labels.NamePeer(n.Pod, n.IfName, address)
+			return n.NamePeer(address)
 		}
 	}
 	return ""

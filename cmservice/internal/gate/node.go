@@ -16,6 +16,7 @@ import (
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/bpf"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/gatedir"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -47,6 +48,8 @@ type Node struct {
 	reports *bpf.Reports
 	problem error
 	pods    map[*Pod]bool
+	// unchecked has no QPs until the programs have missed a call.
+	unchecked nodeapi.Flow
 }
 
 // Open takes up what an earlier agent has pinned in a folder. It loads nothing, and so is quick.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -13,11 +14,13 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/gate/bpf"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
 // Host is what the gate needs of a pod's worker. Those that take a context wait for the pod's goroutine.
 type Host interface {
+	Identity() nodeapi.Identity
 	NS() *netns.NS
 	Log() *zap.Logger
 	// ListApprovals returns once Pod.Approve has had every connection, and will have each new one.
@@ -27,6 +30,12 @@ type Host interface {
 	Administrator(context.Context, cep.PortID) *gsi.SA
 	Refused(access.Refusal)
 	Failed(nodeapi.Failure)
+
+	// AddFlows takes those of new QPs, and AddExistingFlows those of QPs that may have been counted.
+	AddFlows([]nodeapi.Flow)
+	AddExistingFlows([]nodeapi.Flow)
+	// RemoteQPs has those of the pod's connections.
+	RemoteQPs(context.Context) (map[access.RemoteQP]bool, error)
 }
 
 // Pod is one pod's gate. It is safe for concurrent use. Only Approve works on its caller's
@@ -37,9 +46,13 @@ type Pod struct {
 	// id is zero, and idProblem says why, on a kernel without namespace cookies.
 	id        bpf.PodID
 	idProblem error
-	// wasRestricted means that an earlier agent has left the pod restricted.
-	wasRestricted bool
-	approvals     approvals
+	// wasKnown means that an earlier agent has left the pod in the kernel's maps, and wasRestricted that it has left it restricted.
+	wasKnown, wasRestricted bool
+	approvals               approvals
+	lister                  lister
+	// layout is the enforcer's latest, for other goroutines. isGone is set before the enforcer is told to end.
+	layout atomic.Pointer[layout]
+	isGone atomic.Bool
 
 	cancel context.CancelFunc
 	// wake has a value while there may be work, and done is closed when the enforcer has ended.
@@ -67,6 +80,9 @@ type work struct {
 
 	reports    []bpf.Report
 	unreported bpf.Unreported
+	// hasCounts and uncounted are as in bpf.Tally.
+	hasCounts bool
+	uncounted uint64
 	// mayHaveSlipped means that a call on the node has gone unchecked.
 	mayHaveSlipped bool
 }
@@ -75,6 +91,10 @@ type work struct {
 func (n *Node) NewPod(host Host) *Pod {
 	p := &Pod{node: n, host: host, wake: make(chan struct{}, 1), done: make(chan struct{})}
 	p.approvals.init(host)
+	p.layout.Store(&layout{})
+	var ctx context.Context
+	ctx, p.cancel = context.WithCancel(context.Background())
+	p.lister.init(ctx, p)
 	cookie, err := host.NS().Cookie()
 	if err != nil {
 		p.idProblem = fmt.Errorf("the gate cannot load on this node: the kernel is older than Linux 6.1, and has no namespace cookies: %w", err)
@@ -86,14 +106,15 @@ func (n *Node) NewPod(host Host) *Pod {
 	pinned := n.maps
 	n.mu.Unlock()
 	// New connections need their approvals at once, and not only when the programs have been looked at.
-	if pinned != nil && pinned.IsRestricted(p.id) {
-		p.wasRestricted = true
+	if pinned != nil {
+		p.wasKnown, p.wasRestricted = pinned.Find(p.id)
+	}
+	if p.wasKnown {
 		e.resume(pinned)
 	}
-	var ctx context.Context
-	ctx, p.cancel = context.WithCancel(context.Background())
 	go func() {
 		defer close(p.done)
+		defer p.lister.wait()
 		e.run(ctx)
 	}()
 	return p
@@ -160,6 +181,19 @@ func (p *Pod) State(ifName string) nodeapi.Gate {
 	return p.states[ifName]
 }
 
+// PeerOf is empty unless the gate has seen one of a device's QPs get its peer without a CM.
+func (p *Pod) PeerOf(device rdmadev.Index, qp *nodeapi.QP) string {
+	known := p.node.currentMaps()
+	if known == nil || !qp.State.HasPeer() {
+		return ""
+	}
+	target, found := known.PeerOf(device, qp.QPN, qp.RemoteQPN)
+	if !found {
+		return ""
+	}
+	return nameOf(target.Destination, p.layout.Load().carrying(target).peerAt(target.Destination))
+}
+
 func (p *Pod) failure() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -168,6 +202,7 @@ func (p *Pod) failure() error {
 
 // Close leaves the kernel to hold the pod to its last plan, unless the pod is gone.
 func (p *Pod) Close(isGone bool) {
+	p.isGone.Store(isGone)
 	p.cancel()
 	<-p.done
 	p.node.mu.Lock()

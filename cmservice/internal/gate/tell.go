@@ -21,11 +21,12 @@ var wants = map[bpf.Want]string{
 	bpf.WantDEVX:          "use DEVX or DC",
 }
 
+// namingWait bounds the questions to a subnet administrator that only name peers. A sweep may be waiting.
+const namingWait = 200 * time.Millisecond
+
 // tell names the rules that apply now. They are those that refused the call, unless policy has changed since.
 func (e *enforcer) tell(ctx context.Context, w *work) {
-	// The sweep that follows must not wait long for a subnet administrator.
-	const patience = 200 * time.Millisecond
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, namingWait)
 	defer cancel()
 	for i := range w.reports {
 		// The sweep tells of a call that was overtaken, if it has to stop that QP.

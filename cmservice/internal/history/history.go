@@ -86,13 +86,13 @@ func (h *History) SetUp(times []time.Duration, byKernel int) {
 	h.counts.KernelSetups += uint64(byKernel)
 }
 
-// Ended takes a connection, or an attempt at one, that is over. peerPod names the peer of a failure, if it is known.
+// Ended takes a connection, or an attempt at one, that is over. peerPod names the peer, if it is known.
 func (h *History) Ended(s *cep.Snapshot, side *Side, peerPod string) {
 	if h.cfg.Debug != nil {
 		h.cfg.Debug.Debug("ended", zap.String("id", nodeapi.ConnID(s.Info.LocalID)), zap.String("because", h.Explain(s, side)))
 	}
 	if h.cfg.Audit {
-		h.auditClosing(s, side)
+		h.auditClosing(s, side, peerPod)
 	}
 	failure := nodeapi.Failure{Time: h.cfg.wallClock(s.At), Count: 1, PeerPod: peerPod}
 	var e *ending
@@ -144,7 +144,8 @@ func (h *History) FoundOnDevice(now cep.Time, f nodeapi.Failure) {
 	f.Count, f.Time, f.Identity = 1, h.cfg.wallClock(now), h.cfg.Identity
 	for i := range h.failed.entries {
 		old := &h.failed.entries[i].failure
-		if old.Cause == f.Cause && old.Interface == f.Interface && f.Time.Sub(old.Time).Abs() < sameFaultWithin {
+		isSame := old.Cause == f.Cause && old.Interface == f.Interface && nodeapi.HostIn(old.Peer) == nodeapi.HostIn(f.Peer)
+		if isSame && f.Time.Sub(old.Time).Abs() < sameFaultWithin {
 			f.Count += old.Count
 			*old = f
 			return

@@ -96,8 +96,8 @@ func TestATimeWaitShowsItsEnding(t *testing.T) {
 func TestAuditHasConnectionsAndDenials(t *testing.T) {
 	for audit, want := range map[bool][]nodeapi.AuditEvent{false: nil, true: {nodeapi.AuditOpened, nodeapi.AuditDenied, nodeapi.AuditClosed}} {
 		h, s := New(Config{Audit: audit}), ended(1, cm.Established, cep.Closed)
-		h.Opened(1, &s.Info, &net1, "rule 1")
-		h.Denied(1, &cep.Admission{}, &net1, "rule 2")
+		h.Opened(1, &s.Info, &net1, &nodeapi.Flow{Rule: "rule 1"})
+		h.Denied(1, &cep.Admission{}, &net1, &nodeapi.Flow{Rule: "rule 2"})
 		h.Ended(ended(2, cm.REQSent, cep.Unanswered), &net1, "") // it never was a connection
 		h.Ended(s, &net1, "")
 		var events []nodeapi.AuditEvent

@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/access"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/carrier"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/ucma"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/podproto"
 )
@@ -44,12 +45,12 @@ func (ad *admissions) admit(a cep.Admission) error {
 		return nil
 	}
 	ad.cfg.Log.Warn("denied", zap.Bool("inbound", a.Inbound), zap.Stringer("peer", a.PeerGID), zap.Stringer("service", a.ServiceID), zap.Error(err))
-	ad.reporter.denied(&a, err)
+	ad.reporter.denied(&rules, &a, err)
 	// cep records an inbound denial itself.
 	if !a.Inbound {
 		ad.cm.Counters(s.id).Drops[cep.DropPolicy]++
 		ad.reporter.failed(nodeapi.Failure{Cause: nodeapi.CauseDenied, Interface: s.IfName, PKey: s.PKey, Peer: a.PeerGID.String(),
-			Reason: podproto.FailureOf(err).Detail, PeerPod: ad.reporter.namePeer(s.IfName, rules.PeerAddress(a))})
+			Reason: podproto.FailureOf(err).Detail, PeerPod: rules.NamePeer(rules.PeerAddress(a))})
 	}
 	return err
 }
@@ -63,6 +64,17 @@ func (ad *admissions) wouldConnect(a *cep.Admission) bool {
 	a.Foreign = a.PKey.Partition() != s.link.Granted.Partition()
 	rules := ad.policies.rulesOf(s)
 	return (!a.Foreign || s.link.Ethernet) && rules.Judge(*a) == nil
+}
+
+func (ad *admissions) hearsDefault(port cep.PortID, peer mad.GID) bool {
+	rules := ad.policies.rulesOf(ad.scopes.find(port))
+	return rules.GrantsDefault(peer)
+}
+
+// isPod is false unless policy by label knows a RoCE peer.
+func (ad *admissions) isPod(port cep.PortID, peer mad.GID) bool {
+	rules := ad.policies.rulesOf(ad.scopes.find(port))
+	return rules.NamePeer(peer.IP()) != ""
 }
 
 // rulesForExisting is nil unless the scope's rules say to end what they no longer allow.

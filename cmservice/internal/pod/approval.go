@@ -12,8 +12,11 @@ type approvals struct {
 	cm          *cep.Manager
 	scopes      *scopeTable
 	revocations *revocations
-	// bySlot has what Ready has told of. It is nil until the gate asks, so that a pod which nothing restricts pays nothing.
+	// bySlot has what Ready has told of. It is nil for a pod without a gate.
 	bySlot map[cep.Slot]approvedQPs
+	// hasAll holds once the gate has asked. Until then an approval lasts only while its program sets its QP up, so that
+	// the gate does not take that for a QP without a CM. A pod that nothing restricts thus pays no memory.
+	hasAll bool
 }
 
 // approvedQPs are a connection's by its primary and its alternate path. Either is zero if there is none.
@@ -64,6 +67,9 @@ func (ap *approvals) approvedAt(slot cep.Slot) (qps approvedQPs) {
 	if !alternate.IsZero() {
 		qps[1] = access.RemoteQP{Destination: access.DestinationOf(s.link, &alternate), QPN: access.AlternatePath}
 	}
+	if !ap.hasAll && info.State >= cm.Established {
+		qps[0] = access.RemoteQP{}
+	}
 	return qps
 }
 
@@ -85,6 +91,15 @@ func (ap *approvals) footprint() int {
 	return len(ap.bySlot) * each
 }
 
+// Gated says that the pod has a gate, and so wants Ready.Approvals.
+type Gated struct{}
+
+func (Gated) apply(p *Pod) {
+	if p.approvals.bySlot == nil {
+		p.approvals.bySlot = map[cep.Slot]approvedQPs{}
+	}
+}
+
 // ListApprovals has Ready tell of each change to an approval from now on, and of a slice of those that there are.
 type ListApprovals struct {
 	// Next is the slot to go on from, beginning with 1. It is zero after the last slice.
@@ -92,9 +107,8 @@ type ListApprovals struct {
 }
 
 func (in *ListApprovals) apply(p *Pod) {
-	if p.approvals.bySlot == nil {
-		p.approvals.bySlot = map[cep.Slot]approvedQPs{}
-	}
+	Gated{}.apply(p)
+	p.approvals.hasAll = true
 	for end := in.Next + cep.Slot(p.cfg.Slice); in.Next < end; in.Next++ {
 		if in.Next > p.cm.Slots() {
 			in.Next = 0

@@ -22,6 +22,7 @@ func (p *Pod) Ready() *Ready {
 	for i := range p.cm.Ready.Queries {
 		query := &p.cm.Ready.Queries[i]
 		p.approvals.approveDatagrams(query.Admission, &query.Route)
+		p.reporter.datagramsAllowed(query.Admission, query.Owner)
 	}
 	for _, slot := range p.cm.Changed() {
 		p.collectEndpoint(slot)
@@ -51,7 +52,8 @@ func (p *Pod) Advance() {
 	}
 	r.Records.Reset()
 	*r = Ready{Records: r.Records, IDs: emptied(r.IDs), Approvals: emptied(r.Approvals), Packets: emptied(r.Packets),
-		Writable: emptied(r.Writable), Signals: emptied(r.Signals)}
+		Writable: emptied(r.Writable), Signals: emptied(r.Signals), Flows: emptied(r.Flows)}
+	p.reporter.flows.endTurn()
 	p.stepped = false
 	p.quotas.report()
 }

@@ -56,4 +56,7 @@ func (in KernelReports) apply(p *Pod) {
 // DataPathFailure is one that was found on the pod's device, and not by a connection manager.
 type DataPathFailure nodeapi.Failure
 
-func (in DataPathFailure) apply(p *Pod) { p.history.FoundOnDevice(p.turn.now, nodeapi.Failure(in)) }
+func (in DataPathFailure) apply(p *Pod) {
+	in.PeerPod = p.reporter.namePeer(in.Interface, nodeapi.AddressIn(in.Peer))
+	p.history.FoundOnDevice(p.turn.now, nodeapi.Failure(in))
+}

@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"net/netip"
 	"slices"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
@@ -18,7 +19,9 @@ func (p *Pod) View() nodeapi.Pod {
 	v := nodeapi.Pod{Identity: p.cfg.Identity, Endpoints: usage.Endpoints, Listeners: usage.Listeners, Clients: len(p.clients.byOwner),
 		Quarantined: p.policies.IsQuarantined}
 	for _, s := range p.scopes.all {
-		v.Scopes = append(v.Scopes, s.view())
+		scope, rules := s.view(), p.policies.rulesOf(s)
+		scope.Audited = rules.Audited()
+		v.Scopes = append(v.Scopes, scope)
 	}
 	for _, m := range p.ids.Memberships() {
 		v.Groups = append(v.Groups, m.Group)
@@ -87,3 +90,8 @@ func (p *Pod) Past() *history.Past { return p.history.Past() }
 
 // ClosedQPs has those of the endings that the pod remembers.
 func (p *Pod) ClosedQPs() map[history.ClosedQP]bool { return p.history.ClosedQPs() }
+
+// NamePeer is empty unless the controller has said whose an address is.
+func (p *Pod) NamePeer(ifName string, address netip.Addr) string {
+	return p.reporter.namePeer(ifName, address)
+}

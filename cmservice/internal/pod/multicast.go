@@ -39,10 +39,11 @@ func (ad *admissions) checkJoin(s *scope, m *ucma.Membership) error {
 	case s.noKernel != nil:
 		return fmt.Errorf("%w: it takes the kernel's CM, and %w", unix.EOPNOTSUPP, s.noKernel)
 	}
-	err := judgeJoin(s, m, new(ad.policies.rulesOf(s)))
+	rules := ad.policies.rulesOf(s)
+	err := judgeJoin(s, m, &rules)
 	if err != nil {
 		ad.cm.Counters(s.id).Drops[cep.DropPolicy]++
-		ad.reporter.denied(new(admissionOfJoin(s, m)), err)
+		ad.reporter.denied(&rules, new(admissionOfJoin(s, m)), err)
 	}
 	return err
 }
@@ -88,7 +89,14 @@ func (ad *admissions) joined(join *carrier.JoinOutcome) {
 	ad.ids.Joined(number, &join.Route, join.QKey, join.Err)
 	m, isMember := ad.ids.Membership(number)
 	s := ad.scopes.linked(m.Port)
-	if isMember && s != nil {
-		ad.approvals.approveDatagrams(admissionOfJoin(s, &m), &join.Route)
+	if !isMember || s == nil {
+		return
+	}
+	a := admissionOfJoin(s, &m)
+	ad.approvals.approveDatagrams(a, &join.Route)
+	ad.reporter.datagramsAllowed(a, m.Channel)
+	if !m.SendOnly {
+		a.Inbound = true
+		ad.reporter.datagramsAllowed(a, m.Channel)
 	}
 }

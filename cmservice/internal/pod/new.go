@@ -36,10 +36,14 @@ func (p *Pod) makeMachines() {
 	cfg := p.cfg
 	limits := cfg.CM
 	limits.Admit, limits.Room = p.admissions.admit, p.quotas.checkRoom
-	limits.KernelHears = func(port cep.PortID, service mad.ServiceID) bool { return p.carrier.KernelHears(port, service) }
+	limits.HearsDefault = p.admissions.hearsDefault
+	limits.KernelHears = func(port cep.PortID, service mad.ServiceID, peer mad.GID) bool {
+		return p.carrier.KernelHears(port, service, p.admissions.hearsDefault(port, peer))
+	}
 	limits.OthersQueueTime = cfg.Budget.OthersQueueTime
 	p.cm = cep.New(limits, cfg.Rand)
 	p.carrier = carrier.New(carrier.Config{Discovery: cfg.Discovery, Rand: cfg.Rand, Store: p.turn.Store, Debug: cfg.debug,
+		IsPod:           p.admissions.isPod,
 		ExpectsListener: func(service mad.ServiceID) bool { return p.ids.ExpectsListener(service) }}, p.cm)
 	p.history = history.New(history.Config{Identity: cfg.Identity, Epoch: cfg.Epoch, PeerTimeout: cfg.PeerTimeout,
 		Audit: cfg.Audit, Debug: cfg.debug})
@@ -64,7 +68,8 @@ func (p *Pod) connectParts() {
 	p.queued = queued.NewServer(limits, p.cm, table, h, cfg.Rand)
 	p.ids = p.queued.IDs()
 
-	p.reporter = &reporter{turn: p.turn, cm: p.cm, history: p.history, scopes: p.scopes, clients: p.clients, policies: p.policies}
+	p.reporter = &reporter{cfg: cfg, turn: p.turn, cm: p.cm, history: p.history, scopes: p.scopes, clients: p.clients, policies: p.policies,
+		flows: &flowNotes{turn: p.turn, history: p.history, clients: p.clients}}
 	*p.quotas = quotas{cfg: cfg, turn: p.turn, cm: p.cm, carrier: p.carrier, ports: table, routes: p.routes,
 		native: p.native, queued: p.queued, ids: p.ids, conns: p.conns, clients: p.clients, published: p.published, approvals: p.approvals}
 	*p.router = router{cfg: cfg, turn: p.turn, routes: p.routes, queued: p.queued,

@@ -48,6 +48,8 @@ type Ready struct {
 	// Changes and Captured are filled only while Overhead asks for them.
 	Changes  []history.Sighting
 	Captured []nodeapi.Packet
+	// Flows has the connections, queries and joins that have been made or denied.
+	Flows []nodeapi.Flow
 	// History has audit lines only if Settings ask for them.
 	History history.Ready
 	// Requests counts what the pod's clients have asked for.

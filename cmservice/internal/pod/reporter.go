@@ -14,12 +14,14 @@ import (
 
 // reporter tells the history what has happened, with what only the pod knows: the interface, the process and the peer's name.
 type reporter struct {
+	cfg      *Config
 	turn     *turn
 	cm       *cep.Manager
 	history  *history.History
 	scopes   *scopeTable
 	clients  *clientTable
 	policies *Policies
+	flows    *flowNotes
 }
 
 func (rp *reporter) side(port cep.PortID, owner cep.Owner) history.Side {
@@ -49,25 +51,40 @@ func (rp *reporter) sight(snap *cep.Snapshot) history.Sighting {
 // opened names the rules that apply now. They are those that admitted it, unless the policy changed during the handshake.
 func (rp *reporter) opened(d *cep.Delivery) {
 	snap, _ := rp.cm.Lookup(d.Info.LocalID)
-	var allowing string
+	flow := &nodeapi.Flow{}
 	if s := rp.scopes.linked(snap.Port); s != nil {
 		rules := rp.policies.rulesOf(s)
-		allowing = rules.Allowing(rules.AdmissionOf(&d.Info))
+		flow = rp.flows.passed(&rules, rules.AdmissionOf(&d.Info), d.Owner)
 	}
-	side := rp.side(snap.Port, d.Owner)
-	rp.history.Opened(rp.turn.now, &d.Info, &side, allowing)
+	if rp.cfg.Audit {
+		side := rp.side(snap.Port, d.Owner)
+		rp.history.Opened(rp.turn.now, &d.Info, &side, flow)
+	}
 }
 
-func (rp *reporter) denied(a *cep.Admission, denial error) {
+// datagramsAllowed takes a query or a join.
+func (rp *reporter) datagramsAllowed(a cep.Admission, owner cep.Owner) {
+	if s := rp.scopes.linked(a.Port); s != nil {
+		rp.flows.passed(new(rp.policies.rulesOf(s)), a, owner)
+	}
+}
+
+func (rp *reporter) denied(rules *access.Rules, a *cep.Admission, denial error) {
 	side := rp.side(a.Port, a.Owner)
-	rp.history.Denied(rp.turn.now, a, &side, podproto.FailureOf(denial).Detail)
+	flow := rp.flows.denied(rules, *a, a.Owner, podproto.FailureOf(denial).Detail)
+	rp.history.Denied(rp.turn.now, a, &side, flow)
 }
 
 func (rp *reporter) ended(snap *cep.Snapshot) {
 	var peerPod string
-	if s := rp.scopes.linked(snap.Port); s != nil && snap.Outcome != cep.Closed {
+	needsName := snap.Outcome != cep.Closed || rp.cfg.Audit
+	if s := rp.scopes.linked(snap.Port); s != nil && needsName {
 		rules := rp.policies.rulesOf(s)
-		peerPod = rp.namePeer(s.IfName, rules.PeerAddress(rules.AdmissionOf(&snap.Info)))
+		a := rules.AdmissionOf(&snap.Info)
+		peerPod = rules.NamePeer(rules.PeerAddress(a))
+		if snap.Outcome == cep.Rejected && snap.Denied {
+			rp.flows.denied(&rules, a, snap.Owner, "denied by the peer's policy")
+		}
 	}
 	side := rp.side(snap.Port, snap.Owner)
 	rp.history.Ended(snap, &side, peerPod)
@@ -79,6 +96,7 @@ func (rp *reporter) refused(r access.Refusal) {
 	if s := rp.scopes.find(r.Port); s != nil {
 		f.Interface, f.PKey = s.IfName, s.PKey
 	}
+	f.PeerPod = rp.namePeer(f.Interface, nodeapi.AddressIn(f.Peer))
 	rp.failed(f)
 	event := nodeapi.AuditDenied
 	if r.IsStop {

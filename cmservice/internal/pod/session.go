@@ -124,7 +124,7 @@ func (ss *sessions) deliverEvents() {
 	for ss.delivered < len(ss.cm.Ready.Events) {
 		d := &ss.cm.Ready.Events[ss.delivered]
 		ss.delivered++
-		if ss.cfg.Audit && d.Kind == cm.EventEstablished {
+		if d.Kind == cm.EventEstablished {
 			ss.reporter.opened(d)
 		}
 		c := ss.clients.byOwner[d.Owner]

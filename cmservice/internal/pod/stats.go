@@ -78,7 +78,7 @@ type Metrics struct {
 	KernelEndpoints int
 	Groups          int
 	// These count scopes.
-	Scopes, Down, AgentsOnly, WithoutRDMA int
+	Scopes, Down, AgentsOnly, WithoutRDMA, Audited int
 }
 
 // Metrics reads the pod's.
@@ -94,6 +94,9 @@ func (p *Pod) Metrics() Metrics {
 		}
 		if s.withoutRDMA() != "" {
 			m.WithoutRDMA++
+		}
+		if rules := p.policies.rulesOf(s); len(rules.Audited()) > 0 {
+			m.Audited++
 		}
 	}
 	return m
@@ -112,4 +115,5 @@ func (m *Metrics) Add(other *Metrics) {
 	m.Down += other.Down
 	m.AgentsOnly += other.AgentsOnly
 	m.WithoutRDMA += other.WithoutRDMA
+	m.Audited += other.Audited
 }

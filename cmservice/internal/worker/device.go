@@ -10,6 +10,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/history"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 )
 
 // DataPath reads the pod's devices. The pod's own goroutine only says which they are, and takes note of what was found.
@@ -42,6 +43,22 @@ func (p devicePod) ClosedQPs() (closed map[history.ClosedQP]bool) {
 
 func (p devicePod) NoteFault(f nodeapi.Failure) {
 	_ = p.do(context.Background(), func() { p.step(pod.DataPathFailure(f)) })
+}
+
+func (p devicePod) AddPeers(ctx context.Context, device rdmadev.Index, qps []nodeapi.QP) {
+	g, _ := p.currentGate(ctx) // a pod that has gone has none
+	for i := range qps {
+		if g != nil && qps[i].Remote == "" {
+			qps[i].Remote = g.PeerOf(device, &qps[i])
+		}
+	}
+	for some := range slices.Chunk(qps, p.node.Slice) {
+		_ = p.Inspect(ctx, func(core *pod.Pod) {
+			for i := range some {
+				some[i].PeerPod = core.NamePeer(some[i].Interface, nodeapi.AddressIn(some[i].Remote))
+			}
+		})
+	}
 }
 
 func (p devicePod) IsGone() bool { return p.ctx.Err() != nil }

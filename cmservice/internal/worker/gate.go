@@ -12,6 +12,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/rdmadev"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
@@ -24,6 +25,7 @@ type Gate interface {
 	Stop(remote []access.RemoteQP, stopped func(error))
 	Settle(context.Context) error
 	State(ifName string) nodeapi.Gate
+	PeerOf(device rdmadev.Index, qp *nodeapi.QP) string
 	Close(isGone bool)
 }
 
@@ -36,6 +38,7 @@ func (w *Worker) makeGate() {
 		w.gate = w.node.NewGate(GateHost{w})
 	}
 	// The core must tell of new connections from its first turn on.
+	w.step(pod.Gated{})
 	if w.gate.WasRestricted() {
 		w.step(&pod.ListApprovals{Next: 1})
 	}
@@ -88,6 +91,9 @@ func (w *Worker) AddGates(ctx context.Context, scopes []nodeapi.Scope) {
 
 // GateHost is the worker as a gate.Host.
 type GateHost struct{ worker *Worker }
+
+// Identity implements gate.Host.
+func (h GateHost) Identity() nodeapi.Identity { return h.worker.identity }
 
 // NS implements gate.Host.
 func (h GateHost) NS() *netns.NS { return h.worker.ns }

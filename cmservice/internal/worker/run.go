@@ -40,6 +40,7 @@ func New(node *Node, ns *netns.NS, identity nodeapi.Identity, policies pod.Polic
 	w.store = store{journal: node.Journals.Journal(journal.Name(ns.ID())), log: w.log}
 	w.saver = evidenceSaver{file: node.Evidence.Open(identity, ns.ID()), mail: w.mail, background: &w.background, log: w.log,
 		clock: node.Clock, past: func() *history.Past { return w.core.Past() }}
+	w.flows = node.Flows.Open(identity, w.EvidenceOwner())
 	w.meter = meter{node: node, budget: w.config.Budget, poller: w.poller, mail: w.mail, log: w.log}
 	return w, nil
 }
@@ -76,6 +77,9 @@ func (w *Worker) Start() {
 			w.store.clear()
 		}
 		w.followPlan()
+		if w.core.Connections() > 0 {
+			w.background.Go(w.addRestoredFlows)
+		}
 		for !w.stopping && !w.isFinished() {
 			w.turn()
 		}
@@ -154,6 +158,7 @@ func (w *Worker) end() {
 	}
 	w.background.Wait()
 	w.saver.close()
+	w.flows.Close()
 	w.store.close(w.isFinished())
 	w.poller.close()
 	w.config.Budget.Close()

@@ -18,6 +18,7 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/datapath"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/evidence"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/fabric"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/flows"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/journal"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/kernelcm"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cmservice/internal/pod"
@@ -41,6 +42,7 @@ type Node struct {
 	Journals *journal.Dir
 	DataPath *datapath.Node
 	Evidence *evidence.Store
+	Flows    *flows.Store
 	// NewGate is nil in a process that is not the agent.
 	NewGate func(GateHost) Gate
 	// AuditLog is set exactly if Settings.Audit is.
@@ -70,7 +72,8 @@ type Worker struct {
 	// started is zero until Start.
 	started atomic.Int64
 
-	mail *mailbox
+	mail  *mailbox
+	flows *flows.Pod
 
 	// The rest is the pod's goroutine's.
 	now      cep.Time
@@ -114,6 +117,7 @@ func (w *Worker) step(in pod.Input) { w.core.Step(w.now, in) }
 
 func (w *Worker) flush() {
 	Flush(w.core, w.now, world{w})
+	w.limitFlows()
 	if overhead := w.currentOverhead(); overhead != w.overhead {
 		w.overhead = overhead
 		w.step(overhead)
@@ -126,7 +130,7 @@ func (w *Worker) currentOverhead() pod.Overhead {
 	const ownDescriptors, driverDescriptors = 12, 4
 	// The goroutine, the core's tables and history, and buffers of a usual size.
 	const ownMemory = 64 << 10
-	o := pod.Overhead{Descriptors: ownDescriptors + w.sockets.apiConns, Memory: ownMemory + w.sockets.apiMemory,
+	o := pod.Overhead{Descriptors: ownDescriptors + w.sockets.apiConns, Memory: ownMemory + w.sockets.apiMemory + w.flows.Footprint(),
 		Watched: len(w.observers.watchers) > 0, Captured: len(w.observers.captures) > 0}
 	for _, l := range w.links {
 		o.Descriptors += l.ports.Descriptors()

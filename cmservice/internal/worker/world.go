@@ -86,6 +86,7 @@ func (o world) Observe(r *pod.Ready) {
 	}
 	w.observers.notify(r)
 	w.saver.noteEndings(r)
+	w.addCMFlows(r.Flows)
 	if len(r.History.Audit) > 0 {
 		w.node.AuditLog.Add(w.identity, r.History.Audit)
 	}

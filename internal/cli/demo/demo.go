@@ -60,6 +60,8 @@ func (d *demo) show(ctx context.Context, where string, ns *netns.NS, hidden []st
 	return err
 }
 
+const onlyStoragePort = `{"default": "deny", "rules": [{"action": "allow", "ports": [4420]}]}`
+
 func (d *demo) build() (pods []*testnet.Pod, err error) {
 	d.say("1. Two nodes start their agents, and the CNI plugin gives three pods a software VF each.\n")
 	var nodes [2]*testnet.Node
@@ -74,7 +76,7 @@ func (d *demo) build() (pods []*testnet.Pod, err error) {
 		node       int
 	}{{"trainer", "0x8001", 0}, {"storage", "0x8001", 1}, {"outsider", "0x8002", 0}} {
 		address := fmt.Sprintf("192.0.2.%d", i+1)
-		p, err := nodes[spec.node].AddPod(spec.name, fmt.Sprintf(`"pkey": %q`, spec.pkey), address+"/24")
+		p, err := nodes[spec.node].AddPod(spec.name, fmt.Sprintf(`"pkey": %q, "policy": %s`, spec.pkey, onlyStoragePort), address+"/24")
 		if err != nil {
 			return nil, err
 		}
@@ -128,13 +130,16 @@ func (d *demo) run(ctx context.Context, capture string) error {
 	if err := d.inspect(ctx, trainer); err != nil {
 		return err
 	}
+	if err := d.showFlows(ctx, storage, trainer); err != nil {
+		return err
+	}
 	_ = server.Close()
 	for _, p := range pods {
 		if _, err := p.CNI("DEL", "net1", `"bridge": "br0"`); err != nil {
 			return err
 		}
 	}
-	d.say("6. The pods are deleted and the agents stop. Nothing is left behind.")
+	d.say("7. The pods are deleted and the agents stop. Nothing is left behind.")
 	return recorded()
 }
 
@@ -155,6 +160,19 @@ func (d *demo) inspect(ctx context.Context, pod *testnet.Pod) error {
 	}
 	d.say("5. It disconnects. The agent still has its message ladder.")
 	return d.show(ctx, "node-1", pod.Node.NS, socket, "describe", nodeapi.ConnID(conn.Info().LocalID))
+}
+
+func (d *demo) showFlows(ctx context.Context, storage, trainer *testnet.Pod) error {
+	d.say("6. The network's policy allows only port 4420. storage tries another, and both nodes remember who has talked to whom.")
+	if d.show(ctx, "storage", storage.NS, nil, "ping", "192.0.2.1", "--port", "22", "--count", "1") == nil {
+		return errors.New("a port that policy denies was reached")
+	}
+	for _, node := range []*testnet.Node{trainer.Node, storage.Node} {
+		if err := d.show(ctx, node.Name, node.NS, []string{"--socket", string(node.Agent)}, "flows"); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // record captures until the pod is deleted, which wait waits for.

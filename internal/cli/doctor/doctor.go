@@ -71,6 +71,8 @@ func Examine(ctx context.Context, agent nodeapi.Client, filter url.Values, cniDi
 	return r.Findings
 }
 
+const endAudit = "once flows --denied shows nothing that you need, remove the policy's key or annotation for audit"
+
 const askAgain = "try again, with the program of the agent's own release; if this lasts, see the agent's log"
 
 func (r *report) storage(ctx context.Context, agent nodeapi.Client) {
@@ -121,6 +123,9 @@ func (r *report) agent(ctx context.Context, agent nodeapi.Client) *nodeapi.Statu
 	}
 	if s.PolicyError != "" {
 		r.Add(nodeapi.Fail, "policy", "correct the file; rdma-cm-plugin policy check FILE tests one", "%s", s.PolicyError)
+	}
+	if s.PolicyAudited {
+		r.Add(nodeapi.Warn, "audit mode", endAudit, "the agent's policy is in audit mode, so only its partitions refuse anything")
 	}
 	if s.AwaitingPolicy > 0 {
 		r.Add(nodeapi.Fail, "policy by label", "if this lasts, check the controller and that it reaches the API server",
@@ -230,6 +235,9 @@ func (r *report) scope(pod string, s *nodeapi.Scope) {
 	if s.InfiniBand && s.PKeyIndex != 0 {
 		r.Add(nodeapi.Warn, name, `for NVSHMEM, have the subnet manager put the partition first, as OpenSM's flag "indx0" does`,
 			"its P_Key is at index %d, and NVSHMEM always uses index 0; NCCL, UCX and programs that use a CM are not affected", s.PKeyIndex)
+	}
+	if len(s.Audited) > 0 {
+		r.Add(nodeapi.Warn, name, endAudit, "in audit mode, and so not enforced: %s", strings.Join(s.Audited, ", "))
 	}
 	r.scopeGate(name, s.Gate)
 	r.isolation(name, s)

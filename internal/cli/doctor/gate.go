@@ -14,7 +14,7 @@ func (r *report) gate(ctx context.Context, agent nodeapi.Client) {
 		r.Add(nodeapi.Fail, "gate", askAgain, "it could not be examined: %v", err)
 	case g.Problem != "":
 		r.Add(nodeapi.Warn, "gate", `put that right before you use a policy or a RoCE partition, or give those networks "allowCMOnly"`,
-			"it cannot load, so no pod that a policy restricts can start: %s", g.Problem)
+			"it cannot load, so no pod that a policy restricts can start, and flows lacks the QPs without a CM: %s", g.Problem)
 	default:
 		r.Add(nodeapi.OK, "gate", "", "policy holds for every program, also for those that use no connection manager")
 	}

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
@@ -19,7 +19,7 @@ func ourResults(claim *resourceapi.ResourceClaim) []resourceapi.DeviceRequestAll
 		return nil
 	}
 	results := slices.Clone(claim.Status.Allocation.Devices.Results)
-	return slices.DeleteFunc(results, func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Driver != DriverName })
+	return slices.DeleteFunc(results, func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Driver != published.DriverName })
 }
 
 func podsOf(claim *resourceapi.ResourceClaim) (pods []nodeapi.UID) {
@@ -52,7 +52,7 @@ func networkOf(configs []resourceapi.DeviceAllocationConfiguration, request stri
 	var parameters struct{ Network nodeapi.NetworkName }
 	for _, config := range configs {
 		applies := len(config.Requests) == 0 || slices.Contains(config.Requests, request) || slices.Contains(config.Requests, resourceclaim.BaseRequestRef(request))
-		if !applies || config.Opaque == nil || config.Opaque.Driver != DriverName {
+		if !applies || config.Opaque == nil || config.Opaque.Driver != published.DriverName {
 			continue
 		}
 		if config.Source != resourceapi.AllocationConfigSourceClass {
@@ -66,14 +66,4 @@ func networkOf(configs []resourceapi.DeviceAllocationConfiguration, request stri
 		return "", errors.New("its DeviceClass names no network: use one that the chart has made")
 	}
 	return parameters.Network, nil
-}
-
-// NetworkOfClass reads the chart's name for a DeviceClass, NAME.NAMESPACE.DRIVER. It is empty for any other.
-func NetworkOfClass(class string) nodeapi.NetworkName {
-	network, isOurs := strings.CutSuffix(class, "."+DriverName)
-	name, namespace, hasBoth := strings.Cut(network, ".")
-	if !isOurs || !hasBoth {
-		return ""
-	}
-	return nodeapi.NetworkName(namespace + "/" + name)
 }

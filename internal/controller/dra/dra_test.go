@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/dynamic-resource-allocation/deviceattribute"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
 )
@@ -39,7 +40,7 @@ func TestPublishedDevices(t *testing.T) {
 }
 
 func allocatedClaim(configs ...resourceapi.DeviceAllocationConfiguration) *resourceapi.ResourceClaim {
-	results := []resourceapi.DeviceRequestAllocationResult{{Request: "gpu", Driver: "gpu.example", Device: "gpu-0"}, {Request: "nic/first", Driver: DriverName, Device: "vf-0000-3b-00-4"}}
+	results := []resourceapi.DeviceRequestAllocationResult{{Request: "gpu", Driver: "gpu.example", Device: "gpu-0"}, {Request: "nic/first", Driver: published.DriverName, Device: "vf-0000-3b-00-4"}}
 	return &resourceapi.ResourceClaim{Status: resourceapi.ResourceClaimStatus{
 		Allocation: &resourceapi.AllocationResult{Devices: resourceapi.DeviceAllocationResult{Results: results, Config: configs}}}}
 }
@@ -50,11 +51,11 @@ func config(source resourceapi.AllocationConfigSource, driver, network string, r
 }
 
 func TestOnlyTheClassNamesTheNetwork(t *testing.T) {
-	class := config("FromClass", DriverName, "a/rdma", "nic/first")
-	claim := allocatedClaim(class, config("FromClass", DriverName, "b/rdma", "gpu"), config("FromClaim", "gpu.example", "b/rdma"))
+	class := config("FromClass", published.DriverName, "a/rdma", "nic/first")
+	claim := allocatedClaim(class, config("FromClass", published.DriverName, "b/rdma", "gpu"), config("FromClaim", "gpu.example", "b/rdma"))
 	Equal(t, "the devices", Must(readClaim(claim))(t).Devices, []nodeapi.ClaimedDevice{{ID: "0000:3b:00.4", Network: "a/rdma"}})
-	Fails(t, Err(readClaim(allocatedClaim(class, config("FromClaim", DriverName, "b/rdma")))), "a claim cannot configure its VFs")
-	Fails(t, Err(readClaim(allocatedClaim(class, config("FromClaim", DriverName, "b/rdma", "nic")))), "a claim cannot configure its VFs")
+	Fails(t, Err(readClaim(allocatedClaim(class, config("FromClaim", published.DriverName, "b/rdma")))), "a claim cannot configure its VFs")
+	Fails(t, Err(readClaim(allocatedClaim(class, config("FromClaim", published.DriverName, "b/rdma", "nic")))), "a claim cannot configure its VFs")
 	Fails(t, Err(readClaim(allocatedClaim())), "names no network")
 	claim.Status.Allocation.Devices.Results[1].AdminAccess = new(true)
 	Fails(t, Err(readClaim(claim)), "no adminAccess")
@@ -65,10 +66,10 @@ func TestStatus(t *testing.T) {
 	claim.Status.Devices = []resourceapi.AllocatedDeviceStatus{{Driver: "gpu.example", Device: "gpu-0"}}
 	ours := &nodeapi.Claim{Holder: "pod", Devices: []nodeapi.ClaimedDevice{{ID: "0000:3b:00.4", Network: "a/rdma", Interface: &nodeapi.Interface{Name: "rdma0", Addresses: []netip.Prefix{address}}}}}
 	setStatuses(claim, ours)
-	Equal(t, "what another node reads", fmt.Sprint(AddressesIn(claim)), "[{pod a/rdma 192.0.2.2}]")
+	Equal(t, "what another node reads", fmt.Sprint(published.AddressesIn(claim)), "[{pod a/rdma 192.0.2.2}]")
 	ours.Holder, ours.Problem, ours.Devices[0].Interface = "", "no address is left", nil
 	setStatuses(claim, ours)
 	Equal(t, "the devices", len(claim.Status.Devices), 2)
 	Equal(t, "the condition", claim.Status.Devices[1].Conditions[0].Message, "no address is left")
-	Equal(t, "the addresses of a VF that is in no pod", len(AddressesIn(claim)), 0)
+	Equal(t, "the addresses of a VF that is in no pod", len(published.AddressesIn(claim)), 0)
 }

@@ -15,12 +15,10 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/fault"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
-
-// DriverName is also the domain of the devices' attributes.
-const DriverName = "rdma-cm-plugin.io"
 
 // Config is all that a Driver is given.
 type Config struct {
@@ -102,9 +100,9 @@ func (*Driver) WatchHealthStatus(context.Context, chan<- kubeletplugin.DeviceHea
 func (d *Driver) Findings() (found nodeapi.Findings) {
 	const check, apiCure = "DRA", "check that the API server is reachable and serves resource.k8s.io/v1, and the chart's RBAC"
 	if helper := d.helper.Load(); helper != nil && helper.RegistrationStatus().GetPluginRegistered() {
-		found.Add(nodeapi.OK, check, "", "the driver %s is registered with the kubelet", DriverName)
+		found.Add(nodeapi.OK, check, "", "the driver %s is registered with the kubelet", published.DriverName)
 	} else {
-		found.Add(nodeapi.Fail, check, "check that the kubelet is 1.34 or later, and the chart's paths.kubelet", "the driver %s is not registered with the kubelet", DriverName)
+		found.Add(nodeapi.Fail, check, "check that the kubelet is 1.34 or later, and the chart's paths.kubelet", "the driver %s is not registered with the kubelet", published.DriverName)
 	}
 	if at := d.publishFailed.Load(); at != nil && time.Since(*at) < time.Minute {
 		found.Add(nodeapi.Warn, check, apiCure, "within the last minute: %v", d.publishing.Err())

@@ -8,6 +8,8 @@ import (
 	"sync"
 
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
+
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 )
 
 // Run serves until ctx ends. The published devices stay, as the next driver is on its way.
@@ -15,11 +17,11 @@ func (d *Driver) Run(outer context.Context) error {
 	ctx, stop := context.WithCancelCause(outer)
 	defer stop(nil)
 	d.stop = stop
-	dataDir := filepath.Join(d.cfg.KubeletDir, "plugins", DriverName)
+	dataDir := filepath.Join(d.cfg.KubeletDir, "plugins", published.DriverName)
 	if err := os.MkdirAll(dataDir, 0o750); err != nil {
 		return err
 	}
-	helper, err := kubeletplugin.Start(ctx, d, kubeletplugin.DriverName(DriverName), kubeletplugin.NodeName(d.cfg.Node), kubeletplugin.KubeClient(d.cfg.Client),
+	helper, err := kubeletplugin.Start(ctx, d, kubeletplugin.DriverName(published.DriverName), kubeletplugin.NodeName(d.cfg.Node), kubeletplugin.KubeClient(d.cfg.Client),
 		kubeletplugin.RegistrarDirectoryPath(filepath.Join(d.cfg.KubeletDir, "plugins_registry")), kubeletplugin.PluginDataDirectoryPath(dataDir),
 		// One pod's slow DEL must not hold up the next pod.
 		kubeletplugin.Serialize(false), kubeletplugin.HealthService(false))

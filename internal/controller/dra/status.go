@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"net/netip"
 	"reflect"
 	"slices"
 	"time"
@@ -17,38 +16,10 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/util/retry"
 
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
-
-// statusData is what a device's status has beyond the standard fields.
-type statusData struct {
-	Network nodeapi.NetworkName `json:"network"`
-	Pod     nodeapi.UID         `json:"podUID,omitempty"`
-}
-
-// Held is an address that a pod has through a claim.
-type Held struct {
-	Pod     nodeapi.UID
-	Network nodeapi.NetworkName
-	IP      netip.Addr
-}
-
-// AddressesIn reads back what any node's driver has written in a claim's status.
-func AddressesIn(claim *resourceapi.ResourceClaim) (all []Held) {
-	for _, device := range claim.Status.Devices {
-		var data statusData
-		if device.Driver != DriverName || device.Data == nil || device.NetworkData == nil || json.Unmarshal(device.Data.Raw, &data) != nil {
-			continue
-		}
-		for _, cidr := range device.NetworkData.IPs {
-			if address, err := netip.ParsePrefix(cidr); err == nil {
-				all = append(all, Held{data.Pod, data.Network, address.Addr()})
-			}
-		}
-	}
-	return all
-}
 
 // followClaims keeps each prepared claim's status equal to what the agent has done.
 func (d *Driver) followClaims(ctx context.Context) {
@@ -107,18 +78,18 @@ func setStatuses(claim *resourceapi.ResourceClaim, ours *nodeapi.Claim) {
 			continue
 		}
 		at := slices.IndexFunc(claim.Status.Devices, func(s resourceapi.AllocatedDeviceStatus) bool {
-			return s.Driver == DriverName && s.Pool == result.Pool && s.Device == result.Device
+			return s.Driver == published.DriverName && s.Pool == result.Pool && s.Device == result.Device
 		})
 		if at < 0 {
 			at = len(claim.Status.Devices)
-			claim.Status.Devices = append(claim.Status.Devices, resourceapi.AllocatedDeviceStatus{Driver: DriverName, Pool: result.Pool, Device: result.Device})
+			claim.Status.Devices = append(claim.Status.Devices, resourceapi.AllocatedDeviceStatus{Driver: published.DriverName, Pool: result.Pool, Device: result.Device})
 		}
 		setStatus(&claim.Status.Devices[at], ours, &ours.Devices[device])
 	}
 }
 
 func setStatus(status *resourceapi.AllocatedDeviceStatus, claim *nodeapi.Claim, device *nodeapi.ClaimedDevice) {
-	data, _ := json.Marshal(statusData{device.Network, claim.Holder})
+	data, _ := json.Marshal(published.StatusData{Network: device.Network, Pod: claim.Holder})
 	status.Data, status.NetworkData = &runtime.RawExtension{Raw: data}, nil
 	ready := metav1.Condition{Type: "Ready", Status: metav1.ConditionFalse, Reason: "NotInAPod"}
 	switch {

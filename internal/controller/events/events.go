@@ -24,16 +24,22 @@ const (
 	interval = 10 * time.Second
 	// A failure is repeated if its pod has had leastRepeats of that cause within window.
 	window, leastRepeats = 10 * time.Minute, 3
-	// A pod gets burst Events, and then one in each refill.
+	// A pod gets burst Events of each reason, and then one in each refill.
 	burst, refill = 5, time.Minute
 )
 
 // NewRecorder writes a node's Events until ctx ends, and limits those of each object.
 func NewRecorder(ctx context.Context, node string, client typedcorev1.EventsGetter) record.EventRecorder {
-	limits := record.CorrelatorOptions{BurstSize: burst, QPS: float32(1 / refill.Seconds())}
+	limits := record.CorrelatorOptions{BurstSize: burst, QPS: float32(1 / refill.Seconds()), SpamKeyFunc: limitKey}
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(limits))
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: client.Events("")})
 	return broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "rdma-cm-plugin", Host: node})
+}
+
+// limitKey gives each reason a limit of its own, so that failures cannot crowd out denials.
+func limitKey(e *corev1.Event) string {
+	object := &e.InvolvedObject
+	return fmt.Sprintf("%q", []string{object.Kind, object.Namespace, object.Name, string(object.UID), e.Reason})
 }
 
 // Reporter makes the Events of one node's failures.
@@ -88,7 +94,7 @@ func choose(failures []nodeapi.Failure, reported map[kind]time.Time) ([]nodeapi.
 	latest := map[kind]nodeapi.Failure{}
 	for _, f := range failures {
 		// A container that is no pod has no namespace.
-		if f.Namespace != "" {
+		if f.Namespace != "" && f.Cause != nodeapi.CauseSlowReceiver {
 			k := kind{f.Identity, f.Cause}
 			f.Count += latest[k].Count
 			latest[k] = f

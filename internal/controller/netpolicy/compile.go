@@ -9,7 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
@@ -24,7 +24,7 @@ type namespace struct{ metav1.ObjectMeta }
 type claim struct {
 	// ObjectMeta has the namespace and name.
 	metav1.ObjectMeta
-	held []dra.Held
+	held []published.Held
 }
 
 // cluster is what the API server has last said, in any order.
@@ -57,8 +57,8 @@ type compiler struct {
 	candidates []*pod
 	// used has the policies that are in the table, in its order.
 	used []*policy
-	// sizes has the sum of theirs, by namespace.
-	sizes map[string]int
+	// sizes has the sum of theirs.
+	sizes map[share]int
 	// local has this node's pods.
 	local map[nodeapi.Identity]*pod
 	// peerNetworks are those whose pods are peers.
@@ -69,6 +69,12 @@ type compiler struct {
 	// These give places in the table's PeerSets: by a selector's key, and by the set's content.
 	selected map[string]int
 	sets     map[setContent]int
+}
+
+// share is the policies that have one limit. Those in audit mode have their own, so that they cannot close a pod.
+type share struct {
+	namespace string
+	isAudited bool
 }
 
 type setContent struct {
@@ -93,7 +99,7 @@ func (c *cluster) localPods() map[nodeapi.Identity]*pod {
 // The same input, in whatever order, gives the same table.
 func (c *cluster) compile(attachments []nodeapi.Attached) *compiled {
 	b := &compiler{cluster: c, table: labelpolicy.Table{Version: labelpolicy.Version}, local: c.localPods(), peerNetworks: networkSet{},
-		sizes: map[string]int{}, inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]int{}, sets: map[setContent]int{}}
+		sizes: map[share]int{}, inNamespace: map[string][]labelpolicy.PeerIndex{}, selected: map[string]int{}, sets: map[setContent]int{}}
 	b.survey(attachments)
 	b.addInterfaces(attachments)
 	b.addPeers()
@@ -150,7 +156,7 @@ func (b *compiler) addInterfaces(attachments []nodeapi.Attached) {
 			continue
 		}
 		network, mayBeOn := owner.networkOf(&at, &b.directory)
-		entry := labelpolicy.Interface{Pod: at.Identity, Name: at.Interface, Network: network, Ports: owner.ports}
+		entry := labelpolicy.Interface{Pod: at.Identity, Name: at.Interface, Network: network, Ports: owner.ports, Labels: owner.Labels}
 		entry.Closed = b.findDuplicate(owner, network)
 		b.peerNetworks[network] = true
 		for _, r := range policiesIn[owner.Namespace] {
@@ -197,8 +203,9 @@ func (b *compiler) findDuplicate(p *pod, network nodeapi.NetworkName) string {
 
 // withinLimit gives a policy as it is, or if its namespace has had its share, one that allows nothing.
 func (b *compiler) withinLimit(p *policy) *policy {
-	if b.sizes[p.Namespace]+p.size <= maxNamespaceSize {
-		b.sizes[p.Namespace] += p.size
+	own := share{p.Namespace, p.isAudited}
+	if b.sizes[own]+p.size <= maxNamespaceSize {
+		b.sizes[own] += p.size
 		return p
 	}
 	return p.allowingNothing(fmt.Sprintf("over the limit of %d entries for one namespace on a node", maxNamespaceSize))
@@ -235,7 +242,7 @@ func (b *compiler) addPeers() {
 
 func (b *compiler) addPolicies() {
 	for _, p := range b.used {
-		entry := labelpolicy.Policy{Name: path.Join(p.Namespace, p.Name), Networks: p.networks, Problem: p.problem}
+		entry := labelpolicy.Policy{Name: path.Join(p.Namespace, p.Name), Networks: p.networks, Audit: p.isAudited, Problem: p.problem}
 		if p.problem != "" {
 			b.mistakes = append(b.mistakes, mistakeIn(p))
 		}

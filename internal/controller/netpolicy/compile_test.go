@@ -31,7 +31,7 @@ func policyOf(namespace, name, spec string) *policy { return policyFor("rdma", n
 func policyFor(networks, namespace, name, spec string) *policy {
 	var object unstructured.Unstructured
 	if object.UnmarshalJSON(fmt.Appendf(nil, `{"apiVersion": "k8s.cni.cncf.io/v1beta1", "kind": "MultiNetworkPolicy", "spec": %s,
-		"metadata": {"namespace": %q, "name": %q, "annotations": {%q: %q}}}`, spec, namespace, name, policyForAnnotation, networks)) != nil {
+		"metadata": {"namespace": %q, "name": %q, "annotations": {%q: %q}}}`, spec, namespace, name, PolicyForAnnotation, networks)) != nil {
 		return nil
 	}
 	return readPolicy(&object)

@@ -20,7 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/gsi/mad"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/labelpolicy"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
@@ -70,7 +70,7 @@ func selects(selector *metav1.LabelSelector, labels map[string]string) bool {
 }
 
 func isFor(p *networkingv1.NetworkPolicy, network string) bool {
-	for name := range strings.SplitSeq(p.Annotations[policyForAnnotation], ", ") {
+	for name := range strings.SplitSeq(p.Annotations[PolicyForAnnotation], ", ") {
 		if name == network || p.Namespace+"/"+name == network {
 			return true
 		}
@@ -174,7 +174,7 @@ func (m *model) ruleAllows(p *networkingv1.NetworkPolicy, peers []networkingv1.N
 // decide gives the policies that restrict an attempt, and those of them that allow it.
 func (m *model) decide(a *attempt) (restricting, allowing []string) {
 	for _, p := range m.policies {
-		isForNone := p.Annotations[policyForAnnotation] == ""
+		isForNone := p.Annotations[PolicyForAnnotation] == ""
 		applies := isForNone || isFor(p, a.on.network)
 		if p.Namespace != a.pod.namespace || !applies || !selects(&p.Spec.PodSelector, a.pod.labels) || !restricts(p, a.inbound) {
 			continue
@@ -257,7 +257,7 @@ func (g generator) policyPort() networkingv1.NetworkPolicyPort {
 
 func (g generator) policy(name string) *networkingv1.NetworkPolicy {
 	p := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: g.namespace(), Name: name,
-		Annotations: map[string]string{policyForAnnotation: strings.Join(upTo(g, 3, func() string { return pick(g, g.network(), "a") }), ", ")}}}
+		Annotations: map[string]string{PolicyForAnnotation: strings.Join(upTo(g, 3, func() string { return pick(g, g.network(), "a") }), ", ")}}}
 	p.Spec = networkingv1.NetworkPolicySpec{PodSelector: *g.selector(),
 		PolicyTypes: upTo(g, 2, func() networkingv1.PolicyType { return pick[networkingv1.PolicyType](g, "Ingress", "Egress") }),
 		Ingress: upTo(g, 2, func() networkingv1.NetworkPolicyIngressRule {
@@ -299,7 +299,7 @@ func (p *modelPod) objects() (*corev1.Pod, *resourceapi.ResourceClaim) {
 	statuses := []string{`{"name": "cluster", "interface": "eth0", "ips": ["192.0.2.1"], "default": true}`}
 	for _, i := range p.interfaces {
 		statuses = append(statuses, fmt.Sprintf(`{"name": %q, "interface": %q, "ips": [%q]}`, i.network, i.name, i.ip))
-		claim.Status.Devices = append(claim.Status.Devices, resourceapi.AllocatedDeviceStatus{Driver: dra.DriverName,
+		claim.Status.Devices = append(claim.Status.Devices, resourceapi.AllocatedDeviceStatus{Driver: published.DriverName,
 			Data:        &runtime.RawExtension{Raw: fmt.Appendf(nil, `{"network": %q, "podUID": %q}`, i.network, full.UID)},
 			NetworkData: &resourceapi.NetworkDeviceData{IPs: []string{i.ip + "/24"}}})
 	}

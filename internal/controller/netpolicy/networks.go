@@ -9,7 +9,8 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
 
-const policyForAnnotation = "k8s.v1.cni.cncf.io/policy-for"
+// PolicyForAnnotation names the networks that a policy applies to.
+const PolicyForAnnotation = "k8s.v1.cni.cncf.io/policy-for"
 
 // maxPolicyFor bounds the entries of that annotation.
 const maxPolicyFor = 256
@@ -85,7 +86,7 @@ func (d *directory) resolve(p *policy) resolved {
 		networks := d.lookup(p.Namespace, entry)
 		if len(networks) == 0 && problem == "" {
 			problem = fmt.Sprintf("for the network %.80q, which does not exist: correct its annotation %s",
-				entry, policyForAnnotation)
+				entry, PolicyForAnnotation)
 		}
 		named.networks = append(named.networks, networks...)
 	}
@@ -93,7 +94,7 @@ func (d *directory) resolve(p *policy) resolved {
 	named.networks = slices.Compact(named.networks)
 	switch {
 	case len(p.policyFor) == 0:
-		problem = "for no network: name one in the annotation " + policyForAnnotation
+		problem = "for no network: name one in the annotation " + PolicyForAnnotation
 	case len(p.policyFor) > maxPolicyFor:
 		problem = fmt.Sprintf("over the limit of %d networks: use a pattern such as rail*", maxPolicyFor)
 	case problem == "":
@@ -112,7 +113,7 @@ func (r resolved) formFor(networks []nodeapi.NetworkName) *policy {
 
 // allowingNothing gives a policy that restricts the same directions, and has no rule.
 func (p *policy) allowingNothing(problem string) *policy {
-	return &policy{ObjectMeta: p.ObjectMeta, problem: problem,
+	return &policy{ObjectMeta: p.ObjectMeta, problem: problem, isAudited: p.isAudited,
 		restrictsIngress: p.restrictsIngress, restrictsEgress: p.restrictsEgress}
 }
 

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -34,6 +35,8 @@ type policy struct {
 	// A direction's rules count only if it is restricted.
 	restrictsIngress, restrictsEgress bool
 	ingress, egress                   []rule
+	// isAudited means that its verdicts are only shown.
+	isAudited bool
 	// size counts its entries and rules, and their peers, labels, exceptions and ports.
 	size int
 	// problem is why it allows nothing, or empty. It then has no rules.
@@ -59,12 +62,29 @@ func readPolicy(object *unstructured.Unstructured) *policy {
 	p := &policy{selects: labels.Everything(), restrictsIngress: true, restrictsEgress: true}
 	p.Namespace, p.Name = object.GetNamespace(), object.GetName()
 	p.UID, p.ResourceVersion = object.GetUID(), object.GetResourceVersion()
-	p.policyFor = readPolicyFor(object.GetAnnotations()[policyForAnnotation])
+	p.policyFor = readPolicyFor(object.GetAnnotations()[PolicyForAnnotation])
 	p.size = len(p.policyFor)
-	if err := p.readObject(object); err != nil {
+	auditErr := p.readAudit(object.GetAnnotations())
+	specErr := p.readObject(object)
+	if err := cmp.Or(auditErr, specErr); err != nil {
 		p.ingress, p.egress, p.problem = nil, nil, fmt.Sprintf("not valid: %.300s", err)
 	}
 	return p
+}
+
+// AuditAnnotation puts a policy in audit mode.
+const AuditAnnotation = "rdma-cm-plugin.io/audit"
+
+func (p *policy) readAudit(annotations map[string]string) (err error) {
+	value, isGiven := annotations[AuditAnnotation]
+	if !isGiven {
+		return nil
+	}
+	p.isAudited, err = strconv.ParseBool(strings.ToLower(strings.TrimSpace(value)))
+	if err != nil {
+		return fmt.Errorf(`its annotation %s is %.20q: write "true" or "false"`, AuditAnnotation, value)
+	}
+	return nil
 }
 
 func (p *policy) readObject(object *unstructured.Unstructured) error {

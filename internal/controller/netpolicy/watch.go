@@ -17,7 +17,7 @@ import (
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/dra/published"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/controller/fault"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 )
@@ -149,7 +149,7 @@ func (s *Syncer) claimSource() source[*resourceapi.ResourceClaim, *claim] {
 }
 
 func readClaim(full *resourceapi.ResourceClaim) *claim {
-	return &claim{metav1.ObjectMeta{Namespace: full.Namespace, Name: full.Name}, dra.AddressesIn(full)}
+	return &claim{metav1.ObjectMeta{Namespace: full.Namespace, Name: full.Name}, published.AddressesIn(full)}
 }
 
 // declaration is an object that may declare a network.
@@ -167,7 +167,7 @@ func (s *Syncer) definitionSource() source[*metav1.PartialObjectMetadata, *decla
 
 func (s *Syncer) classSource() source[*metav1.PartialObjectMetadata, *declaration] {
 	resource := resourceapi.SchemeGroupVersion.WithResource("deviceclasses")
-	return s.declarationSource(resource, func(_, name string) nodeapi.NetworkName { return dra.NetworkOfClass(name) })
+	return s.declarationSource(resource, func(_, name string) nodeapi.NetworkName { return published.NetworkOfClass(name) })
 }
 
 // declarationSource is empty while the cluster does not serve the resource, as without Multus.

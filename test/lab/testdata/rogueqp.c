@@ -76,6 +76,13 @@ static double nanoseconds(void)
 	return now.tv_sec * 1e9 + now.tv_nsec;
 }
 
+static void make_qp(void)
+{
+	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .cap = { 2, 1, 1, 1, 0 } };
+
+	need((qp = ibv_create_qp(pd, &init)) != NULL, "a QP");
+}
+
 static void reset(void)
 {
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RESET };
@@ -387,6 +394,40 @@ static void do_time_modify(void)
 	ANSWER("%.0f", (nanoseconds() - began) / count / 4);
 }
 
+// burst COUNT PEERS PEER makes so many QPs, one after another. Their peers are PEER and the addresses after that, in turn.
+static void do_burst(void)
+{
+	int count = atoi(word()), peers = atoi(word());
+	struct peer first = read_peer();
+	struct ibv_qp *kept = qp;
+
+	for (int i = 0; i < count; i++) {
+		struct peer peer = first;
+		unsigned last = (first.gid.raw[14] << 8 | first.gid.raw[15]) + i % peers;
+
+		peer.gid.raw[14] = last >> 8;
+		peer.gid.raw[15] = last;
+		make_qp();
+		reset();
+		need(!connect_by_verbs(&peer, NULL), "connecting");
+		need(!ibv_destroy_qp(qp), "destroying a QP");
+	}
+	qp = kept;
+	ANSWER("ok");
+}
+
+// attach LID GID QPN has a datagram QP receive from a multicast group.
+static void do_attach(void)
+{
+	struct peer group = read_peer();
+	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UD, .cap = { 1, 1, 1, 1, 0 } };
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_INIT, .port_num = 1 };
+	struct ibv_qp *receiver = ibv_create_qp(pd, &init);
+
+	need(receiver && !ibv_modify_qp(receiver, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY), "a datagram QP");
+	answer_errno(ibv_attach_mcast(receiver, &group.gid, group.lid));
+}
+
 // time-ioctl COUNT answers with the nanoseconds of an ioctl that has nothing to do with RDMA.
 static void do_time_ioctl(void)
 {
@@ -421,7 +462,7 @@ static const struct {
 	{ "self", do_self }, { "memory", do_memory }, { "count", do_count }, { "connect", do_connect }, { "alternate", do_alternate },
 	{ "race", do_race }, { "probe", do_probe }, { "flood", do_flood }, { "watch", do_watch }, { "wrong", do_wrong },
 	{ "send", do_send }, { "hide", do_hide }, { "share", do_share }, { "unshare", do_unshare }, { "devx", do_devx },
-	{ "time-modify", do_time_modify }, { "time-ioctl", do_time_ioctl },
+	{ "time-modify", do_time_modify }, { "time-ioctl", do_time_ioctl }, { "burst", do_burst }, { "attach", do_attach },
 };
 
 static void open_device(const char *name)
@@ -436,8 +477,7 @@ static void open_device(const char *name)
 	// A page of its own, which a fork does not take from under the adapter.
 	counters = memset(aligned_alloc(4096, 4096), 0, 4096);
 	need((mr = ibv_reg_mr(pd, (void *)counters, 4096, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)) != NULL, "memory");
-	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .cap = { 2, 1, 1, 1, 0 } };
-	need((qp = ibv_create_qp(pd, &init)) != NULL, "a QP");
+	make_qp();
 }
 
 int main(int argc, char **argv)

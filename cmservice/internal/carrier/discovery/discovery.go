@@ -38,6 +38,9 @@ const (
 	refusalsStandFor = cep.Time(5 * time.Second)
 	// deniedWait is how long a search lasts in spite of a denial, since the port of an agent of 0.2.0 gives one too.
 	deniedWait = cep.Time(30 * time.Millisecond)
+	// doubtWait is how long a request that only an agent can take is given, where the peer's port denies having one.
+	// It is over most restarts of an agent, and leaves the program its error within a second.
+	doubtWait = cep.Time(800 * time.Millisecond)
 	// firstPause follows a search's first probe.
 	firstPause = cep.Time(15 * time.Millisecond)
 	// probeInterval is the longest pause in a search, and the shortest between the
@@ -96,6 +99,8 @@ const (
 	Unsent Kind = iota
 	// Refusal is a kernel's answer to a request.
 	Refusal
+	// Sent is a request that has left, and that only an agent can take.
+	Sent
 )
 
 // Outcome is a message whose search has ended.
@@ -103,6 +108,8 @@ type Outcome struct {
 	cep.Datagram
 	Kind     Kind
 	HasAgent bool
+	// IsDenied means that the peer's port has said that it has no agent.
+	IsDenied bool
 }
 
 // Ready is the work that the inputs so far have left for the caller.
@@ -150,6 +157,8 @@ type search struct {
 	ids  map[mad.CommID]bool
 	// asks means that a denial would shorten the wait of a request.
 	asks bool
+	// isDenied means that one has come.
+	isDenied bool
 	// nextProbe comes pause after the last, and the pause doubles.
 	nextProbe, pause cep.Time
 	// extension is what a stall of ours adds to the wait. It is zero once that has happened.
@@ -232,6 +241,7 @@ func (t *Table) Denied(now cep.Time, peer Peer) {
 	if s == nil || !s.asks {
 		return
 	}
+	s.isDenied = true
 	s.asks, s.extension = false, min(s.extension, deniedWait)
 	for i := range s.held {
 		h := &s.held[i]
@@ -274,6 +284,13 @@ func (t *Table) Route(now cep.Time, peer Peer, request *cep.Datagram) Verdict {
 		return Held
 	}
 	return ToAgent
+}
+
+// Doubt asks whether the peer of a request that has left has an agent. The request comes back in Ready, unless one was there lately.
+func (t *Table) Doubt(now cep.Time, peer Peer, request *cep.Datagram) {
+	if !t.know(peer).hadAgent(now) {
+		t.hold(now, peer, held{*request, Sent, now + doubtWait})
+	}
 }
 
 // Recheck probes a peer without waiting, so that a new agent there is soon noticed.
@@ -324,7 +341,7 @@ func (t *Table) hold(now cep.Time, peer Peer, h held) bool {
 	}
 	if s == nil {
 		s = &search{peer: peer, path: h.Path, began: now, ids: map[mad.CommID]bool{}, pause: firstPause, extension: cep.Time(t.cfg.FirstWait)}
-		s.asks = h.kind == Unsent && !t.know(peer).hadAgent(now)
+		s.asks = h.kind != Refusal && !t.know(peer).hadAgent(now)
 		t.searches[peer] = s
 		t.probe(now, s)
 	}
@@ -347,7 +364,7 @@ func (t *Table) release(s *search, hasAgent bool, which func(*held) bool) {
 		if !which(&h) {
 			return false
 		}
-		t.ready.Outcomes = append(t.ready.Outcomes, Outcome{h.Datagram, h.kind, hasAgent})
+		t.ready.Outcomes = append(t.ready.Outcomes, Outcome{h.Datagram, h.kind, hasAgent, s.isDenied})
 		delete(s.ids, requestOf(&h.MAD))
 		t.held--
 		return true

@@ -37,6 +37,23 @@ type GateClaim struct {
 	Want      GateWant
 }
 
+type GateCount struct {
+	_                structs.HostLayout
+	Calls            uint64
+	FirstNanoseconds uint64
+	LastNanoseconds  uint64
+	Process          GateProcess
+}
+
+type GateCountKey struct {
+	_         structs.HostLayout
+	Bits      uint32
+	To        GateDestination
+	Want      uint16
+	IsRefused bool
+	Padding   uint8
+}
+
 type GateDestination struct {
 	_      structs.HostLayout
 	Device uint32
@@ -68,10 +85,12 @@ type GateLimit uint32
 const (
 	GateLimitMAX_PODS            GateLimit = 16384
 	GateLimitMAX_MADE_NAMESPACES GateLimit = 65536
+	GateLimitMAX_QP_PEERS        GateLimit = 1048576
 	GateLimitMAX_DEVICES         GateLimit = 64
 	GateLimitMAX_OPEN            GateLimit = 131072
 	GateLimitMAX_APPROVALS       GateLimit = 262144
 	GateLimitMAX_NAMED           GateLimit = 16384
+	GateLimitMAX_COUNTS          GateLimit = 16384
 	GateLimitMAX_REPORTS         GateLimit = 32
 )
 
@@ -100,7 +119,8 @@ const (
 	GateOutcomeOUTCOME_REFUSED   GateOutcome = 0
 	GateOutcomeOUTCOME_KILLED    GateOutcome = 1
 	GateOutcomeOUTCOME_OVERTAKEN GateOutcome = 2
-	GateOutcomeOUTCOMES          GateOutcome = 3
+	GateOutcomeOUTCOME_KERNEL_QP GateOutcome = 3
+	GateOutcomeOUTCOMES          GateOutcome = 4
 )
 
 type GatePass struct {
@@ -126,6 +146,13 @@ type GatePod struct {
 	Devices       [64]GateDevice
 }
 
+type GateProcess struct {
+	_       structs.HostLayout
+	Pid     uint32
+	Uid     uint32
+	Command [16]uint8
+}
+
 type GatePseudoQpn uint32
 
 const (
@@ -134,21 +161,33 @@ const (
 	GatePseudoQpnQPN_UNSTATED       GatePseudoQpn = 16777218
 )
 
+type GateQpKey struct {
+	_      structs.HostLayout
+	Device uint32
+	Qpn    uint32
+}
+
+type GateQpPeer struct {
+	_         structs.HostLayout
+	To        GateDestination
+	RemoteQpn uint32
+}
+
 type GateReport struct {
 	_       structs.HostLayout
 	Pod     uint64
 	Claim   GateClaim
 	Outcome GateOutcome
-	Pid     uint32
-	Uid     uint32
-	Command [16]uint8
+	Process GateProcess
 	Padding uint32
 }
 
 type GateTally struct {
 	_          structs.HostLayout
-	Reported   [3]uint32
-	Unreported [3]uint32
+	Reported   [4]uint32
+	Unreported [4]uint32
+	Counted    uint32
+	Uncounted  uint32
 }
 
 type GateWant uint32
@@ -160,6 +199,7 @@ const (
 	GateWantWANT_DATAGRAM_QP    GateWant = 3
 	GateWantWANT_SENDING        GateWant = 4
 	GateWantWANT_DEVX           GateWant = 5
+	GateWantWANT_GROUP          GateWant = 6
 )
 
 // Names of all BPF objects in the ELF.
@@ -167,21 +207,28 @@ const (
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
 	GateMapApprovals         = "approvals"
+	GateMapCounts            = "counts"
 	GateMapMadeNamespaces    = "made_namespaces"
 	GateMapNamedPeers        = "named_peers"
 	GateMapOpenPeers         = "open_peers"
 	GateMapPasses            = "passes"
 	GateMapPods              = "pods"
+	GateMapQpPeers           = "qp_peers"
 	GateMapReports           = "reports"
 	GateMapTallies           = "tallies"
+	GateProgCountGroup       = "count_group"
 	GateProgFollowNamespace  = "follow_namespace"
 	GateProgForgetNamespace  = "forget_namespace"
+	GateProgForgetQp         = "forget_qp"
 	GateProgRefuse           = "refuse"
+	GateProgTellKernelQp     = "tell_kernel_qp"
 	GateProgVerifyAh         = "verify_ah"
 	GateProgVerifyDevx       = "verify_devx"
 	GateProgVerifyQp         = "verify_qp"
 	GateVarExportAdmission   = "export_admission"
 	GateVarExportApprovalKey = "export_approval_key"
+	GateVarExportCount       = "export_count"
+	GateVarExportCountKey    = "export_count_key"
 	GateVarExportIdentity    = "export_identity"
 	GateVarExportLimit       = "export_limit"
 	GateVarExportNamedKey    = "export_named_key"
@@ -232,9 +279,12 @@ type GateSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type GateProgramSpecs struct {
+	CountGroup      *ebpf.ProgramSpec `ebpf:"count_group"`
 	FollowNamespace *ebpf.ProgramSpec `ebpf:"follow_namespace"`
 	ForgetNamespace *ebpf.ProgramSpec `ebpf:"forget_namespace"`
+	ForgetQp        *ebpf.ProgramSpec `ebpf:"forget_qp"`
 	Refuse          *ebpf.ProgramSpec `ebpf:"refuse"`
+	TellKernelQp    *ebpf.ProgramSpec `ebpf:"tell_kernel_qp"`
 	VerifyAh        *ebpf.ProgramSpec `ebpf:"verify_ah"`
 	VerifyDevx      *ebpf.ProgramSpec `ebpf:"verify_devx"`
 	VerifyQp        *ebpf.ProgramSpec `ebpf:"verify_qp"`
@@ -245,11 +295,13 @@ type GateProgramSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type GateMapSpecs struct {
 	Approvals      *ebpf.MapSpec `ebpf:"approvals"`
+	Counts         *ebpf.MapSpec `ebpf:"counts"`
 	MadeNamespaces *ebpf.MapSpec `ebpf:"made_namespaces"`
 	NamedPeers     *ebpf.MapSpec `ebpf:"named_peers"`
 	OpenPeers      *ebpf.MapSpec `ebpf:"open_peers"`
 	Passes         *ebpf.MapSpec `ebpf:"passes"`
 	Pods           *ebpf.MapSpec `ebpf:"pods"`
+	QpPeers        *ebpf.MapSpec `ebpf:"qp_peers"`
 	Reports        *ebpf.MapSpec `ebpf:"reports"`
 	Tallies        *ebpf.MapSpec `ebpf:"tallies"`
 }
@@ -260,6 +312,8 @@ type GateMapSpecs struct {
 type GateVariableSpecs struct {
 	ExportAdmission   *ebpf.VariableSpec `ebpf:"export_admission"`
 	ExportApprovalKey *ebpf.VariableSpec `ebpf:"export_approval_key"`
+	ExportCount       *ebpf.VariableSpec `ebpf:"export_count"`
+	ExportCountKey    *ebpf.VariableSpec `ebpf:"export_count_key"`
 	ExportIdentity    *ebpf.VariableSpec `ebpf:"export_identity"`
 	ExportLimit       *ebpf.VariableSpec `ebpf:"export_limit"`
 	ExportNamedKey    *ebpf.VariableSpec `ebpf:"export_named_key"`
@@ -289,11 +343,13 @@ func (o *GateObjects) Close() error {
 // It can be passed to LoadGateObjects or ebpf.CollectionSpec.LoadAndAssign.
 type GateMaps struct {
 	Approvals      *ebpf.Map `ebpf:"approvals"`
+	Counts         *ebpf.Map `ebpf:"counts"`
 	MadeNamespaces *ebpf.Map `ebpf:"made_namespaces"`
 	NamedPeers     *ebpf.Map `ebpf:"named_peers"`
 	OpenPeers      *ebpf.Map `ebpf:"open_peers"`
 	Passes         *ebpf.Map `ebpf:"passes"`
 	Pods           *ebpf.Map `ebpf:"pods"`
+	QpPeers        *ebpf.Map `ebpf:"qp_peers"`
 	Reports        *ebpf.Map `ebpf:"reports"`
 	Tallies        *ebpf.Map `ebpf:"tallies"`
 }
@@ -301,11 +357,13 @@ type GateMaps struct {
 func (m *GateMaps) Close() error {
 	return _GateClose(
 		m.Approvals,
+		m.Counts,
 		m.MadeNamespaces,
 		m.NamedPeers,
 		m.OpenPeers,
 		m.Passes,
 		m.Pods,
+		m.QpPeers,
 		m.Reports,
 		m.Tallies,
 	)
@@ -317,6 +375,8 @@ func (m *GateMaps) Close() error {
 type GateVariables struct {
 	ExportAdmission   *ebpf.Variable `ebpf:"export_admission"`
 	ExportApprovalKey *ebpf.Variable `ebpf:"export_approval_key"`
+	ExportCount       *ebpf.Variable `ebpf:"export_count"`
+	ExportCountKey    *ebpf.Variable `ebpf:"export_count_key"`
 	ExportIdentity    *ebpf.Variable `ebpf:"export_identity"`
 	ExportLimit       *ebpf.Variable `ebpf:"export_limit"`
 	ExportNamedKey    *ebpf.Variable `ebpf:"export_named_key"`
@@ -329,9 +389,12 @@ type GateVariables struct {
 //
 // It can be passed to LoadGateObjects or ebpf.CollectionSpec.LoadAndAssign.
 type GatePrograms struct {
+	CountGroup      *ebpf.Program `ebpf:"count_group"`
 	FollowNamespace *ebpf.Program `ebpf:"follow_namespace"`
 	ForgetNamespace *ebpf.Program `ebpf:"forget_namespace"`
+	ForgetQp        *ebpf.Program `ebpf:"forget_qp"`
 	Refuse          *ebpf.Program `ebpf:"refuse"`
+	TellKernelQp    *ebpf.Program `ebpf:"tell_kernel_qp"`
 	VerifyAh        *ebpf.Program `ebpf:"verify_ah"`
 	VerifyDevx      *ebpf.Program `ebpf:"verify_devx"`
 	VerifyQp        *ebpf.Program `ebpf:"verify_qp"`
@@ -339,9 +402,12 @@ type GatePrograms struct {
 
 func (p *GatePrograms) Close() error {
 	return _GateClose(
+		p.CountGroup,
 		p.FollowNamespace,
 		p.ForgetNamespace,
+		p.ForgetQp,
 		p.Refuse,
+		p.TellKernelQp,
 		p.VerifyAh,
 		p.VerifyDevx,
 		p.VerifyQp,

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 types=()
-for name in device destination identity open_key approval_key admission named_key report claim want outcome limit pseudo_qpn; do
+for name in device destination identity open_key approval_key admission named_key count_key count process report claim want outcome limit pseudo_qpn; do
 	types+=(-type "$name")
 done
 # The programs read no registers, so one little-endian object serves amd64 and arm64.

@@ -20,7 +20,7 @@ type Maps struct {
 }
 
 var mapNames = []string{GateMapPods, GateMapMadeNamespaces, GateMapOpenPeers, GateMapApprovals, GateMapNamedPeers,
-	GateMapPasses, GateMapReports, GateMapTallies}
+	GateMapCounts, GateMapQpPeers, GateMapPasses, GateMapReports, GateMapTallies}
 
 // OpenMaps finds those that an earlier agent has pinned, or gives nil. It loads nothing, and so is quick.
 func OpenMaps(pins Pins) (*Maps, error) {
@@ -84,7 +84,7 @@ func (m *Maps) Pods() (map[PodID]netns.ID, error) {
 func (m *Maps) RemovePod(id PodID) error {
 	// The tables go last, so that no call finds the pod restricted and without them.
 	err := remove(m.byName[GateMapPods], &id)
-	for _, name := range []string{GateMapOpenPeers, GateMapApprovals, GateMapNamedPeers, GateMapTallies} {
+	for _, name := range []string{GateMapOpenPeers, GateMapApprovals, GateMapNamedPeers, GateMapCounts, GateMapTallies} {
 		err = errors.Join(err, remove(m.byName[name], &id))
 	}
 	return err

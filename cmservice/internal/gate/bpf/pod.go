@@ -11,11 +11,13 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 )
 
-// Pod is one pod's part of the maps. Its methods are safe for concurrent use.
+// Pod is one pod's part of the maps. Its methods are safe for concurrent use, but for TakeCounts.
 type Pod struct {
 	maps                   *Maps
 	id                     PodID
 	open, approvals, named *ebpf.Map
+	// counts is replaced by TakeCounts.
+	counts *ebpf.Map
 }
 
 // Device is what the programs know of one that some of a pod's attachments are on. src/maps.h has the meanings.
@@ -33,17 +35,19 @@ type Entry struct {
 	Devices       []Device
 }
 
-// IsRestricted reports whether the programs refuse a pod anything.
-func (m *Maps) IsRestricted(id PodID) bool {
+// Find reports whether the programs know a pod, and whether they refuse it anything.
+func (m *Maps) Find(id PodID) (isKnown, isRestricted bool) {
 	var entry GatePod
-	return m.byName[GateMapPods].Lookup(&id, &entry) == nil && entry.IsRestricted
+	err := m.byName[GateMapPods].Lookup(&id, &entry)
+	return err == nil, entry.IsRestricted
 }
 
 // OpenPod finds a pod's tables, or makes them. Making them waits for the kernel's readers, which takes milliseconds.
 func (m *Maps) OpenPod(id PodID) (*Pod, error) {
 	p := &Pod{maps: m, id: id}
 	var opening errgroup.Group
-	for name, table := range map[string]**ebpf.Map{GateMapOpenPeers: &p.open, GateMapApprovals: &p.approvals, GateMapNamedPeers: &p.named} {
+	tables := map[string]**ebpf.Map{GateMapOpenPeers: &p.open, GateMapApprovals: &p.approvals, GateMapNamedPeers: &p.named, GateMapCounts: &p.counts}
+	for name, table := range tables {
 		opening.Go(func() (err error) {
 			*table, err = m.openTable(name, id)
 			return err
@@ -70,7 +74,7 @@ func (m *Maps) openTable(name string, id PodID) (table *ebpf.Map, err error) {
 
 // Close leaves the pod in the maps.
 func (p *Pod) Close() {
-	for _, table := range []*ebpf.Map{p.open, p.approvals, p.named} {
+	for _, table := range []*ebpf.Map{p.open, p.approvals, p.named, p.counts} {
 		_ = table.Close() // nothing is written on close
 	}
 }

@@ -14,8 +14,8 @@ import (
 )
 
 // programNames is in the order of attaching. The first check comes before the second, which would kill what that refuses.
-var programNames = []string{GateProgForgetNamespace, GateProgFollowNamespace, GateProgRefuse,
-	GateProgVerifyQp, GateProgVerifyAh, GateProgVerifyDevx}
+var programNames = []string{GateProgForgetNamespace, GateProgFollowNamespace, GateProgForgetQp, GateProgRefuse,
+	GateProgVerifyQp, GateProgVerifyAh, GateProgVerifyDevx, GateProgCountGroup, GateProgTellKernelQp}
 
 // Programs are attached to the kernel for as long as they are open or pinned.
 type Programs struct {

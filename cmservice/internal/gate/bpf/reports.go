@@ -22,6 +22,7 @@ const (
 	WantDatagramQP    = GateWantWANT_DATAGRAM_QP
 	WantSending       = GateWantWANT_SENDING
 	WantDEVX          = GateWantWANT_DEVX
+	WantGroup         = GateWantWANT_GROUP
 )
 
 // Outcome is what has become of a call that the gate does not allow.
@@ -32,6 +33,7 @@ const (
 	Refused   = GateOutcomeOUTCOME_REFUSED
 	Killed    = GateOutcomeOUTCOME_KILLED
 	Overtaken = GateOutcomeOUTCOME_OVERTAKEN
+	KernelQP  = GateOutcomeOUTCOME_KERNEL_QP
 )
 
 // Report is one such call.
@@ -64,8 +66,12 @@ func (r *Reports) Next() (Report, error) {
 	var raw GateReport
 	_, err = binary.Decode(record.RawSample, binary.NativeEndian, &raw)
 	return Report{Pod: PodID(raw.Pod), Want: raw.Claim.Want, Outcome: raw.Outcome,
-		Process: nodeapi.Process{PID: int32(raw.Pid), UID: raw.Uid, Command: unix.ByteSliceToString(raw.Command[:])},
+		Process: decodeProcess(&raw.Process),
 		Target:  decodeTarget(&raw.Claim.To), RemoteQPN: mad.QPN(raw.Claim.RemoteQpn)}, err
+}
+
+func decodeProcess(p *GateProcess) nodeapi.Process {
+	return nodeapi.Process{PID: int32(p.Pid), UID: p.Uid, Command: unix.ByteSliceToString(p.Command[:])}
 }
 
 // Close ends a Next that waits.
@@ -74,23 +80,29 @@ func (r *Reports) Close() { _ = r.ring.Close() }
 // Unreported counts, by outcome, the calls that were over their pod's share of the ring.
 type Unreported [GateOutcomeOUTCOMES]uint32
 
-// TakeUnreported has those since the last call, and gives each pod a new share.
-func (m *Maps) TakeUnreported() (map[PodID]Unreported, error) {
+// Tally is what a pod has done that is not in the ring.
+type Tally struct {
+	Unreported Unreported
+	// HasCounts means that TakeCounts has something. Uncounted are the calls for which there was no room.
+	HasCounts bool
+	Uncounted uint32
+}
+
+// TakeTallies has those since the last call, and gives each pod a new share of the ring.
+func (m *Maps) TakeTallies() (map[PodID]Tally, error) {
 	tallies := m.byName[GateMapTallies]
 	var pods []PodID
 	if err := each(tallies, func(id *PodID, _ *GateTally) { pods = append(pods, *id) }); err != nil {
 		return nil, err
 	}
-	all := map[PodID]Unreported{}
+	all := map[PodID]Tally{}
 	for _, id := range pods {
 		var tally GateTally
 		err := tallies.LookupAndDelete(&id, &tally)
 		if err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
 			return all, err
 		}
-		if tally.Unreported != (Unreported{}) {
-			all[id] = tally.Unreported
-		}
+		all[id] = Tally{Unreported: tally.Unreported, HasCounts: tally.Counted > 0, Uncounted: tally.Uncounted}
 	}
 	return all, nil
 }

@@ -79,15 +79,33 @@ type sweep struct {
 
 // Sweep carries an order out, and then has RDMA netlink confirm that no QP has escaped it. After an error one may have.
 func Sweep(pod *Pod, order Order) (Result, error) {
+	s, err := newSweep(pod, order)
+	if err != nil {
+		return Result{}, err
+	}
+	err = s.stopAndConfirm()
+	return s.Result, err
+}
+
+// List has the pod's QPs, but for those that it hides. It stops none.
+func List(pod *Pod) ([]QP, error) {
+	s, err := newSweep(pod, Order{Stops: func(*QP) bool { return false }})
+	if err != nil {
+		return nil, err
+	}
+	err = s.stopVisible()
+	return s.Kept, err
+}
+
+func newSweep(pod *Pod, order Order) (*sweep, error) {
 	if !borrow.Possible() {
-		return Result{}, errors.New("the kernel is older than Linux 5.6, and so cannot lend the agent a program's verbs file")
+		return nil, errors.New("the kernel is older than Linux 5.6, and so cannot lend the agent a program's verbs file")
 	}
 	s := &sweep{Order: order, ns: pod.NS, namespaces: append([]netns.ID{pod.NS.ID()}, pod.MadeNamespaces...)}
 	if err := pod.NS.Do(func() error { return s.findDevices(pod) }); err != nil {
-		return Result{}, fmt.Errorf("looking for the pod's RDMA devices: %w", err)
+		return nil, fmt.Errorf("looking for the pod's RDMA devices: %w", err)
 	}
-	err := s.stopAndConfirm()
-	return s.Result, err
+	return s, nil
 }
 
 func (s *sweep) findDevices(pod *Pod) error {

@@ -1,6 +1,7 @@
 // The gate's programs. docs/architecture.md says how they work together.
 
 #include "command.h"
+#include "count.h"
 #include "kill.h"
 #include "pass.h"
 #include "tell.h"
@@ -14,6 +15,8 @@ const struct identity *export_identity __attribute__((unused));
 const struct approval_key *export_approval_key __attribute__((unused));
 const struct admission *export_admission __attribute__((unused));
 const struct named_key *export_named_key __attribute__((unused));
+const struct count_key *export_count_key __attribute__((unused));
+const struct count *export_count __attribute__((unused));
 const struct report *export_report __attribute__((unused));
 const enum limit *export_limit __attribute__((unused));
 const enum pseudo_qpn *export_pseudo_qpn __attribute__((unused));
@@ -59,6 +62,7 @@ int BPF_PROG(refuse, struct file *file, unsigned int request, unsigned long argu
 	const struct claim *denied = find_denied(&caller, &call);
 	if (denied) {
 		tell(caller.id, denied, OUTCOME_REFUSED);
+		count_call(caller.id, denied, true);
 		return -EACCES;
 	}
 	give_pass(&call);
@@ -66,7 +70,8 @@ int BPF_PROG(refuse, struct file *file, unsigned int request, unsigned long argu
 }
 
 // verify is the second check, of the kernel's own copy of a call. It can no longer fail the call.
-static __always_inline void verify(const struct caller *caller, const struct call *call, const struct ib_uverbs_file *file)
+// It reports whether the caller lives on.
+static __always_inline bool verify(const struct caller *caller, const struct call *call, const struct ib_uverbs_file *file)
 {
 	const struct claim *denied = find_denied(caller, call);
 
@@ -78,7 +83,10 @@ static __always_inline void verify(const struct caller *caller, const struct cal
 	} else {
 		kill_holders(caller->id, file);
 		tell(caller->id, denied, OUTCOME_KILLED);
+		count_call(caller->id, denied, true);
+		return false;
 	}
+	return true;
 }
 
 static __always_inline void read_kernel_address(struct address *address, const struct rdma_ah_attr *attr)
@@ -110,7 +118,11 @@ int BPF_PROG(verify_qp, struct ib_qp *qp, struct ib_qp_attr *attr, int mask, voi
 	read_kernel_address(&change.alternate, &attr->alt_ah_attr);
 	describe_change(&call, &caller.device, &change);
 	// Linux 6.1's verifier does not know the type of uobject, and lets no program follow it directly.
-	verify(&caller, &call, BPF_CORE_READ(qp, uobject, uevent.uobject.ufile));
+	if (!verify(&caller, &call, BPF_CORE_READ(qp, uobject, uevent.uobject.ufile)))
+		return 0;
+	if (count_passed(&caller, &call.first))
+		note_peer(qp, &call.first);
+	count_passed(&caller, &call.alternate);
 	return 0;
 }
 
@@ -125,7 +137,8 @@ int BPF_PROG(verify_ah, struct ib_pd *pd, struct rdma_ah_attr *attr, void *udata
 		return 0;
 	read_kernel_address(&address, attr);
 	describe_address_handle(&call, &caller.device, &address);
-	verify(&caller, &call, pd->uobject->ufile);
+	if (verify(&caller, &call, pd->uobject->ufile))
+		count_passed(&caller, &call.first);
 	return 0;
 }
 
@@ -144,6 +157,43 @@ int BPF_PROG(verify_devx, __u16 object, int access, __s64 handle, struct uverbs_
 		return 0;
 	describe_devx(&call, &caller.device);
 	verify(&caller, &call, file);
+	return 0;
+}
+
+SEC("fexit/ib_attach_mcast")
+int BPF_PROG(count_group, struct ib_qp *qp, union ib_gid *gid, __u16 lid, int result)
+{
+	struct caller caller = {};
+	struct address address = { .lid = lid, .port = qp->port, .is_global = true };
+	struct call call = {};
+
+	// IPoIB attaches QPs too, and those are no program's.
+	if (result || !BPF_CORE_READ(qp, uobject) || !find_caller(&caller) || !find_device(&caller, qp->device->index))
+		return 0;
+	bpf_probe_read_kernel(address.gid, sizeof(address.gid), gid);
+	describe_address_handle(&call, &caller.device, &address);
+	call.first.want = WANT_GROUP;
+	count_passed(&caller, &call.first);
+	return 0;
+}
+
+// Only the kernel's own clients call this. The agent then asks the kernel's CM whose the QP is.
+SEC("fexit/ib_modify_qp")
+int BPF_PROG(tell_kernel_qp, struct ib_qp *qp, struct ib_qp_attr *attr, int mask, int result)
+{
+	struct claim claim = { .to.device = qp->device->index, .want = WANT_CONNECTION };
+
+	if (!result && (mask & IB_QP_AV))
+		tell(NO_POD, &claim, OUTCOME_KERNEL_QP);
+	return 0;
+}
+
+SEC("fentry/ib_destroy_qp_user")
+int BPF_PROG(forget_qp, struct ib_qp *qp)
+{
+	struct qp_key key = { .device = qp->device->index, .qpn = qp->qp_num };
+
+	bpf_map_delete_elem(&qp_peers, &key);
 	return 0;
 }
 

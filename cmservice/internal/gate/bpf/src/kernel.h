@@ -92,6 +92,8 @@ struct ib_qp {
 	struct ib_device *device;
 	struct ib_uqp_object *uobject;
 	enum ib_qp_type qp_type;
+	__u32 qp_num;
+	__u32 port;
 };
 
 struct ib_pd {

@@ -6,15 +6,18 @@
 
 // A pod is known by the cookie of its network namespace, which is never given out again.
 typedef __u64 pod_id;
+#define NO_POD 0
 
 enum limit {
 	MAX_PODS = 1 << 14,
 	MAX_MADE_NAMESPACES = 1 << 16,
+	MAX_QP_PEERS = 1 << 20,
 	// These hold for each pod.
 	MAX_DEVICES = 64,
 	MAX_OPEN = 1 << 17,
 	MAX_APPROVALS = 1 << 18,
 	MAX_NAMED = 1 << 14,
+	MAX_COUNTS = 1 << 14,
 	// A pod may send so many reports of each outcome until the agent has next taken its tally.
 	MAX_REPORTS = 32,
 };
@@ -103,7 +106,41 @@ struct named_key {
 	__u32 datagram_pid;
 };
 
-// A pod's three tables are tries, since those take no memory for entries that they lack.
+struct process {
+	__u32 pid;
+	__u32 uid;
+	__u8 command[16];
+};
+
+struct count_key {
+	__u32 bits;
+	// It always has the source.
+	struct destination to;
+	// An enum want.
+	__u16 want;
+	bool is_refused;
+	__u8 padding;
+};
+
+// A count is of the calls that have one key. Its times are CLOCK_BOOTTIME's, and its process is the last call's.
+struct count {
+	__u64 calls;
+	__u64 first_nanoseconds;
+	__u64 last_nanoseconds;
+	struct process process;
+};
+
+struct qp_key {
+	__u32 device;
+	__u32 qpn;
+};
+
+struct qp_peer {
+	struct destination to;
+	__u32 remote_qpn;
+};
+
+// A pod's tables are tries, since those take no memory for entries that they lack.
 #define TABLE(key_type, value_type, limit) \
 	__uint(type, BPF_MAP_TYPE_LPM_TRIE); \
 	__uint(map_flags, BPF_F_NO_PREALLOC); \
@@ -133,11 +170,18 @@ struct approval_table { TABLE(struct approval_key, struct admission, MAX_APPROVA
 // whether a new policy leaves anything to stop.
 struct named_table { TABLE(struct named_key, struct identity, MAX_NAMED); };
 
+// What the pod has done without a CM, and all that it was refused. It is summed up here, so that no burst is too
+// fast and no agent need be running. The agent takes it by putting an empty one in its place.
+struct count_table { TABLE(struct count_key, struct count, MAX_COUNTS); };
+
 struct { HASH(pod_id, struct pod, MAX_PODS); } pods SEC(".maps");
 struct { HASH(__u64, struct made_namespace, MAX_MADE_NAMESPACES); } made_namespaces SEC(".maps");
 struct { TABLE_OF_EACH_POD(open_table); } open_peers SEC(".maps");
 struct { TABLE_OF_EACH_POD(approval_table); } approvals SEC(".maps");
 struct { TABLE_OF_EACH_POD(named_table); } named_peers SEC(".maps");
+struct { TABLE_OF_EACH_POD(count_table); } counts SEC(".maps");
+// The peer of each QP of a pod that no CM has connected, for as long as the QP exists.
+struct { HASH(struct qp_key, struct qp_peer, MAX_QP_PEERS); } qp_peers SEC(".maps");
 
 // What a call asks for.
 enum want {
@@ -148,6 +192,8 @@ enum want {
 	WANT_DATAGRAM_QP,
 	WANT_SENDING,
 	WANT_DEVX,
+	// A QP is to receive a multicast group's datagrams. That is counted, and not judged.
+	WANT_GROUP,
 };
 
 // A claim is one thing that a call asks for. It has no padding, so that two can be compared.
@@ -185,6 +231,8 @@ enum outcome {
 	OUTCOME_KILLED,
 	// The call was allowed as it began, and no longer as it ended.
 	OUTCOME_OVERTAKEN,
+	// A client in the kernel has connected a QP. Nothing here can tell whose that is, so its pod is NO_POD.
+	OUTCOME_KERNEL_QP,
 	OUTCOMES,
 };
 
@@ -193,9 +241,7 @@ struct report {
 	// Its destination always has the source.
 	struct claim claim;
 	enum outcome outcome;
-	__u32 pid;
-	__u32 uid;
-	__u8 command[16];
+	struct process process;
 	__u32 padding;
 };
 
@@ -208,6 +254,9 @@ struct {
 struct tally {
 	__u32 reported[OUTCOMES];
 	__u32 unreported[OUTCOMES];
+	// The calls that are in the pod's table of counts, and those for which it had no room.
+	__u32 counted;
+	__u32 uncounted;
 };
 
 struct { HASH(pod_id, struct tally, MAX_PODS); } tallies SEC(".maps");

@@ -14,6 +14,14 @@ static __always_inline struct tally *tally_of(pod_id pod)
 	return bpf_map_lookup_elem(&tallies, &pod);
 }
 
+static __always_inline void read_process(struct process *process)
+{
+	process->pid = bpf_get_current_pid_tgid() >> 32;
+	process->uid = (__u32)bpf_get_current_uid_gid();
+	// A thread may have a name of its own.
+	bpf_probe_read_kernel(process->command, sizeof(process->command), bpf_get_current_task_btf()->group_leader->comm);
+}
+
 // tell only counts what is over the pod's share, so that a flood leaves the ring to the others.
 static __always_inline void tell(pod_id pod, const struct claim *claim, enum outcome outcome)
 {
@@ -32,10 +40,7 @@ static __always_inline void tell(pod_id pod, const struct claim *claim, enum out
 	report->pod = pod;
 	report->claim = *claim;
 	report->outcome = outcome;
-	report->pid = bpf_get_current_pid_tgid() >> 32;
-	report->uid = (__u32)bpf_get_current_uid_gid();
 	report->padding = 0;
-	// A thread may have a name of its own.
-	bpf_probe_read_kernel(report->command, sizeof(report->command), bpf_get_current_task_btf()->group_leader->comm);
+	read_process(&report->process);
 	bpf_ringbuf_submit(report, 0);
 }
