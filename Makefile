@@ -60,7 +60,7 @@ lab: ## Test against the kernel's CM and real VFs in an emulated guest; installs
 hardware-test: ## Test on this machine's own adapter, as root: make hardware-test PF=ib0
 	go test -tags hardware,verbs -count 1 -v ./test/hardware -pf '$(PF)' $(ARGS)
 
-e2e: ## Install the chart on a real cluster whose node is a lab guest
+e2e: ## Install the chart on real clusters whose nodes are lab guests
 	test/lab/install.sh
 	test/kubernetes/install.sh
 	@# The image needs the cross compiler that the lab installs.
@@ -72,6 +72,7 @@ bench: ## Run every comparison of docs/performance.md
 	test/lab/install.sh
 	test/lab/rdma-core.sh
 	go test -run '^$$' -bench . -benchmem ./cep
+	go test -run '^$$' -bench . -benchtime 5x ./internal/kubectl
 	$(MAKE) e2e ARGS='-run Scale -scale'
 	go test -tags bench -count 1 -timeout 60m -v ./test/bench $(ARGS)
 	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare

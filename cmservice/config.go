@@ -115,14 +115,14 @@ func NewConfig() *Config {
 	f = c.addGroup("Common")
 	f.StringVar(&c.policyFile, "policy", "", "a policy file, reloaded when it changes")
 	f.StringVar(&c.auditLog, "audit-log", "",
-		"a file, or - for standard output, with a JSON line for each connection opened, closed or denied")
+		"a file, or - for standard output, with a JSON line for each connection opened, closed or denied, and for other flows")
 	f.StringVar(&c.httpAddress, "http", "", "a TCP address for /metrics, /healthz and /readyz")
 	f.StringVar(&c.metricsToken, "metrics-token-file", "",
 		"a file with the bearer token that /metrics on that address needs for the series of single pods")
 	duration(&c.peerTimeout, "peer-timeout", time.Second, time.Hour, true,
 		"break connections to a peer that is silent this long; 0 is never")
 	duration(&c.evidenceRetention, "evidence-retention", time.Minute, 30*24*time.Hour, true,
-		"how long why and describe outlive a pod or an agent; 0 stores nothing")
+		"how long why, describe and flows outlive a pod or an agent; 0 stores nothing")
 	number(&c.maxMemory, "max-memory", 0, 1<<20,
 		"MiB that the node's pods may hold in the agent; 0 is 1,536, or more in step with max-endpoints")
 	number(&c.cm.MaxEndpoints, "pod-endpoints", 1, 1<<24, "endpoints of one pod, and its librdmacm IDs")

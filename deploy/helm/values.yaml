@@ -74,7 +74,7 @@ settings: {}
 
 # Who may connect to whom. A change takes effect without a restart. The chart adds the addresses
 # of each RoCE partition that has no VLAN to itself.
-# `rdma-cm-plugin policy check FILE` validates one.
+# `rdma-cm-plugin policy check FILE` validates one. With audit: true, its rules only show in flows.
 policy:
   default: allow
 

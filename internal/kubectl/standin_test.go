@@ -25,8 +25,10 @@ import (
 // standIn is an API server with pods, as far as the plugin uses one: lists in pages, the
 // access review, and exec over the WebSocket protocol v5.channel.k8s.io. make e2e has the real one.
 type standIn struct {
-	t    *testing.T
+	t    testing.TB
 	pods []corev1.Pod
+	// policies are the MultiNetworkPolicies that are in force.
+	policies []json.RawMessage
 	// isTenant refuses all but the namespace "team".
 	isTenant bool
 	// program answers a command. It may wait until ctx ends, when the caller has hung up.
@@ -144,6 +146,9 @@ func (s *standIn) kubectl(line string) (stdout, stderr string, err error) {
 	mux.HandleFunc("/api/v1/namespaces/{namespace}/pods/{name}/exec", s.exec)
 	mux.HandleFunc("POST /apis/authorization.k8s.io/v1/selfsubjectaccessreviews", func(w http.ResponseWriter, _ *http.Request) {
 		respond(w, http.StatusCreated, map[string]any{"status": map[string]bool{"allowed": !s.isTenant}})
+	})
+	mux.HandleFunc("GET /apis/k8s.cni.cncf.io/v1beta1/namespaces/team/multi-networkpolicies", func(w http.ResponseWriter, _ *http.Request) {
+		respond(w, http.StatusOK, map[string]any{"items": s.policies})
 	})
 	server := httptest.NewServer(mux)
 	defer server.Close()

@@ -24,6 +24,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/atomicfile"
+	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/oci"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/testnet"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/netns"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/test/guest"
@@ -50,6 +51,8 @@ type cluster struct {
 	// token is the administrator's.
 	token     string
 	apiServer *Process
+	// moreTools are added to the tools' image.
+	moreTools oci.Image
 }
 
 func tool(name string) string { return filepath.Join(guest.Cache(), "kubernetes", "bin", name) }

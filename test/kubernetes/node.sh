@@ -1,12 +1,15 @@
 #!/bin/sh
-# Makes the guest a node: node.sh CACHE ADDRESS KUBELET-ROOT. Then runs the commands that
+# Makes the guest a node: node.sh CACHE ADDRESS KUBELET-ROOT NAME ROUTE. Then runs the commands that
 # the test leaves in /mnt/command, one at a time.
 set -eu
 export PATH="$1/containerd/usr/bin:$1/containerd/usr/sbin:$1/kubernetes/bin:$PATH"
 modprobe -a virtio_net overlay veth bridge
 ip addr add "$2/24" dev "$(ls /sys/bus/virtio/drivers/virtio_net/*/net)"
 ip link set "$(ls /sys/bus/virtio/drivers/virtio_net/*/net)" up
-hostname node
+hostname "$4"
+# The route leads to the other node's pods.
+# shellcheck disable=SC2086 # it has several words
+[ -z "$5" ] || ip route add $5
 for dir in /var/lib /var/log /opt /tmp; do mount -t tmpfs tmpfs $dir; done
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t devpts devpts /dev/pts

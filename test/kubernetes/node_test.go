@@ -5,6 +5,7 @@ package kubernetes
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -41,17 +42,25 @@ func (c *cluster) images() {
 	t := c.t
 	tools := map[string]string{"/etc/libibverbs.d/rxe.driver": "/etc/libibverbs.d/rxe.driver"}
 	programs := append(Must(filepath.Glob("/usr/lib/*/libibverbs/librxe-*"))(t), "/usr/bin/rping", "/usr/bin/ib_write_bw")
-	for _, file := range slices.Concat(programs, regexp.MustCompile(`/\S+ \(`).FindAllString(Sh(t, c.ns, "ldd %s", strings.Join(programs, " ")), -1),
-		Must(filepath.Glob("/usr/lib/*/libgcc_s.so.1"))(t)) {
-		file = strings.TrimSuffix(file, " (")
+	for _, file := range slices.Concat(programs, c.librariesOf(programs), Must(filepath.Glob("/usr/lib/*/libgcc_s.so.1"))(t)) {
 		tools[file] = file
 	}
+	maps.Copy(tools, c.moreTools.Files)
 	tools["/usr/bin/busybox"] = "/bin/busybox"
 	OK(t, oci.Write(c.dir+"/tools.tar", "lab.invalid/rdma-tools:latest", oci.Image{Architecture: "amd64", Files: tools, Uncompressed: true,
-		Env: []string{"LD_PRELOAD=" + imagesLibrary}}))
+		Env: append(c.moreTools.Env, "LD_PRELOAD="+imagesLibrary)}))
 	OK(t, oci.Write(c.dir+"/pause.tar", "lab.invalid/pause:1", oci.Image{Architecture: "amd64", Uncompressed: true,
 		Files: map[string]string{"/sleep": "/bin/busybox"}, Entrypoint: []string{"/sleep", "inf"}}))
 	Sh(t, c.ns, "cp %s/dist/rdma-cm-plugin-image.tar %s; cp %s %[2]s/multus", Root(), c.dir, Must(os.Executable())(t))
+}
+
+// librariesOf passes over the files that are no programs.
+func (c *cluster) librariesOf(files []string) (libraries []string) {
+	listed := Sh(c.t, c.ns, "ldd %s 2>/dev/null || true", strings.Join(files, " "))
+	for _, match := range regexp.MustCompile(`(/\S+) \(`).FindAllStringSubmatch(listed, -1) {
+		libraries = append(libraries, match[1])
+	}
+	return libraries
 }
 
 // onNode runs a shell command in the guest.
@@ -82,24 +91,66 @@ func (c *cluster) awaitOnNode(what, script, want string) {
 	})
 }
 
+// guestNode is a guest that becomes a node. Its /mnt is dir.
+type guestNode struct {
+	name, ip, dir, kubeletRoot string
+	// prepare runs before it becomes one, and route is as node.sh takes it.
+	prepare, route string
+	qemuArgs       []string
+}
+
 // boot runs a script in the guest before that becomes a node.
 func (c *cluster) boot(kubeletRoot, prepare string) {
-	t := c.t
 	c.images()
 	c.write("cluster.conflist", conflist(multusEntry))
+	c.bootNodes(guestNode{name: "node", ip: guestIP, dir: c.dir, kubeletRoot: kubeletRoot, prepare: prepare})
+}
+
+// bootNodes gives the first guest tap0, the second tap1, and so on.
+func (c *cluster) bootNodes(nodes ...guestNode) {
+	t := c.t
 	c.start("kube-controller-manager", "--kubeconfig %s/kubeconfig --leader-elect=false --node-monitor-grace-period 10m --secure-port 0 --root-ca-file %[1]s/apiserver.crt", c.dir)
 	c.start("kube-scheduler", "--kubeconfig %s/kubeconfig --leader-elect=false --secure-port 0", c.dir)
-	qemu := Start(t, c.ns, Must(guest.Command(c.dir, fmt.Sprintf("%s\n%s/test/kubernetes/node.sh %s %s %s", prepare, Root(), guest.Cache(), guestIP, kubeletRoot),
-		"-netdev", "tap,id=up,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=up"))(t))
+	for i, n := range nodes {
+		script := fmt.Sprintf("%s\n%s/test/kubernetes/node.sh %s %s %s %s %q", n.prepare, Root(), guest.Cache(), n.ip, n.kubeletRoot, n.name, n.route)
+		args := append([]string{"-netdev", fmt.Sprintf("tap,id=up,ifname=tap%d,script=no,downscript=no", i),
+			"-device", fmt.Sprintf("virtio-net-pci,netdev=up,mac=02:00:00:00:01:%02x", i)}, n.qemuArgs...)
+		qemu := Start(t, c.ns, Must(guest.Command(n.dir, script, args...))(t))
+		t.Cleanup(func() {
+			if t.Failed() {
+				t.Logf("%s\n%s", qemu.Output(), Sh(t, c.ns, "tail -n 15 %s/*.log || true", n.dir))
+			}
+		})
+	}
 	t.Cleanup(func() {
 		if t.Failed() {
 			events, _ := c.try("kubectl", "", "get", "events,pods", "-A")
 			logs, _ := c.try("kubectl", "", "-n", "kube-system", "logs", "ds/rdma-cm-plugin", "--all-containers", "--tail", "30")
-			t.Logf("%s\n%s\n%s\n%s", qemu.Output(), Sh(t, c.ns, "tail -n 15 %s/*.log || true", c.dir), events, logs)
+			t.Logf("%s\n%s", events, logs)
 			c.logConnections()
 		}
 	})
-	Eventually(t, "the node is ready", func() bool { return strings.Contains(c.run("kubectl get nodes"), " Ready ") })
+	Eventually(t, "the nodes are ready", func() bool { return strings.Count(c.run("kubectl get nodes"), " Ready ") == len(nodes) })
+}
+
+// bootTwoNodes joins their NICs by a switch of their own, as it does their cluster network.
+func (c *cluster) bootTwoNodes() {
+	c.images()
+	Sh(c.t, c.ns, `ip link add cluster type bridge; ip link add fabric type bridge
+		for tap in tap1 fabric0 fabric1; do ip tuntap add $tap mode tap; done
+		for i in 0 1; do ip link set tap$i up master cluster; ip link set fabric$i up master fabric; done
+		ip addr add %s/24 dev cluster; ip link set cluster up; ip link set fabric up; ip addr flush dev tap0`, hostIP)
+	var nodes []guestNode
+	for i := range 2 {
+		name, other := fmt.Sprint("node-", 1+i), 1-i
+		Sh(c.t, c.ns, "cd %s; mkdir %s; ln *.tar multus kubeconfig %[2]s", c.dir, name)
+		pods := fmt.Sprintf(`"198.18.%d.0/24", "routes": [{"dst": "198.18.0.0/16"}]`, 1+i)
+		c.write(name+"/cluster.conflist", strings.Replace(conflist(multusEntry), `"198.18.1.0/24"`, pods, 1))
+		nodes = append(nodes, guestNode{name: name, ip: fmt.Sprint("198.18.0.", 2+i), dir: c.dir + "/" + name, kubeletRoot: "/var/lib/kubelet",
+			route:    fmt.Sprintf("198.18.%d.0/24 via 198.18.0.%d", 1+other, 2+other),
+			qemuArgs: []string{"-netdev", fmt.Sprintf("tap,id=wire,ifname=fabric%d,script=no,downscript=no", i), "-netdev", "hubport,id=uplink,hubid=0,netdev=wire"}})
+	}
+	c.bootNodes(nodes...)
 }
 
 // logConnections tells a stalled handshake from an rping that has failed and not ended.

@@ -219,3 +219,25 @@ func TestAListenerIsReadyOnceTheKernelListens(t *testing.T) {
 	harness.Equal(t, "who is told", d.Ready.Listening, []cep.Owner{1})
 	harness.Equal(t, "whether the kernel hears", d.KernelHears(1, service, false), true)
 }
+
+func TestAPartitionGivesUpOnAKernelWithinASecond(t *testing.T) {
+	for name, c := range map[string]struct{ denies, hasAgent, isPod, givesUp bool }{
+		"a kernel":                    {denies: true, givesUp: true},
+		"a silent peer":               {},
+		"an agent of 0.2.0":           {denies: true, hasAgent: true},
+		"a pod whose agent is absent": {denies: true, isPod: true},
+	} {
+		d := newDialler(t, stock)
+		d.path.PKey, d.cfg.IsPod = 0x8001, func(cep.PortID, mad.GID) bool { return c.isPod }
+		harness.OK(t, d.cm.SetPort(cep.Port{ID: 1, PKey: 0x8001, Ethernet: true, MTU: mad.MTU1024, Version: mad.VersionPrivate,
+			Addresses: []cep.Address{{GID: d.path.LocalGID, IP: ownIP}}}))
+		harness.Contains(t, d.dial(), "REQ 0x7f")
+		if c.denies {
+			d.ReceiveDenial(&cep.Datagram{Port: 1, Path: d.path})
+		}
+		if c.hasAgent {
+			d.agentSpeaks()
+		}
+		harness.Equal(t, "whether it gives up on "+name, strings.Contains(d.after(time.Second-1), "<"+cm.EventTimedOut.String()+">"), c.givesUp)
+	}
+}

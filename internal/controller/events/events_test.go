@@ -1,8 +1,14 @@
 package events
 
 import (
+	"slices"
 	"testing"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes/fake"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
 	. "github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness"
@@ -27,6 +33,7 @@ func TestWhatIsWorthAnEvent(t *testing.T) {
 	Equal(t, "the third", after("a", nodeapi.CauseNoAnswer, 1), 1)
 	Equal(t, "nothing new", after("a", "", 0), 0)
 	Equal(t, "a denial", after("a", nodeapi.CauseDenied, 1), 1)
+	Equal(t, "a slow receiver", after("a", nodeapi.CauseSlowReceiver, 9), 0)
 	Equal(t, "a container that is no pod", after("", nodeapi.CauseDenied, 9), 0)
 }
 
@@ -36,3 +43,24 @@ func TestMessage(t *testing.T) {
 	f.PeerPod = "ab/secret"
 	Equal(t, "one of another", messageOf(f.ForTenant()), `peer 192.0.2.7: denied\x1b[2J`)
 }
+
+func TestFailuresDoNotCrowdOutDenials(t *testing.T) {
+	client := fake.NewClientset()
+	recorder := NewRecorder(t.Context(), "node", eventsOf{client.CoreV1().Events("a")})
+	pod := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: "a", Name: "p"}
+	for i := range 2 * burst {
+		recorder.Eventf(pod, corev1.EventTypeWarning, "RDMAFailing", "failure %d", i)
+	}
+	recorder.Event(pod, corev1.EventTypeWarning, "RDMADenied", "denial")
+	var written []corev1.Event
+	Eventually(t, "the denial is written", func() bool {
+		written = Must(client.CoreV1().Events("a").List(t.Context(), metav1.ListOptions{}))(t).Items
+		return slices.ContainsFunc(written, func(e corev1.Event) bool { return e.Reason == "RDMADenied" })
+	})
+	Equal(t, "the Events", len(written), burst+1)
+}
+
+// eventsOf is there because the fake, unlike the real client, writes only to the namespace that it was asked for.
+type eventsOf struct{ namespace typedcorev1.EventInterface }
+
+func (e eventsOf) Events(string) typedcorev1.EventInterface { return e.namespace }

@@ -10,11 +10,10 @@ import (
 // dotEscapes keeps a label text. Graphviz reads both backslashes and HTML's entities in one.
 var dotEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "&", "&amp;")
 
-// dotLabel makes one of some lines. Graphviz takes no string of more than 16 KiB.
+// dotLabel makes one of some lines.
 func dotLabel(lines ...string) string {
-	const longest = 256
 	for i := range lines {
-		lines[i] = dotEscapes.Replace(shortened(lines[i], longest))
+		lines[i] = dotEscapes.Replace(lines[i])
 	}
 	return `"` + strings.Join(lines, `\n`) + `"`
 }
@@ -22,7 +21,8 @@ func dotLabel(lines ...string) string {
 // WriteDOT has every workload and edge, for Graphviz.
 func (m *Map) WriteDOT(to io.Writer) error {
 	out := bufio.NewWriter(to)
-	title := append([]string{"RDMA flows: " + m.scope}, m.notes[:min(len(m.notes), 8)]...)
+	// Graphviz takes no string of more than 16 KiB.
+	title := append([]string{"RDMA flows: " + m.scope}, m.notes[:min(len(m.notes), 4)]...)
 	fmt.Fprintf(out, "digraph rdma {\n\trankdir=LR\n\tlabel=%s\n\tnode [shape=box, style=rounded]\n", dotLabel(title...))
 	numbers := map[*group]int{}
 	for i, g := range m.groups {

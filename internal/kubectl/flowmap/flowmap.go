@@ -1,5 +1,5 @@
 // Package flowmap draws workloads and their flows. It asks nobody.
-// Every name in it is a tenant's, and goes through text.Safe as it comes in.
+// Every name in it is a tenant's, and goes through safe as it comes in.
 package flowmap
 
 import (
@@ -80,21 +80,32 @@ type group struct {
 	pods     map[*corev1.Pod]bool
 	// inside has the states between its own pods.
 	inside map[[2]*corev1.Pod]state
-	// worst is that of its edges.
+	// worst is that of its edges, and edges counts them.
 	worst state
+	edges int
 }
 
 func (g *group) String() string { return path.Join(g.Namespace, g.Name) }
 
 // Size says how many pods it has.
 func (g *group) Size() string {
-	switch len(g.pods) {
-	case 0:
+	if len(g.pods) == 0 {
 		return "no known pod"
-	case 1:
-		return "1 pod"
 	}
-	return fmt.Sprint(len(g.pods), " pods")
+	return counted(len(g.pods), "pod")
+}
+
+// safe leaves any name that Kubernetes allows as it is.
+func safe(name string) string {
+	const longest = 512
+	return shortened(text.Safe(name), longest)
+}
+
+func counted(count int, noun string) string {
+	if count == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprint(count, " ", noun, "s")
 }
 
 func compareGroups(a, b *group) int {
@@ -158,7 +169,7 @@ func (m *Map) Summary() string {
 		pods += len(g.pods)
 		workloads += min(len(g.pods), 1)
 	}
-	return fmt.Sprintf("%d pods in %d workloads, and %d other peers", pods, workloads, len(m.groups)-workloads)
+	return fmt.Sprintf("%s in %s, and %s", counted(pods, "pod"), counted(workloads, "workload"), counted(len(m.groups)-workloads, "other peer"))
 }
 
 // builder makes one Map.
@@ -175,19 +186,19 @@ func New(in *Input) *Map {
 		f := &in.Flows[i]
 		if s := stateOf[f.Verdict]; s != silent && !f.IsWithItself() {
 			e := b.add(f.Own, f.Other, cmp.Or(f.PeerPod, f.Peer), s, policy.Direction(f.Direction), f.QPs)
-			e.services[text.Safe(view.ServiceName(f.Flow))] = true
+			e.services[safe(view.ServiceName(f.Flow))] = true
 		}
 	}
 	for _, f := range in.Faults {
 		b.add(f.Own, f.Other, f.Peer, failed, "", uint64(max(f.Count, 1)))
 	}
 
-	m := &Map{scope: text.Safe(in.Scope), time: in.Time, groups: slices.SortedFunc(maps.Values(b.groups), compareGroups)}
+	m := &Map{scope: safe(in.Scope), time: in.Time, groups: slices.SortedFunc(maps.Values(b.groups), compareGroups)}
 	m.edges = slices.SortedFunc(maps.Values(b.edges), func(x, y *edge) int {
 		return cmp.Or(cmp.Compare(y.State, x.State), compareGroups(x.From, y.From), compareGroups(x.To, y.To), cmp.Compare(x.Label(), y.Label()))
 	})
 	for _, note := range in.Notes {
-		m.notes = append(m.notes, text.Safe(note))
+		m.notes = append(m.notes, safe(note))
 	}
 	return m
 }
@@ -208,6 +219,8 @@ func (b *builder) add(own, other *corev1.Pod, peer string, s state, direction po
 	}
 	if b.edges[key] == nil {
 		b.edges[key] = &edge{edgeKey: key, services: map[string]bool{}}
+		near.edges++
+		far.edges++
 	}
 	e := b.edges[key]
 	if isAtTo {
@@ -238,7 +251,7 @@ func (b *builder) groupOfPeer(pod *corev1.Pod, name string) *group {
 func (b *builder) group(namespace, name, selector string) *group {
 	key := [3]string{namespace, name, selector}
 	if b.groups[key] == nil {
-		b.groups[key] = &group{Namespace: text.Safe(namespace), Name: text.Safe(name), Selector: text.Safe(selector),
+		b.groups[key] = &group{Namespace: safe(namespace), Name: safe(name), Selector: safe(selector),
 			pods: map[*corev1.Pod]bool{}, inside: map[[2]*corev1.Pod]state{}}
 	}
 	return b.groups[key]

@@ -14,7 +14,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/kubectl/workload"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/text"
 )
 
 // A page has the matrices of the maxMatrices largest workloads, and each the first maxRanks pods and maxMarks marks.
@@ -55,7 +54,7 @@ func matrixOf(g *group) (matrix, error) {
 	pods = pods[:min(len(pods), maxRanks)]
 	m, ranks := matrix{Workload: g, Omitted: len(g.pods) - len(pods)}, map[*corev1.Pod]int{}
 	for rank, pod := range pods {
-		m.Ranks, ranks[pod] = append(m.Ranks, text.Safe(pod.Name)), rank
+		m.Ranks, ranks[pod] = append(m.Ranks, safe(pod.Name)), rank
 	}
 
 	var palette color.Palette

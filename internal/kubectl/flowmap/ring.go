@@ -7,11 +7,11 @@ import (
 	"slices"
 )
 
-// The drawing has at most maxDrawn groups, and its edges have labels only if there are at most maxLabelled.
-const maxDrawn, maxLabelled = 40, 20
+// The drawing has at most maxDrawn groups. Up to maxLevel of them have level labels, and up to maxLabelled edges have any.
+const maxDrawn, maxLevel, maxLabelled = 40, 10, 20
 
 // The ring is centred on zero, in a drawing of 1,100 by its Height.
-const nodeRadius, longestLabel = 17, 28
+const nodeRadius, longestLabel = 17, 24
 
 type point struct{ X, Y float64 }
 
@@ -41,7 +41,9 @@ type drawnNode struct {
 	Label, Place string
 	// Anchor is the label's text-anchor.
 	Anchor string
-	Pods   int
+	// Degrees is how far the label is turned.
+	Degrees float64
+	Pods    int
 }
 
 type drawnEdge struct {
@@ -58,11 +60,11 @@ func shortened(name string, longest int) string {
 	return name
 }
 
-// drawn chooses the groups with trouble first, and then the large ones.
+// drawn chooses the groups with trouble first, then those that many talk to, and then the large ones.
 func (m *Map) drawn() []*group {
 	chosen := slices.Clone(m.groups)
 	slices.SortStableFunc(chosen, func(a, b *group) int {
-		return cmp.Or(cmp.Compare(b.worst, a.worst), cmp.Compare(len(b.pods), len(a.pods)))
+		return cmp.Or(cmp.Compare(b.worst, a.worst), cmp.Compare(b.edges, a.edges), cmp.Compare(len(b.pods), len(a.pods)))
 	})
 	chosen = chosen[:min(len(chosen), maxDrawn)]
 	slices.SortFunc(chosen, compareGroups)
@@ -71,13 +73,17 @@ func (m *Map) drawn() []*group {
 
 func (m *Map) layOut() *ring {
 	groups := m.drawn()
-	radii := point{300, max(150, 13*float64(len(groups)))}
-	r := &ring{Height: 2 * (radii.Y + 60), HalfHeight: radii.Y + 60, Omitted: len(m.groups) - len(groups)}
+	isCrowded := len(groups) > maxLevel
+	radii, margin := point{300, 150}, 110.0
+	if isCrowded {
+		radii, margin = point{310, 310}, 240
+	}
+	r := &ring{Height: 2 * (radii.Y + margin), HalfHeight: radii.Y + margin, Omitted: len(m.groups) - len(groups)}
 	places := map[*group]point{}
 	for i, g := range groups {
 		angle := math.Pi + 2*math.Pi*float64(i)/float64(len(groups))
 		places[g] = point{radii.X * math.Cos(angle), radii.Y * math.Sin(angle)}
-		r.Nodes = append(r.Nodes, nodeAt(g, places[g]))
+		r.Nodes = append(r.Nodes, nodeAt(g, places[g], isCrowded))
 	}
 
 	// between counts the edges so far of each pair, so that the next goes round them.
@@ -90,44 +96,67 @@ func (m *Map) layOut() *ring {
 		}
 		pair := [2]*group{e.From, e.To}
 		if e.From == e.To {
-			r.Lines = append(r.Lines, loopAt(e, from, between[pair]))
+			r.Lines = append(r.Lines, loopAt(e, from, between[pair], isCrowded))
 		} else {
-			r.Lines = append(r.Lines, arcBetween(e, from, to, between[pair]))
+			r.Lines = append(r.Lines, r.arcBetween(e, from, to, between[pair], isCrowded))
 		}
 		between[pair]++
 	}
-	r.HasLabels = len(r.Lines) <= maxLabelled
+	r.HasLabels = len(r.Lines) <= maxLabelled && !isCrowded
 	return r
 }
 
-// nodeAt puts the label beside the group, on the outer side.
-func nodeAt(g *group, at point) drawnNode {
-	n := drawnNode{group: g, At: at, Label: shortened(g.Name, longestLabel), Place: shortened(cmp.Or(g.Namespace, g.Size()), longestLabel),
-		Anchor: "start", Pods: len(g.pods)}
-	n.LabelAt = at.plus(at.unit().times(nodeRadius + 14))
-	if at.X < 0 {
+// nodeAt puts the label beside the group, on the outer side. In a crowd it points outwards, like a spoke.
+func nodeAt(g *group, at point, isCrowded bool) drawnNode {
+	n := drawnNode{group: g, At: at, Anchor: "start", Pods: len(g.pods),
+		Label: shortened(g.Name, longestLabel), Place: shortened(cmp.Or(g.Namespace, g.Size()), longestLabel)}
+	outwards := point{math.Copysign(1, at.X), 0}
+	if isCrowded {
+		outwards = at.unit()
+		n.Degrees = math.Atan(at.Y/at.X) * 180 / math.Pi
+	}
+	if outwards.X < 0 {
 		n.Anchor = "end"
 	}
+	n.LabelAt = at.plus(outwards.times(nodeRadius + 10))
 	return n
 }
 
-// arcBetween bends to its left, so that the two directions do not cover each other.
-func arcBetween(e *edge, from, to point, earlier int) drawnEdge {
-	middle := from.plus(to).times(0.5)
+// arcBetween bends to its left, so that the two directions do not cover each other. In a crowd it also
+// bends inwards, away from the groups between its ends.
+func (r *ring) arcBetween(e *edge, from, to point, earlier int, isCrowded bool) drawnEdge {
 	bend := to.minus(from).unit().left().times(24 + 56*float64(earlier))
-	control := middle.plus(bend)
+	control := from.plus(to).times(0.5).plus(bend)
+	if isCrowded {
+		control = control.times(0.5)
+	}
 	start := from.plus(control.minus(from).unit().times(nodeRadius + 2))
 	end := to.plus(control.minus(to).unit().times(nodeRadius + 4))
-	return drawnEdge{e, fmt.Sprintf("M%v Q%v %v", start, control, end), middle.plus(bend.times(0.5))}
+
+	line := drawnEdge{edge: e, Path: fmt.Sprintf("M%v Q%v %v", start, control, end)}
+	for _, t := range []float64{0.5, 0.3, 0.7, 0.2, 0.8} {
+		line.LabelAt = start.times((1 - t) * (1 - t)).plus(control.times(2 * t * (1 - t))).plus(end.times(t * t))
+		if !r.hasLabelNear(line.LabelAt) {
+			break
+		}
+	}
+	return line
 }
 
-// loopAt is for a group's flows among its own pods. It hangs above or below the group, on the side of the ring's middle.
-func loopAt(e *edge, at point, earlier int) drawnEdge {
-	along, size := point{0, 1}, 56+30*float64(earlier)
-	if at.Y > 1 {
-		along.Y = -1
+func (r *ring) hasLabelNear(at point) bool {
+	const width, height = 150, 20
+	return slices.ContainsFunc(r.Lines[:min(len(r.Lines), maxLabelled)], func(other drawnEdge) bool {
+		return math.Abs(other.LabelAt.X-at.X) < width && math.Abs(other.LabelAt.Y-at.Y) < height
+	})
+}
+
+// loopAt is for a group's flows among its own pods. It goes outside the ring, unless labels are there.
+func loopAt(e *edge, at point, earlier int, isCrowded bool) drawnEdge {
+	along, size := point{0, math.Copysign(1, at.Y)}, 48+26*float64(earlier)
+	if isCrowded {
+		along = at.unit().times(-1)
 	}
-	base, side := at.plus(along.times(nodeRadius)), along.left().times(0.7*size)
+	base, side := at.plus(along.times(nodeRadius)), along.left().times(0.9*size)
 	tip := base.plus(along.times(size))
 	path := fmt.Sprintf("M%v C%v %v %v", base.plus(side.times(0.1)), tip.plus(side), tip.minus(side), base.minus(side.times(0.1)))
 	return drawnEdge{e, path, base.plus(along.times(0.75 * size))}
