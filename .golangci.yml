@@ -10,6 +10,8 @@ linters:
     gocritic:
       # The first two misread cgo and examples; the third is taste.
       disabled-checks: [dupSubExpr, exitAfterDefer, ifElseChain]
+    misspell:
+      ignore-rules: [exportfs]
     staticcheck:
       dot-import-whitelist: [github.com/rdma-cm-plugin/rdma-cm-plugin/test/harness]
     revive:

@@ -130,7 +130,7 @@ func (t *Top) Run(ctx context.Context, out io.Writer, format string, show func(c
 		var view bytes.Buffer
 		err := show(ctx, &view)
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // Ctrl-C or q is how it ends
+			return nil // Ctrl-C or q is how it ends
 		}
 		if err != nil {
 			return err

@@ -156,7 +156,7 @@ func TestClusterAdoptsAPolicy(t *testing.T) {
 	}
 
 	// The flows and their labels outlive the pods.
-	Contains(t, c.run("kubectl rdma listeners")+c.run("kubectl rdma stats train-0"), "port 7174", "REQ")
+	Contains(t, c.run("kubectl rdma listeners")+c.run("kubectl rdma stats train-0"), "port 7174", " req ")
 	c.run("kubectl delete -f %s/examples/mpi-and-storage.yaml --cascade=foreground", c.dir)
 	Contains(t, c.run("kubectl rdma policy suggest"), "name: rdma-train", "app: storage")
 }
