@@ -37,7 +37,8 @@ static __always_inline void count_call(pod_id pod, const struct claim *claim, bo
 	if (count) {
 		__sync_fetch_and_add(&count->calls, 1);
 		count->last_nanoseconds = now;
-		read_process(&count->process);
+		if (count->process.pid != bpf_get_current_pid_tgid() >> 32)
+			read_process(&count->process);
 	}
 	struct tally *tally = tally_of(pod);
 
