@@ -115,8 +115,9 @@ func openPage(t *testing.T, name string, in *Input) *tab {
 		chromedp.Flag("no-sandbox", os.Getuid() == 0), chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND"))
 	ctx, stop := chromedp.NewExecAllocator(context.Background(), options...)
 	t.Cleanup(stop)
-	ctx, stop = chromedp.NewContext(ctx)
-	t.Cleanup(stop)
+	ctx, _ = chromedp.NewContext(ctx)
+	// Only a browser that is asked to close removes its files.
+	t.Cleanup(func() { OK(t, chromedp.Cancel(ctx)) })
 	b := &tab{t: t, ctx: ctx}
 	OK(t, chromedp.Listen(ctx, func(event any) {
 		b.mu.Lock()
