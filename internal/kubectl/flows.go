@@ -2,15 +2,12 @@ package kubectl
 
 import (
 	"context"
-	"fmt"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/nodeapi"
-	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/retry"
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/view"
 )
 
@@ -69,54 +66,4 @@ func (s *session) gatherFlows(ctx context.Context, flags []string) (*report[flow
 	s.nameFlowPeers(ctx, all.Items)
 	slices.SortFunc(all.Items, func(a, b flow) int { return a.Compare(&b.Flow) })
 	return all, ctx.Err()
-}
-
-// watchFlows asks again and again. A stream from each node would hold as many of the API server's connections.
-func (s *session) watchFlows(ctx context.Context, flags []string) error {
-	const pause = 2 * time.Second
-	widths := append([]int{16}, view.FlowWidths...)
-	show := func(f *flow) error { return view.PrintJSONLine(s.out, f) }
-	if s.format == "table" {
-		_ = view.PrintFixed(s.out, widths, flowHeader) // the first row reports a broken output
-		show = func(f *flow) error { return view.PrintFixed(s.out, widths, flowRow(f)) }
-	}
-
-	var news nodeapi.FlowNews
-	var missing string
-	// Only the first round needs the old flows. An age, unlike a time, does not depend on this machine's clock.
-	var recent []string
-	started := time.Now()
-	for {
-		began := time.Now()
-		all, err := gather(ctx, s, slices.Concat([]string{"flows"}, flags, recent), keepFlow)
-		if err != nil {
-			return nil //nolint:nilerr // only Ctrl-C fails it, and that is how a watch ends
-		}
-		incomplete := all.incomplete()
-		if len(all.Unanswered) == all.asked && incomplete != nil && recent == nil {
-			return incomplete
-		}
-		if incomplete != nil && incomplete.Error() != missing {
-			missing = incomplete.Error()
-			fmt.Fprintln(s.notes, missing)
-		}
-
-		fresh := slices.DeleteFunc(all.Items, func(f flow) bool { return !news.IsNews(&f.Flow) })
-		// The first round's --since may have left out some that are recent.
-		if recent != nil {
-			fresh = slices.DeleteFunc(fresh, func(f flow) bool { return f.Last.Before(started.Add(-clockSlack)) })
-		}
-		s.nameFlowPeers(ctx, fresh)
-		slices.SortFunc(fresh, func(a, b flow) int { return a.Last.Compare(b.Last) })
-		for i := range fresh {
-			if err := show(&fresh[i]); err != nil {
-				return err
-			}
-		}
-		if !retry.Sleep(ctx, pause) {
-			return nil
-		}
-		recent = []string{"--since=" + (nodeapi.FlowDelay + time.Since(began)).String()}
-		news.Forget(began.Add(-time.Hour))
-	}
 }

@@ -64,6 +64,60 @@ func TestFlowsNameTheirPeers(t *testing.T) {
 	Equal(t, "the commands", s.ran(), []string{"node-1: flows --output=json --pod=team/a --since=1h --denied"})
 }
 
+func TestWatchShowsEachCountOnce(t *testing.T) {
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	counted := func(peer string, qps uint64) nodeapi.Flow {
+		f := bare("a", "192.0.2.1", peer, "team/b")
+		f.QPs, f.Last = qps, time.Now()
+		return f
+	}
+	rounds := make(chan output, 3)
+	rounds <- output{stdout: []nodeapi.Flow{counted("192.0.2.2", 1), counted("192.0.2.3", 2)}}
+	rounds <- output{stderr: "down", status: 1}
+	rounds <- output{stdout: []nodeapi.Flow{counted("192.0.2.2", 1), counted("192.0.2.3", 5)}}
+	s := threeNodes(t, nil)
+	s.program = func(context.Context, string, []string) output {
+		if len(rounds) == 0 {
+			interrupt()
+			return output{}
+		}
+		return <-rounds
+	}
+
+	out, notes, err := s.kubectlUntil(ctx, "flows a --watch -o json")
+	OK(t, err)
+	var counts []uint64
+	for line := range strings.Lines(out) {
+		var f flow
+		OK(t, json.Unmarshal([]byte(line), &f))
+		counts = append(counts, f.QPs)
+	}
+	Equal(t, "the counts", counts, []uint64{1, 2, 5})
+	Contains(t, notes, "1 of 1 nodes did not answer", "down")
+
+	_, _, err = threeNodes(t, map[string]any{"node-1 flows": output{refusal: "down"}}).kubectl("flows a --watch")
+	Fails(t, err, "1 of 1 nodes did not answer")
+}
+
+func TestWatchCatchesUpWithANodeThatWasAway(t *testing.T) {
+	minute := func(n int) time.Time { return noon.Add(time.Duration(n) * time.Minute) }
+	a := absences{}
+	for n, round := range []struct {
+		missing  []unanswered
+		nextFrom int
+	}{
+		{nil, 0},
+		{[]unanswered{{Node: "a", Error: "down"}}, 1},
+		{[]unanswered{{Node: "a", Error: "slow"}, {Node: "b"}}, 2},
+		{[]unanswered{{Node: "b"}}, 1},
+		{nil, 2},
+		{nil, 5},
+	} {
+		Equal(t, fmt.Sprint("the start after round ", n), a.follow(round.missing, minute(n)), minute(round.nextFrom))
+	}
+}
+
 // job has a and b talk without a CM, and a dial a deleted server and an outside one. x has been denied.
 func job(t *testing.T) *standIn {
 	denied := dialled(bare("x", "192.0.2.9", "192.0.2.3", "team/store-1"), "out", 4420)

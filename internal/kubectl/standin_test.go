@@ -139,6 +139,10 @@ func (s *standIn) exec(w http.ResponseWriter, r *http.Request) {
 
 // kubectl runs the plugin against the stand-in. Its context's namespace is "team".
 func (s *standIn) kubectl(line string) (stdout, stderr string, err error) {
+	return s.kubectlUntil(s.t.Context(), line)
+}
+
+func (s *standIn) kubectlUntil(ctx context.Context, line string) (stdout, stderr string, err error) {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /api/v1/pods", s.list)
 	mux.HandleFunc("GET /api/v1/namespaces/{namespace}/pods", s.list)
@@ -161,7 +165,7 @@ func (s *standIn) kubectl(line string) (stdout, stderr string, err error) {
 	cmd.SetOut(&out)
 	cmd.SetErr(&notes)
 	cmd.SetArgs(append(strings.Fields(line), "--kubeconfig", kubeconfig))
-	err = cmd.ExecuteContext(s.t.Context())
+	err = cmd.ExecuteContext(ctx)
 	return out.String(), notes.String(), err
 }
 
