@@ -28,7 +28,8 @@ type NS struct {
 // Open opens the network namespace at a path.
 func Open(path string) (*NS, error) {
 	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ESRCH) {
+	isMissing := errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ESRCH)
+	if isMissing || (err != nil && isOtherFile(path)) {
 		return nil, fmt.Errorf("%q: %w", path, ErrGone)
 	} else if err != nil {
 		return nil, err
@@ -40,6 +41,12 @@ func Open(path string) (*NS, error) {
 		return nil, fmt.Errorf("%q: %w", path, ErrGone)
 	}
 	return &NS{f, ID(st.Ino)}, nil
+}
+
+// isOtherFile reports a path that leads to no namespace. A descriptor under /proc may have become a socket, which cannot be opened.
+func isOtherFile(path string) bool {
+	var system unix.Statfs_t
+	return unix.Statfs(path, &system) == nil && system.Type != unix.NSFS_MAGIC
 }
 
 // Current opens the calling thread's namespace.
