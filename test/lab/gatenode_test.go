@@ -136,7 +136,7 @@ func TestGateCannotLoad(t *testing.T) {
 	files := newNodeFiles(t, everybody)
 	l := newLab(t, append(files.flags(), "--bpf-dir", "/run")...)
 	const lack = "no BPF file system is mounted at /run"
-	Contains(t, l.doctor(0), "it cannot load, so no pod that a policy restricts can start: "+lack)
+	Contains(t, l.doctor(0), "it cannot load, so no pod that a policy restricts can start, and flows lacks the QPs without a CM: "+lack)
 
 	refused := Must(l.nodes[0].NewPod("refused"))(t)
 	Fails(t, Err(refused.CNI("ADD", "net1", fmt.Sprintf(`%s %s "deviceID": %q`, softRoCE, denyAll, l.vfs[3]))), lack, "allowCMOnly")
