@@ -2,6 +2,7 @@ package kubectl
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -45,7 +46,7 @@ func (s *session) watchFlows(ctx context.Context, flags []string) error {
 		from, err = w.round(ctx, from)
 	}
 	// Ctrl-C is how a watch ends.
-	if ctx.Err() != nil {
+	if errors.Is(err, context.Canceled) {
 		return nil
 	}
 	return err
