@@ -395,7 +395,9 @@ func TestKillsAmongKernelHandshakes(t *testing.T) {
 	count := 0
 	for range dialers {
 		for _, conn := range <-held {
-			OK(t, conn.Err())
+			if conn.Err() != nil {
+				t.Fatalf("%v\nthe dialler: %+v\nthe listener: %+v", conn.Err(), inspectPod[nodeapi.Failure](t, a, "why"), inspectPod[nodeapi.Failure](t, b, "why"))
+			}
 			count++
 		}
 	}

@@ -245,6 +245,18 @@ func TestWhatDiedWithTheLastAgent(t *testing.T) {
 	}
 }
 
+// The kernel answers a second accept by rejecting the connection. Only one that is marked "again" asks first.
+func TestAnAnswerThatMeetsTheAdoptionIsGivenOnce(t *testing.T) {
+	for state, want := range map[cm.State]string{cm.REPRcvd: "confirm, <established>", cm.REQRcvd: "accept again"} {
+		p := newPod(t, true)
+		key, h := p.reach(state, state == cm.REPRcvd)
+		p.restart()
+		OK(t, p.cm.Accept(h, cm.Offer{}, cep.Terms{}))
+		p.report(kernelcm.Report{Kind: kernelcm.Adopted, Key: key, Progress: kernelcm.Agreeing})
+		Equal(t, fmt.Sprint("what was done in ", state), p.took(), want)
+	}
+}
+
 func TestTheKernelsChoicesReachTheQP(t *testing.T) {
 	for _, active := range []bool{true, false} {
 		p := newPod(t, true)

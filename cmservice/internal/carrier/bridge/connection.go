@@ -276,7 +276,8 @@ func (b *Bridge) resume(l *link, snap *cep.Snapshot, progress kernelcm.Progress)
 		b.peerLeft(l, snap)
 	case state == cm.DREQSent:
 		b.cm.Resend(l.commID())
-	case state == cm.Established && snap.Info.Active:
+	// If the program has accepted in this very turn, its RTU has yet to come here.
+	case state == cm.Established && snap.Info.Active && l.established:
 		b.links.submit(kernelcm.Op{Kind: kernelcm.OpConfirm, Key: l.key, Again: true})
 	case state == cm.REPSent:
 		l.again = true
