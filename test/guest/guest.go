@@ -84,7 +84,7 @@ func Command(dir, script string, qemuArgs ...string) (*exec.Cmd, error) {
 	cmd := exec.Command("qemu-system-x86_64", append([]string{"-M", "q35", "-cpu", "max", "-smp", "2", "-m", "2048",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(Cache(), "vmlinuz"), "-initrd", filepath.Join(Cache(), "initrd"),
-		"-append", "console=ttyS0 loglevel=2 mitigations=off panic=-1 net.ifnames=0 tsc=reliable",
+		"-append", "console=ttyS0 loglevel=2 mitigations=off panic=-1 net.ifnames=0 tsc=reliable " + os.Getenv("RDMA_CM_LAB_KERNEL_ARGS"),
 		"-virtfs", "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap",
 		"-virtfs", "local,path=" + dir + ",mount_tag=work,security_model=none",
 		"-device", "pcie-root-port,id=rp,slot=1", "-netdev", "hubport,id=n0,hubid=0", "-device", "igb,bus=rp,netdev=n0"}, qemuArgs...)...)

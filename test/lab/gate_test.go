@@ -134,6 +134,7 @@ func TestGate(t *testing.T) {
 			t.Run("flows", g.testFlows)
 			t.Run("audit mode", g.testAuditMode)
 			t.Run("hostile", g.testHostile)
+			t.Run("a busy neighbour", g.testBusyNeighbour)
 			t.Run("connections", g.testConnections)
 			t.Run("revocation", g.testRevocation)
 			t.Run("quarantine", g.testQuarantine)

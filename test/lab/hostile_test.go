@@ -4,6 +4,7 @@ package lab
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -76,6 +77,16 @@ func (g *gated) testHostile(t *testing.T) {
 		g.pod.why(t, "more calls were refused")
 		Eventually(t, "the metric counts every call", func() bool { return denials()-before >= calls+1 })
 	})
+}
+
+// The kernel skips a tracing program while another run of it is preempted, which a busy neighbour brings about.
+func (g *gated) testBusyNeighbour(t *testing.T) {
+	const neighbours, calls = 4, 50_000 // more than the guest has processors
+	r, stranger := g.pod.rogue(t), g.stranger.rogue(t)
+	for range neighbours {
+		g.friend.rogue(t).tell(t, "flood %d %s", math.MaxInt32, stranger.peer)
+	}
+	Equal(t, "the calls that passed the first check", r.ask(t, "flood %d %s", calls, stranger.peer), "0")
 }
 
 func (g *gated) testWithoutAgent(t *testing.T) {

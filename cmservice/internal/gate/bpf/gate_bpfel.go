@@ -221,7 +221,9 @@ const (
 	GateProgForgetNamespace  = "forget_namespace"
 	GateProgForgetQp         = "forget_qp"
 	GateProgRefuse           = "refuse"
+	GateProgRefuseTraced     = "refuse_traced"
 	GateProgTellKernelQp     = "tell_kernel_qp"
+	GateProgTryLsm           = "try_lsm"
 	GateProgVerifyAh         = "verify_ah"
 	GateProgVerifyDevx       = "verify_devx"
 	GateProgVerifyQp         = "verify_qp"
@@ -235,6 +237,7 @@ const (
 	GateVarExportOpenKey     = "export_open_key"
 	GateVarExportPseudoQpn   = "export_pseudo_qpn"
 	GateVarExportReport      = "export_report"
+	GateVarHasLsmRun         = "has_lsm_run"
 )
 
 // LoadGate returns the embedded CollectionSpec for Gate.
@@ -284,7 +287,9 @@ type GateProgramSpecs struct {
 	ForgetNamespace *ebpf.ProgramSpec `ebpf:"forget_namespace"`
 	ForgetQp        *ebpf.ProgramSpec `ebpf:"forget_qp"`
 	Refuse          *ebpf.ProgramSpec `ebpf:"refuse"`
+	RefuseTraced    *ebpf.ProgramSpec `ebpf:"refuse_traced"`
 	TellKernelQp    *ebpf.ProgramSpec `ebpf:"tell_kernel_qp"`
+	TryLsm          *ebpf.ProgramSpec `ebpf:"try_lsm"`
 	VerifyAh        *ebpf.ProgramSpec `ebpf:"verify_ah"`
 	VerifyDevx      *ebpf.ProgramSpec `ebpf:"verify_devx"`
 	VerifyQp        *ebpf.ProgramSpec `ebpf:"verify_qp"`
@@ -320,6 +325,7 @@ type GateVariableSpecs struct {
 	ExportOpenKey     *ebpf.VariableSpec `ebpf:"export_open_key"`
 	ExportPseudoQpn   *ebpf.VariableSpec `ebpf:"export_pseudo_qpn"`
 	ExportReport      *ebpf.VariableSpec `ebpf:"export_report"`
+	HasLsmRun         *ebpf.VariableSpec `ebpf:"has_lsm_run"`
 }
 
 // GateObjects contains all objects after they have been loaded into the kernel.
@@ -383,6 +389,7 @@ type GateVariables struct {
 	ExportOpenKey     *ebpf.Variable `ebpf:"export_open_key"`
 	ExportPseudoQpn   *ebpf.Variable `ebpf:"export_pseudo_qpn"`
 	ExportReport      *ebpf.Variable `ebpf:"export_report"`
+	HasLsmRun         *ebpf.Variable `ebpf:"has_lsm_run"`
 }
 
 // GatePrograms contains all programs after they have been loaded into the kernel.
@@ -394,7 +401,9 @@ type GatePrograms struct {
 	ForgetNamespace *ebpf.Program `ebpf:"forget_namespace"`
 	ForgetQp        *ebpf.Program `ebpf:"forget_qp"`
 	Refuse          *ebpf.Program `ebpf:"refuse"`
+	RefuseTraced    *ebpf.Program `ebpf:"refuse_traced"`
 	TellKernelQp    *ebpf.Program `ebpf:"tell_kernel_qp"`
+	TryLsm          *ebpf.Program `ebpf:"try_lsm"`
 	VerifyAh        *ebpf.Program `ebpf:"verify_ah"`
 	VerifyDevx      *ebpf.Program `ebpf:"verify_devx"`
 	VerifyQp        *ebpf.Program `ebpf:"verify_qp"`
@@ -407,7 +416,9 @@ func (p *GatePrograms) Close() error {
 		p.ForgetNamespace,
 		p.ForgetQp,
 		p.Refuse,
+		p.RefuseTraced,
 		p.TellKernelQp,
+		p.TryLsm,
 		p.VerifyAh,
 		p.VerifyDevx,
 		p.VerifyQp,

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/btf"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
@@ -98,19 +99,28 @@ func (p *Programs) attachAndPin(pins Pins, maps *Maps) error {
 }
 
 func (p *Programs) attach(maps *Maps) error {
-	loaded, err := ebpf.NewCollectionWithOptions(maps.spec, ebpf.CollectionOptions{MapReplacements: maps.byName})
+	kernelTypes := btf.NewCache()
+	spec := withOneFirstCheck(maps.spec, kernelTypes)
+	loaded, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: maps.byName, Cache: kernelTypes})
 	if err != nil {
 		return err
 	}
 	defer loaded.Close()
 	for _, name := range programNames {
-		attached, err := link.AttachTracing(link.TracingOptions{Program: loaded.Programs[name]})
+		attached, err := attachProgram(loaded.Programs[name])
 		if err != nil {
-			return fmt.Errorf("attaching to %s: %w", maps.spec.Programs[name].AttachTo, err)
+			return fmt.Errorf("attaching to %s: %w", spec.Programs[name].AttachTo, err)
 		}
 		p.links[name] = attached
 	}
 	return nil
+}
+
+func attachProgram(program *ebpf.Program) (link.Link, error) {
+	if program.Type() == ebpf.LSM {
+		return link.AttachLSM(link.LSMOptions{Program: program})
+	}
+	return link.AttachTracing(link.TracingOptions{Program: program})
 }
 
 func (p *Programs) pinIn(dir string) error {

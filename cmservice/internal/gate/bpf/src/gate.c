@@ -21,15 +21,11 @@ const struct report *export_report __attribute__((unused));
 const enum limit *export_limit __attribute__((unused));
 const enum pseudo_qpn *export_pseudo_qpn __attribute__((unused));
 
-// The first check. It fails a call before the kernel has done anything.
-SEC("fmod_ret/security_file_ioctl")
-int BPF_PROG(refuse, struct file *file, unsigned int request, unsigned long argument, int earlier_result)
+// check_ioctl is the first check. It fails a call before the kernel has done anything.
+static __always_inline int check_ioctl(struct file *file, unsigned long argument)
 {
-	// Every ioctl of the node passes here.
-	if (request != RDMA_VERBS_IOCTL || earlier_result)
-		return earlier_result;
-
 	struct caller caller = {};
+
 	if (!find_caller(&caller))
 		return 0;
 	if (!caller.pod->is_restricted) {
@@ -67,6 +63,33 @@ int BPF_PROG(refuse, struct file *file, unsigned int request, unsigned long argu
 	}
 	give_pass(&call);
 	return 0;
+}
+
+// Every ioctl of the node passes one of these two.
+SEC("lsm/file_ioctl")
+int BPF_PROG(refuse, struct file *file, unsigned int request, unsigned long argument, int earlier_result)
+{
+	if (request != RDMA_VERBS_IOCTL || earlier_result)
+		return earlier_result;
+	return check_ioctl(file, argument);
+}
+
+SEC("fmod_ret/security_file_ioctl")
+int BPF_PROG(refuse_traced, struct file *file, unsigned int request, unsigned long argument, int earlier_result)
+{
+	if (request != RDMA_VERBS_IOCTL || earlier_result)
+		return earlier_result;
+	return check_ioctl(file, argument);
+}
+
+volatile bool has_lsm_run;
+
+// The loader attaches this for a moment, to learn which of the two it needs.
+SEC("lsm/file_ioctl")
+int BPF_PROG(try_lsm, struct file *file, unsigned int request, unsigned long argument, int earlier_result)
+{
+	has_lsm_run = true;
+	return earlier_result;
 }
 
 // verify is the second check, of the kernel's own copy of a call. It can no longer fail the call.
