@@ -45,6 +45,10 @@ const (
 	KindSIDRRep
 	// KindFailed counts MADs that could not be sent, or made no sense.
 	KindFailed
+	// KindInquiry asks another agent which messages have arrived.
+	KindInquiry
+	// KindReceipt answers that.
+	KindReceipt
 
 	// NumKinds is how many kinds there are.
 	NumKinds = iota
@@ -53,7 +57,7 @@ const (
 func (k Kind) String() string {
 	return [NumKinds]string{"class_port_info", "class_port_info_response", "req", "rep", "rtu", "mra_req", "mra_rep",
 		"mra_lap", "lap", "apr_accepted", "apr_rejected", "rej_req", "rej_rep", "rej_other", "dreq", "drep",
-		"sidr_req", "sidr_rep", "failed"}[k]
+		"sidr_req", "sidr_rep", "failed", "inquiry", "receipt"}[k]
 }
 
 // KindOf classifies a MAD.
@@ -73,6 +77,10 @@ func KindOf(msg *mad.MAD) Kind {
 		return KindREJOfREQ + min(subject, 2)
 	case attr == mad.AttrAPR && msg[statusAt] != 0:
 		return KindAPRRejected
+	case msg.IsInquiry():
+		return KindInquiry
+	case msg.IsReceipt():
+		return KindReceipt
 	default:
 		return [...]Kind{KindREQ, 0, 0, KindREP, KindRTU, KindDREQ, KindDREP, KindSIDRReq, KindSIDRRep, KindLAP, KindAPRAccepted}[attr-mad.AttrREQ]
 	}

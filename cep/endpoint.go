@@ -65,6 +65,8 @@ type endpoint struct {
 	// service is the longest MRA heard in this wait; turnaround is the consumer's own.
 	service, turnaround mad.Timeout
 	changed             bool
+	// isTracked means that the last copy of the request is in its peer's list. It is not stored.
+	isTracked bool
 }
 
 func (e *endpoint) has(f flags) bool { return e.flags&f != 0 }
@@ -184,6 +186,7 @@ func (m *Manager) endWait(e *endpoint) {
 	m.leaveWindow(e)
 	m.leaveBacklog(e)
 	m.drop(&e.request)
+	e.isTracked = false
 	if e.has(peerToPeer) {
 		delete(m.crossing, crossKey{e.peer, e.ServiceID})
 		e.set(peerToPeer, false)

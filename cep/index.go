@@ -108,10 +108,10 @@ func (m *Manager) unindex(e *endpoint) {
 	deleteIf(m.byRemoteID, e.remoteIDKey(), e.slot)
 	deleteIf(m.byRemoteQP, e.remoteQPKey(), e.slot)
 	if d := m.pathChanges[e.slot]; d != nil && d.watched != 0 {
-		m.peers.release(d.watched)
+		m.releasePeer(d.watched)
 	}
 	delete(m.pathChanges, e.slot)
-	m.peers.release(e.peer)
+	m.releasePeer(e.peer)
 }
 
 func deleteIf[K comparable](index map[K]Slot, key K, slot Slot) {

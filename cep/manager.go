@@ -47,8 +47,8 @@ type Config struct {
 	ResponseTimeout mad.Timeout
 	// REQRetries is how often a REQ, DREQ or LAP is sent again, and REPRetries a REP. The most is 15.
 	REQRetries, REPRetries uint8
-	// RetryFloor is the earliest that a message is sent again.
-	// Zero retries only at the spec's interval.
+	// RetryFloor is the earliest that a message is sent again on a guess. Another agent is asked whether it has
+	// the message after an eighth of that. Zero retries only at the spec's interval, and asks nothing.
 	RetryFloor time.Duration
 	// Window bounds the unanswered REQs and DREQs towards one peer; zero is no bound. When more than four
 	// peers have any, they share four windows.
@@ -176,6 +176,9 @@ type Manager struct {
 	in         arguments
 	// load paces early retries.
 	load load
+	// losses finds lost messages sooner, where the peer is an agent. inquiriesIn wait for their receipts.
+	losses      losses
+	inquiriesIn []Datagram
 }
 
 // New makes a manager without ports.
@@ -188,6 +191,7 @@ func New(cfg Config, rand Rand) *Manager {
 func (m *Manager) resetTables(size int) {
 	m.slots, m.messages, m.timers = slab[endpoint]{}, slab[mad.MAD]{}, nil
 	m.peers = peers{byAddress: map[peerAddress]peerID{}}
+	m.losses = losses{due: Never}
 	m.owned, m.pathChanges = map[Owner]Slot{}, map[Slot]*pathChange{}
 	m.disconnecting = map[PortID]int{}
 	m.listeners, m.services = map[Slot]*listener{}, map[mad.ServiceID][]*listener{}
@@ -236,8 +240,10 @@ func compacted[K comparable](index map[K]Slot) map[K]Slot { return maps.Collect(
 func (m *Manager) Footprint() int {
 	// An endpoint's figure has its entries in the indexes, and a listener's its pattern.
 	const endpoint, peer, listener, pathChange = 500, 300, 2000, 200
+	// A list can have twice the room that it uses.
+	const trackedPeer, trackedMessage = 200, 64
 	return int(m.slots.size())*endpoint + int(m.messages.size())*mad.Size + int(m.peers.size())*peer +
-		len(m.listeners)*listener + len(m.pathChanges)*pathChange
+		len(m.listeners)*listener + len(m.pathChanges)*pathChange + len(m.losses.peers)*trackedPeer + m.losses.count*trackedMessage
 }
 
 // emptied keeps a buffer for the next turn, unless a burst made it large.
@@ -268,7 +274,7 @@ type Usage struct {
 func (m *Manager) Usage() Usage {
 	return Usage{m.slots.used, len(m.listeners), len(m.timers), m.messages.used, len(m.peers.byAddress),
 		len(m.byID) + len(m.byRemoteID) + len(m.byRemoteQP) + len(m.byLocalQP) +
-			len(m.crossing) + len(m.pathChanges) + len(m.services) + len(m.owned) + len(m.disconnecting) + m.peers.asked}
+			len(m.crossing) + len(m.pathChanges) + len(m.services) + len(m.owned) + len(m.disconnecting) + m.peers.asked + len(m.losses.peers)}
 }
 
 // Census counts the endpoints in each state.

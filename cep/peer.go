@@ -29,6 +29,10 @@ type peer struct {
 	route   cm.Path
 	version mad.Version
 
+	receipts receiptSupport
+	// lossesAt is its place in losses.peers, counted from 1. It is zero while nothing is tracked.
+	lossesAt uint32
+
 	inWindow int
 	queue    []cm.Handle
 }
@@ -61,13 +65,14 @@ func (ps *peers) acquire(a peerAddress) peerID {
 	return id
 }
 
-func (ps *peers) release(id peerID) {
-	p := ps.at(id)
+func (m *Manager) releasePeer(id peerID) {
+	p := m.peers.at(id)
 	p.endpoints--
 	if p.endpoints == 0 {
-		delete(ps.byAddress, p.address)
+		m.stopTracking(id)
+		delete(m.peers.byAddress, p.address)
 		p.queue = nil
-		ps.put(id)
+		m.peers.put(id)
 	}
 }
 
@@ -94,7 +99,7 @@ func (m *Manager) watchPrimary(e *endpoint) {
 		m.peers.at(after).countConnection(e, true, m.now)
 	}
 	if d.watched != 0 {
-		m.peers.release(d.watched)
+		m.releasePeer(d.watched)
 	}
 	d.watched = after
 }

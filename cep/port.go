@@ -53,6 +53,8 @@ type Port struct {
 	MaxResponderResources, MaxInitiatorDepth uint8
 	// Version is the class version that requests go out under by default.
 	Version mad.Version
+	// AgentsUseStandard means that a peer in the standard version may be an agent, and so is worth an inquiry.
+	AgentsUseStandard bool
 }
 
 type port struct {

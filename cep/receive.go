@@ -27,6 +27,15 @@ func (m *Manager) Receive(d *Datagram) {
 		sender := m.peers.at(in.peer)
 		sender.heard, sender.asked = m.now, 0
 	}
+	if d.MAD.IsInquiry() {
+		m.takeInquiry(in)
+		return
+	}
+	// A DREP from nobody answers a probe or an inquiry.
+	if sender, _ := d.MAD.IDs(); kind == msgDREP && sender == 0 {
+		m.takeReceipt(in)
+		return
+	}
 
 	e, why := m.addressee(in, kind)
 	switch {
@@ -50,10 +59,7 @@ func (m *Manager) Receive(d *Datagram) {
 			p.counters.Drops[why]++
 		}
 	default:
-		// A DREP from nobody answers a probe.
-		if sender, _ := d.MAD.IDs(); kind != msgDREP || sender != 0 {
-			p.counters.Drops[why]++
-		}
+		p.counters.Drops[why]++
 	}
 }
 
@@ -122,9 +128,9 @@ func messageInput(msg *mad.MAD) (input, bool) {
 		return msgMRALAP, true
 	case KindREJOfREQ, KindREJOfREP, KindREJOther:
 		return msgREJ, true
-	case KindDREQ:
+	case KindDREQ, KindInquiry:
 		return msgDREQ, true
-	case KindDREP:
+	case KindDREP, KindReceipt:
 		return msgDREP, true
 	case KindLAP:
 		return msgLAP, true

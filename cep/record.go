@@ -169,6 +169,8 @@ func (m *Manager) Restore(records []Saved) error {
 		if waiting && m.enterWindow(e) {
 			m.markChanged(e)
 			m.transmit(e)
+		} else if !waiting && e.tries > 0 && table[e.state][timerRetry] != nil {
+			m.track(e)
 		}
 	}
 	for _, p := range slices.Clone(m.ports) {

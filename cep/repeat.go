@@ -47,7 +47,11 @@ func (m *Manager) HasLeft(request *Datagram) bool {
 // IsWithheld reports a request of which no copy has left since Withhold.
 func (m *Manager) IsWithheld(id mad.CommID) bool {
 	e := m.asking(id)
-	return e != nil && marksOf(m.messages.at(e.request))&withheld != 0
+	return e != nil && m.isWithheld(e)
+}
+
+func (m *Manager) isWithheld(e *endpoint) bool {
+	return marksOf(m.messages.at(e.request))&withheld != 0
 }
 
 // Withhold says that the caller keeps back the first copy of a request, or that it now sends that.

@@ -5,6 +5,7 @@ import "time"
 // An early retry repairs a loss long before the spec's interval would. But a
 // request that is merely waiting its turn gets no answer sooner for being asked
 // again, and makes a storm worse. So the node's load puts early retries off.
+// Towards another agent, inquiries take their place: see inquiry.go.
 const (
 	// busyTrips is how many round trips a request waits while answers keep coming.
 	busyTrips = 8
@@ -41,11 +42,30 @@ func retry(m *Manager, e *endpoint, _ *arguments) error {
 		m.arm(e, min(later, m.now.add(max(m.cfg.RetryFloor, time.Duration(m.now-e.since)/2))))
 		return nil
 	}
+	specRetry := min(e.since.add(e.responseTimeout), e.giveUp)
+	if e.tries == 1 && m.now < specRetry && m.reliesOnReceipts(e) {
+		m.leaveWindow(e)
+		m.arm(e, specRetry)
+		return nil
+	}
+	m.sendAgain(e)
+	return nil
+}
+
+func (m *Manager) sendAgain(e *endpoint) {
 	// A slow peer must not hold up the others' turn for more than one try.
 	m.leaveWindow(e)
 	m.Counters(e.port).Retries++
 	m.transmit(e)
-	return nil
+}
+
+// retryGap is how long a copy waits for its answer, after so many earlier ones.
+func (m *Manager) retryGap(e *endpoint, earlier uint8) time.Duration {
+	const mostDoublings = 15
+	if m.cfg.RetryFloor == 0 || e.service != 0 || earlier > mostDoublings {
+		return e.responseTimeout
+	}
+	return min(e.responseTimeout, m.cfg.RetryFloor<<earlier)
 }
 
 // answered notes word from the peer about our request.
@@ -59,6 +79,7 @@ func (m *Manager) answered(e *endpoint) {
 		}
 		l.roundTrip += (took - l.roundTrip) / 8
 		l.answeredAt = m.now
+		m.noteAnswer(e)
 	}
 	m.leaveWindow(e)
 }

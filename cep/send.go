@@ -56,7 +56,7 @@ func (m *Manager) replyTo(to *Datagram, msg *mad.MAD) {
 // deadline: retries + 1 times the endpoint's responseTimeout.
 func (m *Manager) sendRequest(e *endpoint, msg *mad.MAD, retries uint8) {
 	m.keep(&e.request, msg)
-	e.tries, e.service = 0, 0
+	e.tries, e.service, e.isTracked = 0, 0, false
 	e.giveUp = m.now.add(e.responseTimeout * time.Duration(retries+1))
 	if attr := msg.Attr(); e.delegated() || attr != mad.AttrREQ && attr != mad.AttrDREQ || m.enterWindow(e) {
 		m.transmit(e)
@@ -68,15 +68,17 @@ func (m *Manager) transmit(e *endpoint) {
 	if e.tries == 0 {
 		e.since = m.now
 	}
-	gap := e.responseTimeout
-	if floor := m.cfg.RetryFloor; floor > 0 && e.service == 0 && e.tries < 16 {
-		gap = min(gap, floor<<e.tries)
-	}
+	gap := m.retryGap(e, e.tries)
 	e.tries = min(e.tries, 254) + 1
 	m.send(e, m.messages.at(e.request))
 	if e.delegated() {
 		m.awaitDelegate(e)
 		return
+	}
+	m.track(e)
+	// The first copy keeps its early timer, which also ends its turn in the window.
+	if e.tries > 1 && m.reliesOnReceipts(e) {
+		gap = e.responseTimeout
 	}
 	m.arm(e, min(m.now.add(gap), e.giveUp))
 }

@@ -102,7 +102,12 @@ func replay(seed uint64, steps []uint64, record bool) *world {
 	w.add(cfg, 0x8001, 0x8001)
 	w.add(cfg, 0x8001, 0x0001)
 	w.add(cfg, 0x0001, 0x8002)
+	inquires := seed%2 == 0
 	for _, n := range w.nodes {
+		for i := range n.ports {
+			n.ports[i].AgentsUseStandard = inquires
+			_ = n.m.SetPort(n.ports[i])
+		}
 		w.call(w.create(n), callListen)
 	}
 	w.call(w.create(w.nodes[1]), callRegister)

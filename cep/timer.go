@@ -65,15 +65,38 @@ func (m *Manager) disarm(e *endpoint) {
 
 // Deadline is when Expire next has work.
 func (m *Manager) Deadline() Time {
+	if len(m.inquiriesIn) > 0 {
+		return m.now
+	}
+	return min(m.firstTimer(), m.losses.due)
+}
+
+func (m *Manager) firstTimer() Time {
 	if len(m.timers) == 0 {
 		return Never
 	}
 	return m.timers[0].at
 }
 
-// Expire fires up to limit timers that are due.
+// timerOf is Never for an endpoint without one.
+func (m *Manager) timerOf(e *endpoint) Time {
+	if e.timer == 0 {
+		return Never
+	}
+	return m.timers[e.timer-1].at
+}
+
+// Expire fires up to limit timers that are due, and sends the inquiries and receipts that are.
 func (m *Manager) Expire(limit int) {
-	for ; limit > 0 && m.Deadline() <= m.now; limit-- {
+	m.sendReceipts()
+	m.fireTimers(limit)
+	if m.losses.due <= m.now {
+		m.reviewLosses()
+	}
+}
+
+func (m *Manager) fireTimers(limit int) {
+	for ; limit > 0 && m.firstTimer() <= m.now; limit-- {
 		e := m.slots.at(m.timers[0].slot)
 		stall := time.Duration(m.now - m.timers[0].at)
 		m.disarm(e)

@@ -118,6 +118,35 @@ func FuzzDecode(f *testing.F) {
 	})
 }
 
+func FuzzInquiry(f *testing.F) {
+	var inquiry, receipt mad.MAD
+	(&mad.Inquiry{ID: 1, To: netip.MustParseAddr("192.0.2.1"), Senders: make([]mad.CommID, mad.MaxInquiryIDs)}).Encode(&inquiry, 2)
+	(&mad.Receipt{Inquiry: 1, Waiting: 5}).Encode(&receipt, 2)
+	if !inquiry.IsInquiry() || !receipt.IsReceipt() {
+		f.Fatal("the seeds are not recognised")
+	}
+	f.Add(inquiry[:])
+	f.Add(receipt[:])
+	f.Fuzz(func(t *testing.T, b []byte) {
+		var in, out mad.MAD
+		copy(in[:], b)
+		if in.IsInquiry() {
+			q := in.Inquiry()
+			q.Encode(&out, 0)
+			if !out.IsInquiry() || !reflect.DeepEqual(out.Inquiry(), q) {
+				t.Errorf("%+v does not come back", q)
+			}
+		}
+		if in.IsReceipt() {
+			r := in.Receipt()
+			r.Encode(&out, 0)
+			if !out.IsReceipt() || out.Receipt() != r {
+				t.Errorf("%+v does not come back", r)
+			}
+		}
+	})
+}
+
 func FuzzText(f *testing.F) {
 	for _, s := range []string{"0x8001", "0X1", "8001", "02:00:00:00:00:00:00:07", "fe80::1"} {
 		f.Add(s)

@@ -26,6 +26,10 @@ func (c *Carrier) Receive(d *cep.Datagram) (heldFor string) {
 		c.earlyUntil = min(c.earlyUntil, c.now+cep.Time(bridge.ListenGrace))
 		return "held for an expected listener"
 	}
+	// A receipt would say that a request which waits here has been lost.
+	if len(c.early) > 0 && d.MAD.IsInquiry() {
+		return "not answered while a request is held for an expected listener"
+	}
 	c.cm.Receive(d)
 	return ""
 }
@@ -61,6 +65,10 @@ func (c *Carrier) destinationOf(id mad.CommID) netip.Addr {
 
 // learnFrom notes what a message shows of its sender.
 func (c *Carrier) learnFrom(p *port, d *cep.Datagram) {
+	// A port that starts in the standard version stays there, however slow an answer has been.
+	if p.FirstVersion() == mad.VersionStandard && (d.MAD.IsInquiry() || d.MAD.IsReceipt()) {
+		return
+	}
 	switch d.MAD.Version() {
 	case mad.VersionPrivate:
 		p.peers.AgentSpoke(c.now, p.peerAt(&d.Path))

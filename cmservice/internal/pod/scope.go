@@ -115,6 +115,7 @@ func (s *scope) port() cep.Port {
 	l := s.link
 	return cep.Port{ID: s.id, Adapter: l.Adapter, Num: l.PortNum, PKey: l.Granted, PKeyIndex: l.PKeyIndex, LID: l.LID,
 		Ethernet: l.Ethernet, Addresses: s.addresses(), MTU: l.MTU, AckDelay: s.limits.AckDelay, Version: s.ways().FirstVersion(),
+		AgentsUseStandard:     l.Transport == gsi.UDP,
 		MaxResponderResources: s.limits.ResponderResources, MaxInitiatorDepth: s.limits.InitiatorDepth}
 }
 

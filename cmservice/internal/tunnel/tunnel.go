@@ -90,6 +90,10 @@ func (t *Table) Send(now time.Time, d *gsi.Datagram) (taken bool) {
 	if d.MAD.Version() != mad.VersionPrivate || !isCarried(attr) {
 		return false
 	}
+	// These vouch for all that was sent before them, so they must overtake nothing.
+	if d.MAD.IsInquiry() || d.MAD.IsReceipt() {
+		return false
+	}
 	p := t.peerOf(d)
 	if now.Sub(p.lastSent) > burstGap {
 		p.inBurst = 0
