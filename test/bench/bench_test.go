@@ -176,7 +176,8 @@ func TestAllToAll(t *testing.T) {
 			return took
 		}
 	}
-	Compare(t, "64 pods, each 16 connections to every other", "s", 3, Side{Name: "no loss", Run: storm(0)}, Side{Name: "1% loss", Run: storm(1)})
+	ratios := Compare(t, "64 pods, each 16 connections to every other", "s", 3, Side{Name: "no loss", Run: storm(0)}, Side{Name: "1% loss", Run: storm(1)})
+	Headline{Place: 7, Work: "64 pods all to all with 1% loss, against no loss", Target: 1.25}.Print(ratios[1])
 }
 
 func TestIdlePods(t *testing.T) {
@@ -206,7 +207,7 @@ func TestQuietNeighbour(t *testing.T) {
 		slices.Sort(r.Connects)
 		return micros(r.Percentile(99))
 	}
-	Compare(t, "a quiet pod's p99", "µs", 9, Side{Name: "idle", Run: p99}, Side{Name: "beside a flood", Run: func() float64 {
+	ratios := Compare(t, "a quiet pod's p99", "µs", 9, Side{Name: "idle", Run: p99}, Side{Name: "beside a flood", Run: func() float64 {
 		server := Start(t, loud.NS, exec.Command(Binary(), "listen", "--port", "2", "--quiet"))
 		defer server.Kill()
 		server.Await(t, "listening")
@@ -216,4 +217,5 @@ func TestQuietNeighbour(t *testing.T) {
 		defer func() { Equal(t, "the flood went on: "+flood.Output(), flood.Exited(), false) }()
 		return p99()
 	}})
+	Headline{Place: 8, Work: "a quiet pod's p99 beside a flood, against idle", Target: 2}.Print(ratios[1])
 }

@@ -251,14 +251,14 @@ func (p *Process) WaitForRDMAProgram(t testing.TB) string {
 	return p.Wait(t)
 }
 
-// Lose has a namespace drop that percentage of the RoCE packets that it receives.
+// Lose has a namespace drop that percentage of the UDP packets that it receives: RoCE's, and tunnels'.
 func Lose(t testing.TB, ns *netns.NS, percent int) {
 	if percent == 0 {
 		Sh(t, ns, "nft flush ruleset")
 		return
 	}
 	Need(t, "nft")
-	Sh(t, ns, "nft 'flush ruleset; add table inet loss; add chain inet loss in { type filter hook input priority 0; }; add rule inet loss in udp dport 4791 numgen random mod 100 <= %d drop'", percent-1)
+	Sh(t, ns, "nft 'flush ruleset; add table inet loss; add chain inet loss in { type filter hook input priority 0; }; add rule inet loss in meta l4proto udp numgen random mod 100 <= %d drop'", percent-1)
 }
 
 // KiBOf reads a size in the status of a node's agent, such as VmRSS.

@@ -38,6 +38,19 @@ func needCompare(t *testing.T) {
 const connections = 1000
 
 func timeCmtime(t *testing.T, server, client *host, port, count int) float64 {
+	took, _ := runCmtime(t, server, client, port, count)
+	return took
+}
+
+// timeConnectStep gives the time that cmtime itself reports for that step.
+func timeConnectStep(t *testing.T, server, client *host, port, count int) float64 {
+	_, out := runCmtime(t, server, client, port, count)
+	step := regexp.MustCompile(`(?m)^connect +: +([0-9.]+)`).FindStringSubmatch(out)
+	Equal(t, "the step is found", len(step), 2)
+	return Must(strconv.ParseFloat(step[1], 64))(t) / 1000
+}
+
+func runCmtime(t *testing.T, server, client *host, port, count int) (seconds float64, output string) {
 	s := server.start(t, "cmtime -p %d", port)
 	defer s.Kill()
 	server.listening(t, s)
@@ -48,7 +61,7 @@ func timeCmtime(t *testing.T, server, client *host, port, count int) float64 {
 		t.Fatal(out)
 	}
 	t.Logf("to %s:\n%s", server.ip, out)
-	return took
+	return took, out
 }
 
 // timeCmtime65 gives the time of the part of rdma-core 65's cmtime that makes no QPs.
@@ -112,12 +125,65 @@ func TestCompareCmtime(t *testing.T) {
 			return run()
 		}}
 	}
-	Compare(t, "1,000 connections", "s", *rounds,
+	ratios := Compare(t, "1,000 connections", "s", *rounds,
 		side("kernel cmtime", func() float64 { return timeCmtime(t, k1, k2, port, connections) }),
 		side("our cmtime", func() float64 { return timeCmtime(t, a, b, port, connections) }),
 		side("to a kernel peer", func() float64 { return timeCmtime(t, k1, b, port, connections) }),
 		side("Go client", func() float64 { return timeGoClient(t, a, b, port, true) }),
 		side("Go, without QPs", func() float64 { return timeGoClient(t, a, b, port, false) }))
+	Headline{Place: 2, Work: "cmtime, pod to pod, against the kernel", Target: 0.8}.Print(ratios[1])
+	Headline{Place: 5, Work: "cmtime to a kernel peer, against the kernel", Target: 1.5}.Print(ratios[2])
+	Headline{Place: 6, Work: "the Go client with QPs, against the kernel's cmtime", Target: 1}.Print(ratios[3])
+}
+
+// compareConnectStep is for hosts that lose packets.
+func compareConnectStep(t *testing.T, title string, kernelServer, kernelClient, server, client *host) (ratio float64) {
+	const count = 500
+	port := 8000
+	side := func(name string, server, client *host) Side {
+		return Side{Name: name, Run: func() float64 {
+			port++
+			return timeConnectStep(t, server, client, port, count)
+		}}
+	}
+	return Compare(t, title, "s", *rounds, side("kernel", kernelServer, kernelClient), side("ours", server, client))[1]
+}
+
+func TestCompareLoss(t *testing.T) {
+	needCompare(t)
+	for _, tunnels := range []bool{true, false} {
+		flag := fmt.Sprint("--udp-tunnels=", tunnels)
+		t.Run(flag, func(t *testing.T) {
+			l := newLab(t, flag)
+			a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
+			k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
+			linked(t, a, b, k1, k2)
+			for _, h := range []*host{a, b, k1, k2} {
+				Lose(t, h.ns, 1)
+			}
+			ratio := compareConnectStep(t, "500 connects with 1% loss, "+flag, k1, k2, a, b)
+			if tunnels {
+				Headline{Place: 1, Work: "cmtime's connect step with 1% loss at each end, against the kernel", Target: 0.35}.Print(ratio)
+			}
+		})
+	}
+}
+
+func TestCompareInfiniBand(t *testing.T) {
+	needCompare(t)
+	s := newSubnet(t, site{})
+	a, b := s.pod(t, 0, 0, ""), s.pod(t, 1, 1, "")
+	k1, k2 := s.kernel(t, 1, 0), s.kernel(t, 2, 0)
+	port := 7000
+	side := func(name string, server, client *host) Side {
+		return Side{Name: name, Run: func() float64 {
+			port++
+			defer time.Sleep(2 * time.Second) // for time-wait, and the server's QPs
+			return timeCmtime(t, server, client, port, connections)
+		}}
+	}
+	ratios := Compare(t, "1,000 connections on InfiniBand", "s", *rounds, side("kernel", k1, k2), side("ours", a, b))
+	Headline{Place: 10, Work: "cmtime on InfiniBand, against the kernel", Target: 1}.Print(ratios[1])
 }
 
 func TestCompareCmtime65(t *testing.T) {
@@ -126,14 +192,16 @@ func TestCompareCmtime65(t *testing.T) {
 	a, b := l.pod(t, 0, 0, softRoCE), l.pod(t, 1, 1, softRoCE)
 	k1, k2 := l.kernel(t, 2), l.kernel(t, 3)
 	linked(t, a, b, k1, k2)
-	for _, threads := range []int{1, 4} {
+	for i, threads := range []int{1, 4} {
 		side := func(name string, server, client *host) Side {
 			return Side{Name: name, Run: func() float64 {
 				defer time.Sleep(2 * time.Second) // for time-wait
 				return timeCmtime65(t, server, client, connections, threads)
 			}}
 		}
-		Compare(t, fmt.Sprintf("1,000 connections without QPs, %d threads", threads), "s", *rounds, side("kernel", k1, k2), side("ours", a, b))
+		title := fmt.Sprintf("rdma-core 65's cmtime -n %d, without QPs", threads)
+		ratios := Compare(t, title, "s", *rounds, side("kernel", k1, k2), side("ours", a, b))
+		Headline{Place: 3 + i, Work: title + ", against the kernel", Target: 1.5}.Print(ratios[1])
 	}
 }
 
@@ -267,7 +335,8 @@ func TestCompareCNI(t *testing.T) {
 		}
 	}
 	ours := l.nodes[0].Config(onUDP + fmt.Sprintf(`"deviceID": %q`, l.vfs[0]))
-	Compare(t, "ADD and DEL of a VF", "s", 15,
+	ratios := Compare(t, "ADD and DEL of a VF", "s", 15,
 		Side{Name: "host-device", Run: cycle("host-device", fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "rdma", "type": "host-device", "pciBusID": %q}`, l.vfs[0]))},
 		Side{Name: "as installed", Run: cycle("rdma-cm-plugin-cni", ours)}, Side{Name: "whole program", Run: cycle("rdma-cm-plugin", ours)})
+	Headline{Place: 9, Work: "ADD and DEL, against host-device", Target: 1.25}.Print(ratios[1])
 }
