@@ -82,8 +82,8 @@ type sender struct {
 	trusted        []*queue
 	sources        map[uint8]*source
 	queued, failed int
-	// workers counts them all, and doubting those on a doubtful queue.
-	workers, doubting int
+	// workers counts them all, writing those that have a queue, and doubting those on a doubtful one.
+	workers, writing, doubting int
 	// written counts the writes that have ended.
 	written  uint64
 	watching bool
@@ -181,9 +181,10 @@ func (s *sender) nextDoubtful() (next *source) {
 	return next
 }
 
-// watch starts another worker if no write ends soon.
+// watch starts another worker if no write ends soon. Only a queue that waits behind
+// another's write needs that, and a timer for every burst would cost more than its writes.
 func (s *sender) watch() {
-	if s.watching {
+	if s.watching || s.writing == 0 || !s.hasWork() {
 		return
 	}
 	s.watching = true
@@ -258,12 +259,15 @@ func (s *sender) sendQueue(w writer) bool {
 			from.doubting--
 		}()
 	}
+	s.writing++
+	s.watch()
 	for range min(len(q.datagrams), Batch) {
 		if !s.sendFirst(w, q) {
 			s.drop(q)
 			break
 		}
 	}
+	s.writing--
 	q.active = false
 	if len(q.datagrams) > 0 {
 		s.offer(q)
