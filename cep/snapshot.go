@@ -197,6 +197,14 @@ func (m *Manager) IDAt(slot Slot) mad.CommID {
 	return m.slots.at(slot).LocalID
 }
 
+// StateAt is the state of the endpoint in a slot. A free slot is idle.
+func (m *Manager) StateAt(slot Slot) cm.State {
+	if slot == 0 || slot > m.slots.size() {
+		return cm.Idle
+	}
+	return m.slots.at(slot).state
+}
+
 // OwnerAt is zero for a slot that is free, or whose endpoint has been destroyed.
 func (m *Manager) OwnerAt(slot Slot) Owner {
 	if slot == 0 || slot > m.slots.size() {

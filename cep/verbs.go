@@ -67,6 +67,15 @@ func (m *Manager) Info(h cm.Handle) (cm.Info, error) {
 	return e.info(), nil
 }
 
+// State is that of [Manager.Info], at less cost. It is idle for a stale handle.
+func (m *Manager) State(h cm.Handle) cm.State {
+	e, err := m.find(h)
+	if err != nil {
+		return cm.Idle
+	}
+	return e.state
+}
+
 // Destroy ends whatever the endpoint is doing. The handle is stale at once; the
 // endpoint itself lives on until the protocol is done with it.
 func (m *Manager) Destroy(h cm.Handle) error {

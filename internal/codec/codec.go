@@ -84,13 +84,15 @@ func (c *Coder) TrailingBool(v *bool) {
 
 // Bool carries one byte.
 func (c *Coder) Bool(v *bool) {
-	var b uint8
-	if *v {
-		b = 1
-	}
-	Int(c, &b)
-	if c.reading {
+	switch {
+	case c.reading:
+		var b uint8
+		Int(c, &b)
 		*v = b != 0
+	case *v:
+		c.Buf = append(c.Buf, 1)
+	default:
+		c.Buf = append(c.Buf, 0)
 	}
 }
 

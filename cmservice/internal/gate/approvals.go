@@ -2,6 +2,7 @@ package gate
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/cep"
@@ -34,30 +35,56 @@ func (a *approvals) init(host Host) {
 func (a *approvals) apply(connections []access.Approval, datagrams []access.DatagramApproval) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	var added, removed []access.RemoteQP
 	for _, c := range connections {
-		if c.IsWithdrawn {
-			a.removeConnection(c.RemoteQP)
-		} else {
-			a.addConnection(c.RemoteQP)
+		if !c.IsWithdrawn && a.addConnection(c.RemoteQP) {
+			added = append(added, c.RemoteQP)
+		}
+		if c.IsWithdrawn && a.removeConnection(c.RemoteQP) {
+			removed = append(removed, c.RemoteQP)
 		}
 	}
+	// A QP can be in both lists, and its count then says which holds.
+	a.writeAll(slices.DeleteFunc(added, func(qp access.RemoteQP) bool { return a.connections[qp] == 0 }))
+	a.eraseAll(slices.DeleteFunc(removed, func(qp access.RemoteQP) bool { return a.connections[qp] > 0 }))
 	for _, d := range datagrams {
 		a.addDatagrams(d)
 	}
 }
 
-func (a *approvals) addConnection(qp access.RemoteQP) {
-	a.connections[qp]++
-	if a.connections[qp] == 1 {
+func (a *approvals) addConnection(qp access.RemoteQP) (isFirst bool) {
+	count := a.connections[qp] + 1
+	a.connections[qp] = count
+	return count == 1
+}
+
+func (a *approvals) removeConnection(qp access.RemoteQP) (wasLast bool) {
+	a.hasEnded = true
+	count := a.connections[qp] - 1
+	if count > 0 {
+		a.connections[qp] = count
+		return false
+	}
+	delete(a.connections, qp)
+	return true
+}
+
+// writeAll takes one system call. That stops at a failure, so each is then written alone, to say which have failed.
+func (a *approvals) writeAll(qps []access.RemoteQP) {
+	if a.tables == nil || len(qps) == 0 || a.tables.ApproveConnections(qps) == nil {
+		return
+	}
+	for _, qp := range qps {
 		a.write(qp, cep.Admission{})
 	}
 }
 
-func (a *approvals) removeConnection(qp access.RemoteQP) {
-	a.hasEnded = true
-	a.connections[qp]--
-	if a.connections[qp] <= 0 {
-		delete(a.connections, qp)
+// eraseAll is like writeAll.
+func (a *approvals) eraseAll(qps []access.RemoteQP) {
+	if a.tables == nil || len(qps) == 0 || a.tables.WithdrawConnections(qps) == nil {
+		return
+	}
+	for _, qp := range qps {
 		a.erase(qp)
 	}
 }

@@ -53,9 +53,12 @@ func (ap *approvals) tell(qps approvedQPs, isWithdrawn bool) {
 }
 
 func (ap *approvals) approvedAt(slot cep.Slot) (qps approvedQPs) {
+	if !hasRemoteQP(ap.cm.StateAt(slot)) {
+		return qps
+	}
 	snap, _ := ap.cm.Inspect(slot)
 	s, info := ap.scopes.withDevice(snap.Port), &snap.Info
-	if s == nil || !hasRemoteQP(info.State) || ap.revocations.has(&snap) {
+	if s == nil || ap.revocations.has(&snap) {
 		return qps
 	}
 	qps[0] = access.RemoteQP{Destination: access.DestinationOf(s.link, &info.Primary), QPN: info.RemoteQPN}

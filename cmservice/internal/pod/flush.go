@@ -36,7 +36,7 @@ func (p *Pod) Ready() *Ready {
 		p.quotas.followPlenty()
 		p.queued.Flush()
 	}
-	p.ids.Pack()
+	p.ids.EndTurn()
 	p.turn.ready.KernelOps = p.carrier.TakeOps()
 	p.turn.ready.History = p.history.TakeReady()
 	p.armPeerTimer()
@@ -129,9 +129,12 @@ func (p *Pod) collectEndpoint(slot cep.Slot) {
 
 // SendEvents comes after Ready's records have been stored, and before Write.
 func (p *Pod) SendEvents(deliver podqueue.Deliver) {
-	const retryAfter = 20 * time.Millisecond
+	const retryAfter, keepBuffersFor = 20 * time.Millisecond, time.Second
 	if p.queued.Send(deliver) {
 		p.turn.arm(queueTimer, retryAfter)
+	}
+	if p.queued.HasLargeBuffers() {
+		p.turn.arm(buffersTimer, keepBuffersFor)
 	}
 }
 

@@ -45,5 +45,7 @@ func (p *Pod) fire(t timer) {
 		p.quotas.shrinkDue = true
 	case queueTimer:
 		p.queued.Poll()
+	case buffersTimer:
+		p.queued.DropBuffers()
 	}
 }

@@ -48,6 +48,7 @@ const (
 	peerTimer
 	shrinkTimer
 	queueTimer
+	buffersTimer
 
 	numTimers
 )

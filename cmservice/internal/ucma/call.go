@@ -32,6 +32,8 @@ type call struct {
 	from   cep.Owner
 	// number is what the library has called a new ID, or zero.
 	number IDNumber
+	// isQueued means that the command has met a rule, and that nobody waits for its result.
+	isQueued bool
 	// id is the one that the command names, if it names one.
 	id     *id
 	result *Result

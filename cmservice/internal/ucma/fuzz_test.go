@@ -107,6 +107,7 @@ func (l *loopback) settle() {
 			l.cm.Receive(&send[i])
 		}
 	}
+	l.EndTurn()
 }
 
 func written(cmd ucmabi.Command, size int, fields map[int]uint32) []byte {
@@ -152,6 +153,7 @@ func FuzzCommands(f *testing.F) {
 			l.Taken(1, len(frame)%2)
 		}
 		// What was stored must come back, and closing the channels must free it all.
+		l.EndTurn()
 		before, live := l.describe(), l.Space
 		l.Space = New(Config{MaxIDs: 16}, m, &ports.Table{}, l, l, random)
 		if err := l.Restore(&l.records); err != nil {

@@ -81,7 +81,7 @@ func (gr *granter) nextStep(i *id) (rules []byte, questions []question) {
 		}
 		return rules, questionsAfter[ucmabi.RouteResolved]
 	case connecting:
-		switch info, _ := gr.cm.Info(i.handle); info.State {
+		switch gr.cm.State(i.handle) {
 		case cm.REQRcvd, cm.MRAREQSent:
 			return replyRule, questionsAfter[ucmabi.ConnectRequest]
 		case cm.REPRcvd, cm.MRAREPSent:

@@ -54,9 +54,11 @@ type id struct {
 	port     cep.PortID
 	// The neighbours in the ring of the channel's IDs.
 	previous, next IDNumber
-	path           cm.Path
-	timeout        time.Duration
-	handle         cm.Handle
+	// isUnsaved means that idTable.unsaved has it.
+	isUnsaved bool
+	path      cm.Path
+	timeout   time.Duration
+	handle    cm.Handle
 
 	reuseAddr, afOnly, afOnlySet bool
 	tos, ackTimeout              uint8

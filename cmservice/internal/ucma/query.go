@@ -103,8 +103,12 @@ func setPath(to *ucmabi.UserPath, p *cm.Path) {
 
 // initQPAttr gives the attributes that take the ID's QP to a state.
 func (q *queries) initQPAttr(c *call) unix.Errno {
+	info, _ := q.cm.Info(c.id.handle) // an ID without an endpoint is idle
+	return q.attributesFrom(c, &info)
+}
+
+func (q *queries) attributesFrom(c *call, info *cm.Info) unix.Errno {
 	i, want := c.id, argsOf[ucmabi.Question](c).Argument
-	info, _ := q.cm.Info(i.handle) // an ID without an endpoint is idle
 	hasAsked := info.State == cm.REQSent || info.State == cm.REPWait
 	hasAgreed := info.State >= cm.REPRcvd && info.State <= cm.MRALAPSent
 	r := respond[ucmabi.QPAttributes](c)
@@ -113,11 +117,11 @@ func (q *queries) initQPAttr(c *call) unix.Errno {
 	case want > ucmabi.StateError:
 		return unix.EINVAL
 	case i.handle == 0 || i.qpType == ucmabi.QPUD, want == ucmabi.StateInit && (hasAsked || hasAgreed):
-		setForInit(r, i, q.host.Devices().at(i.port), &info)
+		setForInit(r, i, q.host.Devices().at(i.port), info)
 	case want == ucmabi.StateRTR && hasAgreed:
-		setForReceiving(r, i, &info)
+		setForReceiving(r, i, info)
 	case want == ucmabi.StateRTS && hasAgreed:
-		setForSending(r, i, &info)
+		setForSending(r, i, info)
 	default:
 		return unix.EINVAL
 	}
@@ -178,12 +182,13 @@ type question struct {
 func (q *queries) appendAnswers(b []byte, i *id, questions []question) []byte {
 	c := &q.asking
 	c.id, c.room, c.result = i, math.MaxUint16, &q.answer
+	info, _ := q.cm.Info(i.handle) // an ID without an endpoint is idle
 	for _, asked := range questions {
 		c.result.Reset()
 		argsOf[ucmabi.Question](c).Argument = asked.argument
 		var errno unix.Errno
 		if asked.cmd == ucmabi.InitQPAttr {
-			errno = q.initQPAttr(c)
+			errno = q.attributesFrom(c, &info)
 		} else {
 			errno = q.query(c)
 		}

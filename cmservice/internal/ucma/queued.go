@@ -22,7 +22,7 @@ func (s *Space) ExecuteQueued(q *Queued, r *Result) {
 	if q.Number != 0 && !q.Promised && !s.ids.hasRoom() {
 		return
 	}
-	s.execute(call{channel: q.Channel, number: q.Number, result: r}, q.Written)
+	s.execute(call{channel: q.Channel, number: q.Number, isQueued: true, result: r}, q.Written)
 	if r.Errno == 0 || r.Subject == 0 {
 		return
 	}

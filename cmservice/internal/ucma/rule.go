@@ -123,7 +123,7 @@ func (a addressAt) spans() []span {
 // allowSameResolve follows a look-up that has started. Until the pod's routes change, so
 // will any other of that class between the same addresses, to whichever port. rest must be the same too.
 func (c *call) allowSameResolve(cmd ucmabi.Command, class podqueue.Class, src, dst addressAt, rest span) {
-	if class == podqueue.NoClass || src.family == unix.AF_IB || dst.family == unix.AF_IB || src.port != 0 {
+	if c.isQueued || class == podqueue.NoClass || src.family == unix.AF_IB || dst.family == unix.AF_IB || src.port != 0 {
 		return
 	}
 	conditions := hasSize(c.size)

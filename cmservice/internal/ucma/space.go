@@ -131,8 +131,10 @@ func (s *Space) Shrink() {
 // Channels lists those that have an ID.
 func (s *Space) Channels() []cep.Owner { return slices.Sorted(maps.Keys(s.channels.byOwner)) }
 
-// Pack packs the connections that have become idle. Call it between commands and events.
-func (s *Space) Pack() {
+// EndTurn stores the IDs that have changed, and packs the connections that have become idle.
+// Call it between commands and events, before the turn's records are written.
+func (s *Space) EndTurn() {
+	s.ids.storeUnsaved()
 	s.ids.pack(s.isIdleConnection)
 }
 
@@ -140,11 +142,10 @@ func (s *Space) isIdleConnection(i *id) bool {
 	if i.state != connecting || i.hasAnswers || s.channels.eventsOf[i.number] != nil || s.groups.ofID[i] != nil {
 		return false
 	}
-	info, _ := s.cm.Info(i.handle)
 	slot := cep.Slot(i.handle)
 	// A packed ID keeps its place until it is needed, though its endpoint may have gone.
 	isFree := s.ids.packed.pages[slot/pageSize] == nil || s.ids.packed.at(slot).handle == 0
-	return info.State == cm.Established && isFree
+	return s.cm.State(i.handle) == cm.Established && isFree
 }
 
 // Deliver turns an event of cep into what Linux would report, if anything.

@@ -13,6 +13,9 @@ import (
 	"github.com/rdma-cm-plugin/rdma-cm-plugin/internal/codec"
 )
 
+// usualBatch is the most room for one turn's IDs that is kept for the next.
+const usualBatch = 1024
+
 // idTable has a pod's IDs, and their endpoints in cep.
 type idTable struct {
 	cfg      Config
@@ -24,6 +27,8 @@ type idTable struct {
 	unpacked map[IDNumber]*id
 	packed   packedIDs
 	packable []IDNumber
+	// unsaved has those that have changed in this turn.
+	unsaved []*id
 	// bySlot has the ID of each of cep's slots, or zero.
 	bySlot []IDNumber
 	// mostIDs is the size that the maps have grown to.
@@ -32,7 +37,7 @@ type idTable struct {
 	scratch []byte
 }
 
-// find is nil for a number that no ID has. The result is valid until Pack, or as long as the ID has an event or a look-up.
+// find is nil for a number that no ID has. The result is valid until EndTurn, or as long as the ID has an event or a look-up.
 func (t *idTable) find(number IDNumber) *id {
 	if i := t.unpacked[number]; i != nil {
 		return i
@@ -80,9 +85,8 @@ func (t *idTable) pack(isIdle func(*id) bool) {
 			delete(t.unpacked, number)
 		}
 	}
-	const usual = 1024
 	t.packable = t.packable[:0]
-	if cap(t.packable) > usual {
+	if cap(t.packable) > usualBatch {
 		t.packable = nil
 	}
 }
@@ -136,9 +140,28 @@ func (t *idTable) invalidate(i *id) {
 	}
 }
 
+// save has the ID stored at the end of the turn, once, however often it changes.
 func (t *idTable) save(i *id) {
-	t.offerToPack(i)
-	t.store(i)
+	if !i.isUnsaved {
+		i.isUnsaved = true
+		t.unsaved = append(t.unsaved, i)
+	}
+}
+
+// storeUnsaved passes over the IDs that have been destroyed since.
+func (t *idTable) storeUnsaved() {
+	for _, i := range t.unsaved {
+		i.isUnsaved = false
+		if t.unpacked[i.number] == i {
+			t.offerToPack(i)
+			t.store(i)
+		}
+	}
+	clear(t.unsaved)
+	t.unsaved = t.unsaved[:0]
+	if cap(t.unsaved) > usualBatch {
+		t.unsaved = nil
+	}
 }
 
 func (t *idTable) store(i *id) {

@@ -112,8 +112,13 @@ func (b *Bridge) Follow(slot cep.Slot) {
 		b.links.release(l)
 	}
 	b.links.displaced = nil
+	l := b.links.bySlot[slot]
+	// Most slots are connections between agents.
+	if l == nil && !b.Listeners.follows(slot) {
+		return
+	}
 	snap, _ := b.cm.Inspect(slot)
-	if l := b.links.bySlot[slot]; l != nil {
+	if l != nil {
 		b.followConnection(l, &snap)
 	}
 	b.Listeners.follow(slot, &snap)

@@ -72,6 +72,11 @@ func (ls *Listeners) Hears(id mad.ServiceID) bool {
 // yet. Its program must not hear of it until then, or it might call a peer too soon.
 func (ls *Listeners) Starting(owner cep.Owner) bool { return ls.starting[owner] > 0 }
 
+// follows reports a slot that has a listener, or had one when it last changed.
+func (ls *Listeners) follows(slot cep.Slot) bool {
+	return ls.cm.StateAt(slot).Listening() || ls.serviceOf[slot] != nil
+}
+
 func (ls *Listeners) follow(slot cep.Slot, snap *cep.Snapshot) {
 	id := snap.Info.ServiceID
 	_, port, hasPort := id.Port()

@@ -107,6 +107,26 @@ func (p *Pod) Approve(qp access.RemoteQP, a cep.Admission) error {
 // Withdraw undoes Approve.
 func (p *Pod) Withdraw(qp access.RemoteQP) error { return remove(p.approvals, approvalKey(qp)) }
 
+func approvalKeys(qps []access.RemoteQP) []GateApprovalKey {
+	keys := make([]GateApprovalKey, len(qps))
+	for i, qp := range qps {
+		keys[i] = *approvalKey(qp)
+	}
+	return keys
+}
+
+// ApproveConnections is Approve for many, without admissions. After an error some may be approved.
+func (p *Pod) ApproveConnections(qps []access.RemoteQP) error {
+	_, err := p.approvals.BatchUpdate(approvalKeys(qps), make([]GateAdmission, len(qps)), nil)
+	return err
+}
+
+// WithdrawConnections is Withdraw for many. It stops with an error at one that is not approved.
+func (p *Pod) WithdrawConnections(qps []access.RemoteQP) error {
+	_, err := p.approvals.BatchDelete(approvalKeys(qps), nil)
+	return err
+}
+
 // Approvals reads them all.
 func (p *Pod) Approvals() (map[access.RemoteQP]cep.Admission, error) {
 	all := map[access.RemoteQP]cep.Admission{}

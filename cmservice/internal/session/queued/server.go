@@ -252,12 +252,16 @@ func (s *Server) Send(deliver podqueue.Deliver) (stalled bool) {
 			stalled = stalled || q.stalled
 		}
 	}
-	// A burst must not leave an idle pod with large buffers.
-	if cap(s.calls)+cap(s.outgoing) > 16<<10 && !s.IsBusy() {
-		s.calls, s.outgoing, s.delivery = nil, nil, podqueue.Delivery{}
-	}
 	return stalled
 }
+
+func (s *Server) bufferSize() int { return cap(s.calls) + cap(s.outgoing) }
+
+// HasLargeBuffers asks for DropBuffers in a while, so that a burst does not leave an idle pod with them.
+func (s *Server) HasLargeBuffers() bool { return s.bufferSize() > 16<<10 }
+
+// DropBuffers only costs the next turn some allocations.
+func (s *Server) DropBuffers() { s.calls, s.outgoing, s.delivery = nil, nil, podqueue.Delivery{} }
 
 // SaveAll stores every queue again.
 func (s *Server) SaveAll() {
@@ -273,5 +277,5 @@ func (s *Server) Queues() int { return len(s.queues) }
 func (s *Server) Footprint() int {
 	const eachPromisedID, eachDatagram = 270, 2560
 	const eachQueue = podqueue.RingSize + podqueue.RulesSize
-	return len(s.queues)*eachQueue + s.promised*eachPromisedID + s.offered*eachDatagram + s.ids.Footprint()
+	return len(s.queues)*eachQueue + s.promised*eachPromisedID + s.offered*eachDatagram + s.bufferSize() + s.ids.Footprint()
 }
