@@ -45,6 +45,21 @@ struct guard {
 	int cancellation;
 };
 
+/* Offsets count from the start of the command's 8-byte header. */
+enum { MAX_COMMAND = 512, MAX_OPTION = 1024 };
+
+/* Ports that the agent has reserved for more binds like one that it has run. */
+struct reservation {
+	/* That bind without its ID, and the ID's port space. */
+	uint8_t command[MAX_COMMAND];
+	uint16_t space;
+	/* The first grant_size bytes are its grant, which has its port at two places. The ports that are left lie from next to end. */
+	uint8_t grant[1280];
+	size_t grant_size, port_at[2], next, end;
+	/* By ports_clock. */
+	int64_t until;
+};
+
 /* What a process's channels in one network namespace share. The lock in its memory
  * guards all that can change here and in those channels, but for the users. */
 struct queue {
@@ -70,6 +85,7 @@ struct queue {
 	bool out_of_reach;
 	/* The ID numbers that are left of a block, and the block's generation. */
 	uint32_t next_number, numbers_left, numbers_generation;
+	struct reservation reservation;
 	/* The last reply or event. */
 	uint8_t input[MAX_MESSAGE];
 };
@@ -93,14 +109,19 @@ struct channel {
 	pthread_t reader;
 };
 
-/* Offsets count from the start of the command's 8-byte header. */
-enum { MAX_COMMAND = 512, MAX_OPTION = 1024 };
 struct command {
 	/* Padded with zeros, to MAX_COMMAND at least. */
 	uint8_t bytes[MAX_COMMAND + MAX_OPTION];
 	size_t size, room;
 	uint32_t number;
 	void *response;
+};
+
+/* A bind of an ID that the library has made, and that nothing else has happened to. */
+struct bind {
+	const struct command *command;
+	size_t id_at;
+	uint16_t space;
 };
 
 struct call {
@@ -191,8 +212,14 @@ void grant_store(struct channel *c, struct span grant);
 void grant_forget(struct channel *c, uint32_t id);
 void grant_forget_all(struct channel *c);
 bool grant_answer(struct channel *c, uint32_t id, uint32_t argument, const struct command *cmd);
-uint32_t grant_new_id(struct channel *c, const struct command *cmd);
+uint32_t grant_new_id(struct channel *c, const struct command *cmd, uint16_t space);
+uint16_t grant_space_if_new(struct channel *c, uint32_t id);
 bool grant_use(struct channel *c, uint32_t id, const struct command *cmd, uint32_t *reported);
+
+/* ports.c: reserved ports, with the queue locked. */
+int64_t ports_clock(void);
+void ports_note(struct queue *q, const struct bind *bind, int64_t asked_at, struct span grant);
+uint16_t ports_take(struct channel *c, const struct bind *bind);
 
 /* event.c: the event socket. All want the queue locked, but for event_wait, which wants no guard either. */
 int event_take(struct channel *c, int event_socket, void *response, size_t room);

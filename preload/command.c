@@ -9,6 +9,7 @@
 enum {
 	CREATE_ID = 0,
 	DESTROY_ID = 1,
+	BIND_IP = 2,
 	RESOLVE_IP = 3,
 	RESOLVE_ROUTE = 4,
 	QUERY_ROUTE = 5,
@@ -22,12 +23,16 @@ enum {
 	LEAVE_MCAST = 17,
 	MIGRATE_ID = 18,
 	QUERY = 19,
+	BIND = 20,
 	RESOLVE_ADDR = 21,
 	JOIN_MCAST = 22,
 
 	HEADER = 8,
 	AT_ARGUMENT = 20,
+	AT_SPACE = 24,
 	AT_OPTION_SIZE = 28,
+	AT_BIND_ID = 8,
+	AT_BIND_IP_ID = 44,
 	/* The fields after this much of an event came later, and are optional. */
 	LEAST_EVENT = 324,
 };
@@ -95,9 +100,11 @@ static int parse(struct command *cmd, const uint8_t *buf, size_t size)
 	return cmd->response ? 0 : EFAULT;
 }
 
-static int ask_agent(struct channel *c, int fd, const struct command *cmd, uint64_t argument)
+/* bind is NULL unless the command is one that ports may be reserved for. */
+static int ask_agent(struct channel *c, int fd, const struct command *cmd, uint64_t argument, const struct bind *bind)
 {
 	struct reply r;
+	int64_t asked_at = bind ? ports_clock() : 0;
 	/* A migration may hold a second queue's lock. */
 	struct call call = {CALL_RUN, argument, {cmd->bytes, cmd->size}, .may_yield = cmd->number != MIGRATE_ID};
 	int error = call_and_wait(c, &call, &r, NULL);
@@ -108,6 +115,8 @@ static int ask_agent(struct channel *c, int fd, const struct command *cmd, uint6
 	if (cmd->number == DESTROY_ID)
 		grant_forget(c, id_of(cmd));
 	grant_store(c, r.grant);
+	if (bind)
+		ports_note(c->queue, bind, asked_at, r.grant);
 	event_discard_withdrawn(c, fd);
 	return r.error;
 }
@@ -134,7 +143,7 @@ static bool enqueue(struct channel *c, int fd, const struct command *cmd, int *e
 	if (!call_has_room(c->queue, &call))
 		return false;
 	if (cmd->number == CREATE_ID) {
-		response = grant_new_id(c, cmd);
+		response = grant_new_id(c, cmd, (uint16_t)u16_at(cmd->bytes + AT_SPACE));
 		call.argument = response;
 		if (response == 0)
 			return false;
@@ -154,7 +163,21 @@ static int submit(struct channel *c, int fd, const struct command *cmd)
 	int error;
 	if (enqueue(c, fd, cmd, &error))
 		return error;
-	return ask_agent(c, fd, cmd, 0);
+	return ask_agent(c, fd, cmd, 0, NULL);
+}
+
+static int bind_id(struct channel *c, int fd, const struct command *cmd)
+{
+	struct bind bind = {.command = cmd, .id_at = cmd->number == BIND ? AT_BIND_ID : AT_BIND_IP_ID};
+	bind.space = grant_space_if_new(c, u32_at(cmd->bytes + bind.id_at));
+	if (bind.space == 0)
+		return ask_agent(c, fd, cmd, 0, NULL);
+	struct call call = {.kind = CALL_RUN, .command = {cmd->bytes, cmd->size}};
+	if (call_has_room(c->queue, &call))
+		call.argument = ports_take(c, &bind);
+	if (call.argument != 0)
+		return call_enqueue(c, &call);
+	return ask_agent(c, fd, cmd, TAKES_RESERVATION, &bind);
 }
 
 /* Taking the ID's events saves a wait for the agent to withdraw them. The program has
@@ -185,6 +208,8 @@ static int run(struct channel *c, int fd, const struct command *cmd)
 		return 0;
 	if (cmd->number == DESTROY_ID && cmd->room >= sizeof(uint32_t))
 		return destroy(c, fd, cmd);
+	if (cmd->number == BIND || cmd->number == BIND_IP)
+		return bind_id(c, fd, cmd);
 	return submit(c, fd, cmd);
 }
 
@@ -201,7 +226,7 @@ static int migrate(struct channel *c, int fd, const struct command *cmd, const s
 	if (second != first)
 		queue_lock(second, g);
 	grant_forget(old, id_of(cmd));
-	int error = ask_agent(c, fd, cmd, old->token);
+	int error = ask_agent(c, fd, cmd, old->token, NULL);
 	event_discard_withdrawn(old, old_fd);
 	if (second != first)
 		queue_unlock(second);

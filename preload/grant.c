@@ -12,6 +12,8 @@ struct grant {
 	struct grant_header header;
 	/* A queued command has moved the ID on, so only lasting rules hold. */
 	bool used;
+	/* The port space, while this is the grant that the library made with the ID. Else 0. */
+	uint16_t space;
 };
 
 /* IDs are numbered in order, so their low bits spread them. */
@@ -203,15 +205,25 @@ static uint32_t take_number(struct queue *q)
 }
 
 /* It returns the number for a CREATE_ID that is queued next, or 0 if it may not be. */
-uint32_t grant_new_id(struct channel *c, const struct command *cmd)
+uint32_t grant_new_id(struct channel *c, const struct command *cmd, uint16_t space)
 {
 	struct memory *m = c->queue->memory;
 	if (m->used_by_child || match_class(m, CLASS_NEW_ID, cmd, 0) == NO_RULE)
 		return 0;
 	uint32_t id = take_number(c->queue);
-	if (id != 0)
-		add(c, (struct grant_header){.id = id, .seq = m->seq + 1, .class = CLASS_NEW_ID});
+	if (id == 0)
+		return 0;
+	struct grant *g = add(c, (struct grant_header){.id = id, .seq = m->seq + 1, .class = CLASS_NEW_ID});
+	if (g)
+		g->space = space;
 	return id;
+}
+
+/* It is 0 unless the ID is as grant_new_id has made it, but for options that leave it its rules. */
+uint16_t grant_space_if_new(struct channel *c, uint32_t id)
+{
+	const struct grant *g = find(c, id);
+	return g && !g->used ? g->space : 0;
 }
 
 /* They are most of a grant, and of no use once the ID has moved on. Without memory for the rules alone, those go too. */

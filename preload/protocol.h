@@ -24,6 +24,8 @@ enum {
 };
 
 enum call_kind { CALL_RUN = 1, CALL_OPEN, CALL_CLOSE, CALL_SYNC };
+/* The argument of a bind that waits, if reserved ports would be of use. */
+enum { TAKES_RESERVATION = 1 };
 enum rule_flags { RULE_LASTING = 1, RULE_KEEPS_RULES = 2 };
 /* The rest of a rule's flags is the class of IDs that it is for. Later classes hold for one generation. */
 enum { CLASS_SHIFT = 2, NO_CLASS = 0, CLASS_NEW_ID = 1 };

@@ -35,3 +35,6 @@ func (m *Call) Walk(c *codec.Coder) {
 	codec.Int(c, &m.Channel)
 	codec.Int(c, &m.Argument)
 }
+
+// TakesReservation is the argument of a bind that waits, if its library can use reserved ports.
+const TakesReservation = 1

@@ -92,10 +92,13 @@ func (c *Carrier) KernelHears(id cep.PortID, service mad.ServiceID, isGranted bo
 func (c *Carrier) IsStarting(owner cep.Owner) bool { return c.bridge.Listeners.Starting(owner) }
 
 // StartExpecting has the kernel's CM listen ahead of the program, as it would refuse an early request itself.
-func (c *Carrier) StartExpecting(owner cep.Owner, service mad.ServiceID) {
-	if c.hasKernel {
+// It does not for a burst of binds, which are taken to be a dialler's.
+func (c *Carrier) StartExpecting(owner cep.Owner, service mad.ServiceID) (isBurst bool) {
+	isBurst = c.bridge.Listeners.CountBind()
+	if c.hasKernel && !isBurst {
 		c.bridge.Listeners.ListenAhead(owner, service)
 	}
+	return isBurst
 }
 
 // StopExpecting says that the program now listens, or will not.

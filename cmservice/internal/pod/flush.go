@@ -129,12 +129,15 @@ func (p *Pod) collectEndpoint(slot cep.Slot) {
 
 // SendEvents comes after Ready's records have been stored, and before Write.
 func (p *Pod) SendEvents(deliver podqueue.Deliver) {
-	const retryAfter, keepBuffersFor = 20 * time.Millisecond, time.Second
+	const retryAfter, keepBuffersFor, keepPortsFor = 20 * time.Millisecond, time.Second, time.Second / 2
 	if p.queued.Send(deliver) {
 		p.turn.arm(queueTimer, retryAfter)
 	}
 	if p.queued.HasLargeBuffers() {
 		p.turn.arm(buffersTimer, keepBuffersFor)
+	}
+	if p.queued.HasReservations() {
+		p.turn.arm(reservationTimer, keepPortsFor)
 	}
 }
 

@@ -77,8 +77,8 @@ func (h *host) Terms(path *cm.Path) cep.Terms { return h.carrier.Terms(path) }
 
 func (h *host) CheckReach(r *cm.Request) error { return h.carrier.CheckReach(r) }
 
-func (h *host) StartExpecting(owner cep.Owner, service mad.ServiceID) {
-	h.carrier.StartExpecting(owner, service)
+func (h *host) StartExpecting(owner cep.Owner, service mad.ServiceID) (isBurst bool) {
+	return h.carrier.StartExpecting(owner, service)
 }
 
 func (h *host) StopExpecting(service mad.ServiceID) { h.carrier.StopExpecting(service) }

@@ -47,5 +47,7 @@ func (p *Pod) fire(t timer) {
 		p.queued.Poll()
 	case buffersTimer:
 		p.queued.DropBuffers()
+	case reservationTimer:
+		p.queued.AgeReservations()
 	}
 }

@@ -49,6 +49,7 @@ const (
 	shrinkTimer
 	queueTimer
 	buffersTimer
+	reservationTimer
 
 	numTimers
 )

@@ -57,6 +57,9 @@ type Table struct {
 	ranges  map[mad.PortSpace]*ephemeralRange
 }
 
+// Count is how many ports have a claim, in all spaces.
+func (t *Table) Count() int { return len(t.entries) }
+
 // Footprint estimates the table's bytes.
 func (t *Table) Footprint() int {
 	const eachPort, eachPeer = 130, 200

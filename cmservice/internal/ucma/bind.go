@@ -23,10 +23,12 @@ type binder struct {
 	closedListeners map[mad.ServiceID]cep.Owner
 	// chosenPorts has the services that BIND chose for an ID, until the ID uses the port.
 	chosenPorts map[mad.ServiceID]IDNumber
+	// reserved has the services that a library may yet choose for one.
+	reserved map[mad.ServiceID]*Reservation
 }
 
 func (b *binder) bindIP(c *call) unix.Errno {
-	return b.bindOnly(c.id, parseSockaddr(argsOf[ucmabi.BindIPArgs](c).Address[:]))
+	return b.bindOnly(c, parseSockaddr(argsOf[ucmabi.BindIPArgs](c).Address[:]))
 }
 
 func (b *binder) bindAny(c *call) unix.Errno {
@@ -35,38 +37,54 @@ func (b *binder) bindAny(c *call) unix.Errno {
 	if int(args.AddressSize) != sizeOfFamily(a.family) || args.Reserved != 0 {
 		return unix.EINVAL
 	}
-	return b.bindOnly(c.id, a)
+	return b.bindOnly(c, a)
 }
 
 // bindOnly is a bind that is not part of a listen or a resolve, so either may follow.
-func (b *binder) bindOnly(i *id, a sockaddr) unix.Errno {
-	errno := b.bind(i, a, nil)
+func (b *binder) bindOnly(c *call, a sockaddr) unix.Errno {
+	if c.port != 0 {
+		return b.bindReserved(c.id, a, c.port)
+	}
+	errno := b.bind(c.id, a, nil)
 	if errno == 0 && a.port == 0 {
-		b.expectOnChosenPort(i)
+		isBurst := b.expectOnChosenPort(c.id)
+		c.result.MayReserve = isBurst && mayReserveLike(c.id)
 	}
 	return errno
 }
 
-// bind gives an ID its source address and port. peer is where it will connect, if known.
-func (b *binder) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
+// deviceFor checks that an ID can be bound to an address. A wildcard has no device.
+func (b *binder) deviceFor(i *id, a *sockaddr) (cep.PortID, unix.Errno) {
 	lacksInterface := a.family == unix.AF_INET6 && a.ip().IsLinkLocalUnicast() && a.scope == 0
 	if a.family == 0 || i.state != idle || lacksInterface {
-		return unix.EINVAL
+		return 0, unix.EINVAL
 	}
-	var port cep.PortID
-	if !a.wildcard() {
-		switch d := b.host.Devices().with(&a); {
-		case d != nil:
-			port = d.Port
-		case a.family == unix.AF_IB, b.host.IsLocal(a.ip()) && !a.ip().Is4In6():
-			return unix.ENODEV
-		default:
-			return unix.EADDRNOTAVAIL
-		}
+	if a.wildcard() {
+		return 0, 0
 	}
+	switch d := b.host.Devices().with(a); {
+	case d != nil:
+		return d.Port, 0
+	case a.family == unix.AF_IB, b.host.IsLocal(a.ip()) && !a.ip().Is4In6():
+		return 0, unix.ENODEV
+	default:
+		return 0, unix.EADDRNOTAVAIL
+	}
+}
+
+func (b *binder) setFamilyOnly(i *id, a *sockaddr) {
 	if !i.afOnlySet && a.family != unix.AF_IB {
 		i.afOnly = a.family == unix.AF_INET || b.cfg.V6Only
 	}
+}
+
+// bind gives an ID its source address and port. peer is where it will connect, if known.
+func (b *binder) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
+	device, errno := b.deviceFor(i, &a)
+	if errno != 0 {
+		return errno
+	}
+	b.setFamilyOnly(i, &a)
 	space := i.space
 	if a.family == unix.AF_IB {
 		space = ibSpace(i.space, &a)
@@ -86,12 +104,17 @@ func (b *binder) bind(i *id, a sockaddr, peer *sockaddr) unix.Errno {
 	if a.family == unix.AF_IB {
 		a.sid, a.sidMask = space.Service(a.port), math.MaxUint64
 	}
-	i.src, i.port, i.state, i.bound = a, port, addrBound, true
+	b.settle(i, a, device)
+	return 0
+}
+
+// settle ends a bind that has succeeded.
+func (b *binder) settle(i *id, a sockaddr, device cep.PortID) {
+	i.src, i.port, i.state, i.bound = a, device, addrBound, true
 	if i.dst.family == 0 {
 		i.dst = anyAddress(a.family)
 	}
 	b.ports.Add(i.claim())
-	return 0
 }
 
 // rebind must surround every change to what claim reads.

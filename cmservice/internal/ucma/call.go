@@ -32,6 +32,8 @@ type call struct {
 	from   cep.Owner
 	// number is what the library has called a new ID, or zero.
 	number IDNumber
+	// port is the reserved one that the library has given a bind, or zero.
+	port uint16
 	// isQueued means that the command has met a rule, and that nobody waits for its result.
 	isQueued bool
 	// id is the one that the command names, if it names one.
@@ -57,6 +59,8 @@ type Result struct {
 	Subject IDNumber
 	// Rule is empty, or lets any ID of its class queue the same command.
 	Rule []byte
+	// MayReserve means that the command was one of a burst of binds to port 0. See Space.Reserve.
+	MayReserve bool
 }
 
 // Reset empties the result, and keeps its buffers.
@@ -88,6 +92,12 @@ func CommandOf(written []byte) ucmabi.Command {
 		return ucmabi.NumCommands
 	}
 	return ucmabi.View[ucmabi.Header](written).Command
+}
+
+// IsBind reports either form of BIND.
+func IsBind(written []byte) bool {
+	cmd := CommandOf(written)
+	return cmd == ucmabi.Bind || cmd == ucmabi.BindIP
 }
 
 // Destroys is the ID that a write would destroy, or zero.

@@ -7,10 +7,10 @@ package ucma
 const maxClosedListeners = 64
 
 // expectOnChosenPort follows a BIND that left the port to us.
-func (b *binder) expectOnChosenPort(i *id) {
+func (b *binder) expectOnChosenPort(i *id) (isBurst bool) {
 	service := i.service(&i.src)
 	b.chosenPorts[service] = i.number
-	b.host.StartExpecting(i.channel, service)
+	return b.host.StartExpecting(i.channel, service)
 }
 
 // expectOnClosedPort follows the end of a listener.

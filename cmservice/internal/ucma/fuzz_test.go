@@ -57,7 +57,7 @@ func (*loopback) Terms(*cm.Path) cep.Terms { return cep.Terms{} }
 
 func (*loopback) HasRoom() bool { return true }
 
-func (*loopback) StartExpecting(cep.Owner, mad.ServiceID) {}
+func (*loopback) StartExpecting(cep.Owner, mad.ServiceID) bool { return true }
 
 func (*loopback) StopExpecting(mad.ServiceID) {}
 
@@ -142,6 +142,13 @@ func FuzzCommands(f *testing.F) {
 		for frame, rest, _ := podproto.Next(stream); frame != nil; frame, rest, _ = podproto.Next(rest) {
 			// Two channels, for MIGRATE_ID to have a way to go. The seeds stay on the first.
 			l.Execute(cep.Owner(1+len(frame)%2), 1, frame, &r)
+			if r.MayReserve {
+				l.Unreserve(l.Reserve(r.Subject, nil))
+			}
+			// A pod may queue any bind, with any port.
+			if r.Errno != 0 && IsBind(frame) {
+				l.ExecuteQueued(&Queued{Channel: 1, Written: frame, Port: 40_000}, &r)
+			}
 			l.settle()
 			var g podqueue.Grant
 			for event := range l.Waiting(1) {

@@ -63,7 +63,7 @@ func (s *Space) Relisten() {
 
 // ExpectsListener reports a service that has no listener, and may be about to get one.
 func (s *Space) ExpectsListener(service mad.ServiceID) bool {
-	likely := s.binder.closedListeners[service] != 0 || s.binder.chosenPorts[service] != 0
+	likely := s.binder.closedListeners[service] != 0 || s.binder.chosenPorts[service] != 0 || s.binder.reserved[service] != nil
 	return likely && !s.cm.HasListener(service)
 }
 

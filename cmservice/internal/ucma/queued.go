@@ -12,6 +12,8 @@ type Queued struct {
 	// Number is what the library has called a new ID. Promised means that the quotas are not to be asked.
 	Number   IDNumber
 	Promised bool
+	// Port is the reserved one that the library has given a bind.
+	Port uint16
 }
 
 // ExecuteQueued runs the command. It can still fail, if the ID or the pod has changed
@@ -22,15 +24,25 @@ func (s *Space) ExecuteQueued(q *Queued, r *Result) {
 	if q.Number != 0 && !q.Promised && !s.ids.hasRoom() {
 		return
 	}
-	s.execute(call{channel: q.Channel, number: q.Number, isQueued: true, result: r}, q.Written)
+	s.execute(call{channel: q.Channel, number: q.Number, port: q.Port, isQueued: true, result: r}, q.Written)
+	c := &s.running
+	if r.Errno == 0 && q.Port != 0 {
+		// The library has made them from those of an earlier bind.
+		c.id.hasAnswers = true
+	}
 	if r.Errno == 0 || r.Subject == 0 {
 		return
 	}
-	c := &s.running
 	i, status := c.id, -int32(r.Errno)
 	switch CommandOf(q.Written) {
 	case ucmabi.ResolveIP, ucmabi.ResolveAddr:
 		s.channels.report(i, ucmabi.AddrError, status, nil)
+	case ucmabi.Bind, ucmabi.BindIP:
+		// Its address has gone. A listen must not take the ID for one that was never bound.
+		if i.state == idle {
+			s.channels.report(i, ucmabi.DeviceRemoval, 0, nil)
+			i.state = removed
+		}
 	case ucmabi.ResolveRoute:
 		s.channels.report(i, ucmabi.RouteError, status, nil)
 	case ucmabi.Connect:

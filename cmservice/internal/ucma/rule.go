@@ -14,7 +14,7 @@ import (
 
 // The library queues a command, and tells the program that it has succeeded, if a rule
 // from this file says that it will. Each rule must ask at least what its command does.
-// BIND and LISTEN have none: a program tells its peer as soon as they return.
+// BIND and LISTEN have none: a program tells its peer as soon as they return. But see reserve.go.
 
 // span is some bytes of a command's structure.
 type span struct{ at, size uintptr }

@@ -38,8 +38,8 @@ type Host interface {
 	// Terms gives the agent's part of a request over a path.
 	Terms(*cm.Path) cep.Terms
 	// StartExpecting says that a channel may listen on a service at any moment, and
-	// StopExpecting that it now does, or will not.
-	StartExpecting(cep.Owner, mad.ServiceID)
+	// StopExpecting that it now does, or will not. In a burst no more is done than to remember that.
+	StartExpecting(cep.Owner, mad.ServiceID) (isBurst bool)
 	StopExpecting(mad.ServiceID)
 	// Join starts a multicast join, whose outcome comes to Joined. Leave ends it, and
 	// Transfer says that it has moved to another channel.
@@ -100,7 +100,7 @@ func New(cfg Config, manager *cep.Manager, table *ports.Table, host Host, sessio
 	s.channels = &channelTable{host: host, sessions: sessions, ids: s.ids, groups: s.groups,
 		byOwner: map[cep.Owner]*channel{}, eventsOf: map[IDNumber][]*event{}}
 	s.binder = &binder{cfg: cfg, host: host, rand: rand, ports: table,
-		closedListeners: map[mad.ServiceID]cep.Owner{}, chosenPorts: map[mad.ServiceID]IDNumber{}}
+		closedListeners: map[mad.ServiceID]cep.Owner{}, chosenPorts: map[mad.ServiceID]IDNumber{}, reserved: map[mad.ServiceID]*Reservation{}}
 	s.queries = &queries{cm: manager, host: host}
 	s.granter = &granter{cm: manager, host: host}
 	s.finder = &finder{host: host, ids: s.ids, channels: s.channels, binder: s.binder, granter: s.granter}
@@ -114,7 +114,8 @@ func (s *Space) Usage() (ids, events int) { return s.ids.count(), s.channels.eve
 // Footprint estimates the bytes that the space holds.
 func (s *Space) Footprint() int {
 	const eachID, eachMapEntry, eachEvent, eachGroup = 224, 45, 520, 200
-	return len(s.ids.unpacked)*eachID + (s.ids.mostIDs+len(s.binder.chosenPorts))*eachMapEntry + s.channels.events*eachEvent + len(s.groups.byNumber)*eachGroup + s.ids.packed.footprint()
+	mapEntries := s.ids.mostIDs + len(s.binder.chosenPorts) + len(s.binder.reserved)
+	return len(s.ids.unpacked)*eachID + mapEntries*eachMapEntry + s.channels.events*eachEvent + len(s.groups.byNumber)*eachGroup + s.ids.packed.footprint()
 }
 
 // Shrink gives back the room that a burst of IDs has left in the maps, if that is most of it.

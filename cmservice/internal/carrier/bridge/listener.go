@@ -57,7 +57,7 @@ type Listeners struct {
 	putOff map[*service]bool
 	// starting counts each client's listeners that the kernel does not yet have.
 	starting map[cep.Owner]int
-	// ahead counts the listeners made ahead of their program in the second that ends at aheadUntil.
+	// ahead counts the binds to port 0 in the second that ends at aheadUntil.
 	ahead      int
 	aheadUntil cep.Time
 }
@@ -104,15 +104,20 @@ func (ls *Listeners) follow(slot cep.Slot, snap *cep.Snapshot) {
 	}
 }
 
-// ListenAhead has the kernel listen for a client that is expected to.
-func (ls *Listeners) ListenAhead(owner cep.Owner, id mad.ServiceID) {
+// CountBind reports whether a bind to port 0 is one too many for ListenAhead.
+func (ls *Listeners) CountBind() (isBurst bool) {
 	if ls.clock.now >= ls.aheadUntil {
 		ls.ahead, ls.aheadUntil = 0, ls.clock.after(time.Second)
 	}
-	if ls.services[id] != nil || ls.ahead >= maxAheadPerSecond || ls.host.Busy() {
+	ls.ahead++
+	return ls.ahead > maxAheadPerSecond
+}
+
+// ListenAhead has the kernel listen for a client that is expected to.
+func (ls *Listeners) ListenAhead(owner cep.Owner, id mad.ServiceID) {
+	if ls.services[id] != nil || ls.host.Busy() {
 		return
 	}
-	ls.ahead++
 	s := ls.service(id)
 	s.notBefore = ls.clock.after(listenLinger)
 	ls.startListening(s, owner, ls.host.ListenAddresses())

@@ -91,7 +91,7 @@ func (c *conn) runPending() {
 		q.record.reply = append(append(q.record.reply[:0], byte(s.result.Errno)), s.result.Response...)
 	}
 	c.pending = c.pending[:0]
-	c.reply(q.channel(call.Channel))
+	c.reply(q.channel(call.Channel), call.Argument == podproto.TakesReservation)
 	s.host.Ran()
 }
 
@@ -148,7 +148,7 @@ func (c *conn) open(token podproto.Token) {
 }
 
 // reply has no grant if it is a repeated one.
-func (c *conn) reply(channel *Channel) {
+func (c *conn) reply(channel *Channel, takesReservation bool) {
 	q, s := c.queue, c.queue.server
 	errno, response := q.record.reply[0], q.record.reply[1:]
 	w, at := podproto.Begin(c.out)
@@ -160,6 +160,9 @@ func (c *conn) reply(channel *Channel) {
 	}
 	if s.result.Subject != 0 {
 		s.ids.Grant(s.result.Subject, &s.grant)
+		if s.result.MayReserve && takesReservation {
+			q.reserveLike(s.result.Subject)
+		}
 		channel.writeGrant(&w)
 	}
 	c.out = podproto.End(&w, at)

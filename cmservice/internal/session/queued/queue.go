@@ -37,7 +37,8 @@ type queue struct {
 	// block is the first of the numbers to give the library once the journal has them, or zero.
 	block ucma.IDNumber
 	// credit is how many IDs the library has been promised room for.
-	credit int
+	credit   int
+	reserved reservation
 
 	// isDirty and isBusy mean that Server.dirty and Server.busy have it.
 	isDirty, isBusy bool
@@ -142,6 +143,7 @@ func (q *queue) remove() {
 	s.queues = slices.DeleteFunc(s.queues, func(other *queue) bool { return other == q })
 	s.host.Store(journal.Queue, uint64(q.token), nil)
 	q.setCredit(0)
+	q.unreserve()
 	if q.shared != nil {
 		s.host.Release(q.shared)
 		q.shared = nil

@@ -51,7 +51,12 @@ func (q *queue) runQueued(call *podproto.Call, written []byte) {
 	case call.Kind == podproto.CloseChannel:
 		c.release()
 	case call.Kind == podproto.Run:
-		command := ucma.Queued{Channel: c.owner, Written: written, Number: ucma.IDNumber(call.Argument)}
+		command := ucma.Queued{Channel: c.owner, Written: written}
+		if ucma.IsBind(written) {
+			command.Port = uint16(call.Argument)
+		} else {
+			command.Number = ucma.IDNumber(call.Argument)
+		}
 		if command.Number != 0 && q.credit > 0 {
 			q.setCredit(q.credit - 1)
 			command.Promised = true

@@ -54,6 +54,8 @@ type Server struct {
 	offered int
 	// promised is the sum of the queues' credit.
 	promised int
+	// reservations counts the queues that have one.
+	reservations int
 
 	result                   ucma.Result
 	grant                    podqueue.Grant
