@@ -68,14 +68,18 @@ e2e: ## Install the chart on real clusters whose nodes are lab guests
 	go mod download
 	go test -tags kubernetes -count 1 -timeout 60m -v ./test/kubernetes $(ARGS)
 
-bench: ## Run every comparison of docs/performance.md
+# A failure must get past tee.
+bench: SHELL = bash -o pipefail
+bench: ## Run every comparison of docs/performance.md, and end with a table of the main ones
 	test/lab/install.sh
 	test/lab/rdma-core.sh
 	go test -run '^$$' -bench . -benchmem ./cep
 	go test -run '^$$' -bench . -benchtime 5x ./internal/kubectl
 	$(MAKE) e2e ARGS='-run Scale -scale'
-	go test -tags bench -count 1 -timeout 60m -v ./test/bench $(ARGS)
-	go test -tags lab,verbs -count 1 -timeout 60m -v ./test/lab -run Compare -compare
+	mkdir -p bin
+	go test -tags bench -count 1 -timeout 60m -v ./test/bench $(ARGS) | tee bin/bench.log
+	go test -tags lab,verbs -count 1 -timeout 90m -v ./test/lab -run Compare -compare | tee -a bin/bench.log
+	@test/bench/table.sh bin/bench.log
 
 image: ## Build the amd64 and arm64 image as an OCI archive, without Docker
 	for arch in $(ARCHES); do GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ $(NODE_PROGRAMS) || exit; done

@@ -184,6 +184,9 @@ func TestCompareInfiniBand(t *testing.T) {
 	}
 	ratios := Compare(t, "1,000 connections on InfiniBand", "s", *rounds, side("kernel", k1, k2), side("ours", a, b))
 	Headline{Place: 10, Work: "cmtime on InfiniBand, against the kernel", Target: 1}.Print(ratios[1])
+	setParameter(t, "loss", 1)
+	defer setParameter(t, "loss", 0)
+	compareConnectStep(t, "500 connects with 1% loss on InfiniBand", k1, k2, a, b)
 }
 
 func TestCompareCmtime65(t *testing.T) {
