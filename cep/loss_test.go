@@ -3,6 +3,7 @@ package cep
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
 	"testing"
 	"time"
@@ -328,5 +329,38 @@ func TestReceiptTellsOnlyOfTheAskersConnections(t *testing.T) {
 		if got := j.server.m.Ready.Send[0].MAD.Receipt(); got != (mad.Receipt{Inquiry: 1, Waiting: want}) {
 			t.Errorf("%s got %+v", asker.name, got)
 		}
+	}
+}
+
+// Two pods share the peer's InfiniBand port, and each knows only of its own requests.
+func TestInquiriesGoToOnePodOfAPort(t *testing.T) {
+	j := newJob(t, 1, func(p *Port) { p.Version, p.Ethernet, p.LID = mad.VersionPrivate, false, 1 })
+	m, pods := j.dialler.m, []netip.Addr{netip.MustParseAddr("192.0.2.7"), netip.MustParseAddr("192.0.2.8")}
+	path := j.dialler.pathTo(j.server, 0, 0)
+	path.RemoteLID, path.HopLimit = 2, 0
+	for _, to := range []netip.Addr{pods[0], pods[1], pods[0], {}} {
+		h, _ := m.Create(1, cm.Options{})
+		request, _ := m.Prepare(path, cm.Path{}, mad.RC)
+		request.ServiceID = 1 << 40
+		if to.IsValid() {
+			request.ServiceID = mad.SpaceTCP.Service(1)
+			request.PrivateData = mad.IPHeader{Source: netip.AddrPortFrom(j.dialler.ip(0), 1), Destination: to}.Append(nil)
+		}
+		j.must(m.Connect(h, request, Terms{}))
+	}
+	asked := map[netip.Addr]int{}
+	for m.Deadline() < Time(150*time.Millisecond) {
+		m.Advance()
+		j.setTime(m.Deadline())
+		m.Expire(1)
+		for _, d := range m.Ready.Send {
+			inquiry := d.MAD.Inquiry()
+			asked[inquiry.To] = len(inquiry.Senders)
+			(&mad.Receipt{Inquiry: inquiry.ID, Waiting: 0b11}).Encode(&d.MAD, 0)
+			m.Receive(&d)
+		}
+	}
+	if fmt.Sprint(asked) != "map[192.0.2.7:2 192.0.2.8:1]" {
+		t.Errorf("it has asked %v", asked)
 	}
 }

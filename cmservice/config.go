@@ -155,7 +155,7 @@ func NewConfig() *Config {
 	number(&c.reqRetries, "req-retries", 0, 15, "retries of a REQ, DREQ or LAP")
 	number(&c.repRetries, "rep-retries", 0, 15, "retries of a REP, if the peer's REQ allows as many")
 	duration(&c.cm.RetryFloor, "retry-floor", ms, time.Minute, true,
-		"the earliest retry; 0 retries only at the response timeout")
+		"the earliest retry on a guess; another agent is asked after an eighth of it; 0 retries only at the response timeout")
 	number(&c.cm.Window, "window", 0, 1<<16,
 		"unanswered REQs and DREQs towards one peer, less beyond four peers; 0 is no limit")
 	duration(&c.cm.SIDRTimeout, "sidr-timeout", 10*ms, 10*time.Minute, false, "time for a SIDR query")

@@ -157,6 +157,7 @@ func TestInfiniBandLoss(t *testing.T) {
 	setParameter(t, "loss", 0)
 	Equal(t, "some were lost", Sh(t, s.root, "cat /sys/module/softib/parameters/dropped") != "0\n", true)
 	Equal(t, "connections that the kernel carried", a.established(t, nodeapi.Kernel), 0)
+	Equal(t, "whether a receipt came", Totals(t, a.pod.Node).Received["receipt"] > 0, true)
 }
 
 // Each neighbour has the address under the first pod's GID, and is not asked to check that.

@@ -28,4 +28,9 @@ func TestRequestsInASharedPartition(t *testing.T) {
 	Equal(t, "for the first pod's address", addressee(7, "192.0.2.1"), 0)
 	Equal(t, "for the second pod's address", addressee(8, "192.0.2.2"), 1)
 	Equal(t, "from the second pod to itself", addressee(7, "127.0.0.1"), 1)
+
+	var d gsi.Datagram
+	(&mad.Inquiry{ID: 9, To: netip.MustParseAddr("192.0.2.2")}).Encode(&d.MAD, 1)
+	found, _ := NewDirectory(members).Find(&d)
+	Equal(t, "an inquiry for the second pod", found.Member, 1)
 }
