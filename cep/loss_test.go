@@ -182,7 +182,7 @@ func TestNoRetryWithoutLoss(t *testing.T) {
 		j := newJob(t, seed, []func(*Port){betweenAgents, withoutDevice}[seed%2])
 		count := []int{1, 300}[seed/2%2]
 		j.callTakes = 3 * time.Second / time.Duration(3*count)
-		j.copies = func(p *packet) []time.Duration {
+		j.copies = func(*packet) []time.Duration {
 			jitter := func() time.Duration { return time.Duration(j.rand.Int64N(int64(2 * time.Millisecond))) }
 			if j.rand.IntN(10) == 0 {
 				return []time.Duration{jitter(), jitter()}
