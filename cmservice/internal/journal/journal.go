@@ -4,7 +4,7 @@
 // A file is a header (magic, version, boot ID) and then batches. A batch is its
 // length, its CRC-32C and its entries, and counts whole or not at all. An entry is
 // a kind, a number, a length plus one, and the record; length zero deletes. Zeros
-// after the last batch are room for the next.
+// may follow the last batch.
 //
 // Nothing is synced: the page cache outlives the agent, and nothing that a journal
 // describes outlives the kernel.
@@ -129,7 +129,7 @@ func (j *Journal) start(keep int64) {
 		j.err = j.current.Truncate(keep)
 	}
 	if j.err == nil && keep == 0 {
-		j.err = j.current.write(header(j.bootID))
+		j.err = j.current.append(header(j.bootID))
 	}
 }
 
@@ -176,7 +176,7 @@ func (j *Journal) BeginRewrite() {
 		return
 	}
 	j.next = logFile{File: f}
-	if j.next.write(header(j.bootID)) != nil {
+	if j.next.append(header(j.bootID)) != nil {
 		j.abandonRewrite()
 	}
 }

@@ -67,7 +67,7 @@ func TestTornTail(t *testing.T) {
 	for cut := range 2 * (len(whole) + 1) {
 		size, isCopy := cut/2, cut%2 == 1
 		batches, _ := slices.BinarySearch(ends, int64(size)+1)
-		// A write that is cut short ends the file. A copy into the mapping leaves zeros, and no length.
+		// A write that is cut short ends the file. An earlier release's copy into a mapping leaves zeros, and no length.
 		left := slices.Clone(whole[:size])
 		if isCopy && size >= headerSize {
 			left = append(left, make([]byte, len(whole))...)
@@ -84,21 +84,21 @@ func TestTornTail(t *testing.T) {
 	}
 }
 
-// written is a log of 100 batches, the last of them large, as an agent has left it.
+// written is a log of 100 batches, the last of them large, and the zeros that an earlier release has left after them.
 func written(t *testing.T, d *Dir) (j *Journal, file []byte) {
 	j, _ = load(t, d)
 	for n := range uint64(99) {
 		j.Commit(batchOf(map[uint64]string{n: strings.Repeat("x", int(n))}))
 	}
-	j.Commit(batchOf(map[uint64]string{99: strings.Repeat("y", 3*smallBatch)}))
+	j.Commit(batchOf(map[uint64]string{99: strings.Repeat("y", 3*smallestPage)}))
 	j.Close()
-	return j, Must(os.ReadFile(j.path))(t)[:j.Size()+smallestPage]
+	return j, append(Must(os.ReadFile(j.path))(t), make([]byte, smallestPage)...)
 }
 
 func TestEveryFlippedBitIsTold(t *testing.T) {
 	j, file := written(t, lock(t))
 	random := rand.New(rand.NewPCG(1, 1))
-	for at := range int(j.Size()) - 2*smallBatch {
+	for at := range int(j.Size()) - 2*smallestPage {
 		damaged := slices.Clone(file)
 		damaged[at] ^= 1 << random.IntN(8)
 		c := Must(parse(bytes.NewReader(damaged), int64(len(damaged))))(t)
@@ -116,7 +116,7 @@ func TestZerosAreToldUnlessTheyEndTheLog(t *testing.T) {
 		c := Must(parse(bytes.NewReader(damaged), int64(len(damaged))))(t)
 		Equal(t, fmt.Sprint("zeros at ", at, " are damage"), c.damage != nil, true)
 	}
-	// A write into a mapped window stops at the end of a page.
+	// A write over those zeros stops at the end of a page.
 	clear(file[j.Size()/smallestPage*smallestPage:])
 	OK(t, Must(parse(bytes.NewReader(file), int64(len(file))))(t).damage)
 }
@@ -163,15 +163,14 @@ func TestAnotherBootsLogIsNoDamage(t *testing.T) {
 	Equal(t, "what was saved", saved, Saved{Records: new(Records)})
 }
 
-// Small batches and large ones take different ways into the file, and cross its windows.
 func TestBatchesOfAnySize(t *testing.T) {
 	d, random, want := lock(t), rand.New(rand.NewPCG(1, 1)), map[uint64]string{}
 	for range 3 {
 		j, held := load(t, d)
 		Equal(t, "the records", held, want)
-		for end := j.Size() + 2*windowSize; j.Size() < end; {
+		for end := j.Size() + 128*smallestPage; j.Size() < end; {
 			n := uint64(len(want))
-			want[n] = strings.Repeat(string(rune('a'+n%26)), random.IntN(smallBatch*3/2))
+			want[n] = strings.Repeat(string(rune('a'+n%26)), random.IntN(smallestPage*3/2))
 			j.Commit(batchOf(map[uint64]string{n: want[n]}))
 		}
 		j.Close()

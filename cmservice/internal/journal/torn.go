@@ -8,6 +8,9 @@ import (
 // smallestPage divides the offset at which a kill or a full disk cuts a write short.
 const smallestPage = 4 << 10
 
+// largestMappedBatch is the most that earlier releases copied into a mapping of the file, length last.
+const largestMappedBatch = 4 << 10
+
 func trimZeros(b []byte) []byte { return bytes.TrimRight(b, "\x00") }
 
 // isTornEnd reports whether what follows the last whole batch, from an offset on, is what
@@ -21,9 +24,8 @@ func isTornEnd(rest []byte, offset int64) bool {
 		return false
 	}
 	length := int(le.Uint32(rest))
-	// A copy into the mapping stores the length last.
 	if length == 0 {
-		return written <= smallBatch
+		return written <= largestMappedBatch
 	}
 	end := batchHeader + length
 	if end > len(rest) {
